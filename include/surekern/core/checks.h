@@ -1,0 +1,152 @@
+// The checks from which each family's args.h is built.
+#pragma once
+
+#include <cmath>
+#include <initializer_list>
+
+#include "surekern/core/device.h"
+#include "surekern/core/overlap.h"
+#include "surekern/core/status.h"
+
+namespace surekern::detail {
+
+inline Status check_given(const char* name, const Array& array) {
+  return array ? Status{} : wrong_type(name, " is missing, but an array is needed");
+}
+
+/// `wanted` lists the types that `accepted` stands for.
+inline Status check_type(const char* name, const Array& array, bool accepted, const char* wanted) {
+  if (!array || accepted) return {};
+  return wrong_type(name, " is ", array.dtype, ", but must be ", wanted);
+}
+
+inline Status check_float(const char* name, const Array& array) {
+  if (array && array.dtype == DType::float64) {
+    return wrong_type(name, " is float64, but must be float16, bfloat16 or float32; cast it with ", name,
+                      ".astype(\"float32\"), or ", name, ".float() in PyTorch");
+  }
+  return check_type(name, array, is_float(array.dtype), "float16, bfloat16 or float32");
+}
+
+inline Status check_integer(const char* name, const Array& array) {
+  return check_type(name, array, array.dtype == DType::int32 || array.dtype == DType::int64,
+                    "int32 or int64");
+}
+
+inline Status check_same_type(const char* name, const Array& array, const char* model_name,
+                              const Array& model) {
+  if (!array || array.dtype == model.dtype) return {};
+  SUREKERN_TRY(check_float(name, array));
+  return wrong_type(name, " is ", array.dtype, ", but ", model_name, " is ", model.dtype);
+}
+
+/// `axes` names the axes that are wanted, as in "(batch, channels, length)".
+inline Status check_axes(const char* name, const Array& array, bool accepted, const char* axes) {
+  if (!array || accepted) return {};
+  return wrong_value(name, " has shape ", array.shape, ", but must be ", axes);
+}
+
+/// `meaning` says where the wanted shape comes from, as in "x's shape".
+inline Status check_shape(const char* name, const Array& array, const Dims& wanted, const char* meaning) {
+  if (!array || array.shape == wanted) return {};
+  return wrong_value(name, " has shape ", array.shape, ", but ", meaning, " is ", wanted);
+}
+
+inline Status check_finite(const char* name, float value) {
+  return std::isfinite(value) ? Status{} : wrong_value(name, " is ", value, ", but must be finite");
+}
+
+/// Refuses descriptions that no real array has, so that later offset arithmetic cannot overflow.
+inline Status check_layout(const char* name, const Array& array) {
+  if (!array) return {};
+  if (array.strides.rank() != array.rank()) {
+    return wrong_value(name, " has shape ", array.shape, ", but strides ", array.strides);
+  }
+  constexpr double kMostElements = 0x1p56;
+  double count = 1, reach = 0;
+  for (int axis = 0; axis < array.rank(); ++axis) {
+    if (array.shape[axis] < 0) return wrong_value(name, " has shape ", array.shape, ", with a negative size");
+    if (array.shape[axis] <= 1) continue;
+    count *= double(array.shape[axis]);
+    reach += double(array.shape[axis]) * std::fabs(double(array.strides[axis]));
+  }
+  if (count > kMostElements || reach > kMostElements) {
+    return wrong_value(name, " has shape ", array.shape, " and strides ", array.strides,
+                       ", which no memory can hold");
+  }
+  if (array.empty()) return {};
+  if (!array.data) return wrong_value(name, " has shape ", array.shape, ", but a null address");
+  if (reinterpret_cast<uintptr_t>(array.data) & (size_of(array.dtype) - 1)) {
+    return wrong_value(name, "'s address is not a multiple of its element size, ", size_of(array.dtype));
+  }
+  return {};
+}
+
+struct Operand {
+  const char* name;
+  const Array& array;
+  /// For an output: the input whose very elements it may be.
+  const Array* may_be = nullptr;
+};
+
+/// Every array is well formed, and no output shares an element with itself or another array.
+inline Status check_memory(std::initializer_list<Operand> inputs, std::initializer_list<Operand> outputs) {
+  for (const Operand& input : inputs) SUREKERN_TRY(check_layout(input.name, input.array));
+  for (const Operand& output : outputs) SUREKERN_TRY(check_layout(output.name, output.array));
+  for (const Operand& output : outputs) {
+    if (!output.array) continue;
+    if (overlaps_itself(output.array)) {
+      return wrong_value(output.name, " has shape ", output.array.shape, " and strides ",
+                         output.array.strides, ", so it overlaps itself and cannot be written");
+    }
+    for (const Operand& input : inputs) {
+      const bool allowed = output.may_be == &input.array;
+      if (allowed && same_elements(output.array, input.array)) continue;
+      if (share_memory(output.array, input.array)) {
+        return wrong_value(output.name, " shares memory with ", input.name, ", but must be separate",
+                           allowed ? " or exactly the same view" : "");
+      }
+    }
+    for (const Operand* earlier = outputs.begin(); earlier != &output; ++earlier) {
+      if (share_memory(output.array, earlier->array)) {
+        return wrong_value(output.name, " shares memory with ", earlier->name, ", but must be separate");
+      }
+    }
+  }
+  return {};
+}
+
+inline Status check_workspace(const Workspace& workspace, size_t needed) {
+  if (needed == 0) return {};
+  const size_t given = workspace.data ? workspace.bytes : 0;
+  if (given < needed) return wrong_value("workspace has ", given, " bytes, but workspace_bytes is ", needed);
+  if (reinterpret_cast<uintptr_t>(workspace.data) % 16)
+    return wrong_value("workspace is not 16-byte aligned");
+  return {};
+}
+
+/// Value checks read arrays through a function like this one, which gives the array's contents in host
+/// memory, or an absent array if they cannot be had without waiting for a GPU.
+inline Array already_on_host(const Array& array) { return array; }
+
+/// Checks that `accepts` holds for each element of a host array. `wanted` describes the range.
+template <class Number, class Accepts, class... Parts>
+Status check_each(const char* name, const Array& array, Accepts accepts, Parts... wanted) {
+  const int64_t count = array ? count_of(array.shape) : 0;
+  for (int64_t flat = 0; flat < count; ++flat) {
+    int64_t offset = 0, rest = flat;
+    for (int axis = array.rank() - 1; axis >= 0; rest /= array.shape[axis--]) {
+      offset += rest % array.shape[axis] * array.strides[axis];
+    }
+    Number value;
+    if constexpr (std::is_integral_v<Number>) {
+      value = load_integer(array.data, array.dtype, offset);
+    } else {
+      value = load_float(array.data, array.dtype, offset);
+    }
+    if (!accepts(value)) return wrong_value(name, "[", flat, "] is ", value, ", but must be ", wanted...);
+  }
+  return {};
+}
+
+}  // namespace surekern::detail

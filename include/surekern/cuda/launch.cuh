@@ -1,0 +1,119 @@
+// Launching kernels, and the facts about a device and a kernel that a launch needs.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "surekern/core/device.h"
+#include "surekern/core/status.h"
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#error "surekern needs compute capability 8.0 or later: compile with -arch=sm_80 or higher"
+#endif
+
+namespace surekern::detail {
+
+inline Status cuda_status(cudaError_t error, const char* doing) {
+  if (error == cudaSuccess) return {};
+  cudaGetLastError();  // Reported here, so it must not surface again in the caller's next check.
+  return failure(Status::Code::cuda_failure, "CUDA failed while ", doing, ": ", cudaGetErrorString(error));
+}
+
+/// A value that is read once for each device, and constant from then on.
+template <class Value>
+class PerDevice {
+ public:
+  /// For the current device. `read(device, value)` is tried again by the next call if it fails.
+  template <class Read>
+  Status get(Value& value, Read read) {
+    int device = 0;
+    SUREKERN_TRY(cuda_status(cudaGetDevice(&device), "finding the current device"));
+    if (device >= kCachedDevices) return read(device, value);
+    if (!known_[device].load(std::memory_order_acquire)) {
+      const std::lock_guard<std::mutex> lock(first_read_);
+      if (!known_[device].load(std::memory_order_relaxed)) SUREKERN_TRY(read(device, values_[device]));
+      known_[device].store(true, std::memory_order_release);
+    }
+    value = values_[device];
+    return {};
+  }
+
+ private:
+  static constexpr int kCachedDevices = 16;
+  std::mutex first_read_;
+  std::atomic<bool> known_[kCachedDevices] = {};
+  Value values_[kCachedDevices] = {};
+};
+
+/// The current device as one kernel sees it: a feature counts only if the kernel was compiled with it.
+struct KernelFacts {
+  GpuFacts gpu;
+  int max_threads = 0;
+  bool overlaps_launch = false;
+};
+
+template <auto kKernel>
+Status kernel_facts(KernelFacts& result) {
+  static PerDevice<KernelFacts> cache;
+  return cache.get(result, [](int device, KernelFacts& facts) -> Status {
+    const auto read = [device](cudaDeviceAttr attribute, int& value) {
+      return cuda_status(cudaDeviceGetAttribute(&value, attribute, device), "reading the device's limits");
+    };
+    int shared_bytes = 0, l2_bytes = 0;
+    SUREKERN_TRY(read(cudaDevAttrMultiProcessorCount, facts.gpu.multiprocessors));
+    SUREKERN_TRY(read(cudaDevAttrMaxSharedMemoryPerBlockOptin, shared_bytes));
+    SUREKERN_TRY(read(cudaDevAttrL2CacheSize, l2_bytes));
+    cudaFuncAttributes kernel;
+    SUREKERN_TRY(cuda_status(cudaFuncGetAttributes(&kernel, kKernel), "loading a kernel for this GPU"));
+    facts.gpu.l2_bytes = l2_bytes;
+    facts.gpu.shared_bytes_per_block = shared_bytes - int(kernel.sharedSizeBytes);
+    facts.gpu.has_clusters = facts.overlaps_launch = kernel.ptxVersion >= 90;
+    facts.max_threads = kernel.maxThreadsPerBlock;
+    // Raised once to the most there is: setting it for each launch would race between threads.
+    return cuda_status(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            facts.gpu.shared_bytes_per_block),
+                       "allowing a kernel its shared memory");
+  });
+}
+
+struct Grid {
+  int64_t blocks;
+  dim3 threads;
+  int shared_bytes = 0;
+  int cluster_blocks = 1;
+};
+
+/// Every kernel calls this before it touches global memory. `launch` lets a kernel start while the one
+/// before it in the stream is finishing, which hides the gap between the two.
+SUREKERN_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <auto kKernel, class... Params>
+Status launch(const Grid& grid, Cuda cuda, const Params&... params) {
+  if (grid.blocks > kMaxGridBlocks) return wrong_value("the arrays need ", grid.blocks, " blocks, too many");
+  KernelFacts facts;
+  SUREKERN_TRY(kernel_facts<kKernel>(facts));
+
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{
+      dim3(unsigned(grid.blocks)), grid.threads, size_t(grid.shared_bytes), cuda.stream, attributes, 0};
+  if (facts.overlaps_launch) {
+    cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster_blocks > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {unsigned(grid.cluster_blocks), 1, 1};
+  }
+  return cuda_status(cudaLaunchKernelEx(&config, kKernel, params...), "launching a kernel");
+}
+
+}  // namespace surekern::detail

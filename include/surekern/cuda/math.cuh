@@ -1,0 +1,29 @@
+// Single instructions that the standard functions would wrap in range checks.
+#pragma once
+
+#include "surekern/core/config.h"
+
+namespace surekern::detail {
+
+/// Within 2 units in the last place; subnormal results become 0.
+SUREKERN_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+/// Within 1 unit in the last place; subnormal results become 0.
+SUREKERN_DEVICE float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+/// NaN if either operand is.
+SUREKERN_DEVICE float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+}  // namespace surekern::detail

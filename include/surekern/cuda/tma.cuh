@@ -1,0 +1,81 @@
+// Tiles of 16-bit elements in shared memory, and loading them with Hopper's tensor memory accelerator.
+#pragma once
+
+#include <cuda.h>
+
+#include "surekern/core/strided.h"
+#include "surekern/cuda/launch.cuh"
+#include "surekern/cuda/pipeline.cuh"
+
+namespace surekern::detail {
+
+inline constexpr int kPanelColumns = 64;
+
+/// Panels of 64 columns, so that a row is 128 bytes, with each row's eight chunks permuted by its number:
+/// the 128-byte swizzle that TMA writes and wgmma reads without bank conflicts.
+template <int kRows, int kColumns>
+struct alignas(1024) Tile {
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanelBytes = kRows * 128;
+  uint4 chunks[kPanels][kRows][8];
+
+  SUREKERN_DEVICE uint4& chunk(int row, int number) { return chunks[number >> 3][row][(number ^ row) & 7]; }
+};
+
+/// Describes a (batch, length, heads, columns) array, to be read in panels of `rows` rows of one head.
+inline Status make_tensor_map(CUtensorMap& map, const Strided<4>& array, const Dims& shape, int rows) {
+  // Found through the runtime, so that nothing links against the driver.
+  using Encode = decltype(&cuTensorMapEncodeTiled);
+  static const Encode encode = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
+    return reinterpret_cast<Encode>(function);
+  }();
+  if (!encode) return cuda_status(cudaErrorCallRequiresNewerDriver, "looking for cuTensorMapEncodeTiled");
+
+  const auto stride_bytes = [&](int axis) {
+    return cuuint64_t(shape[axis] > 1 ? array.strides[axis] * 2 : 16);
+  };
+  const cuuint64_t sizes[] = {cuuint64_t(shape[3]), cuuint64_t(shape[1]), cuuint64_t(shape[2]),
+                              cuuint64_t(shape[0])};
+  const cuuint64_t strides[] = {stride_bytes(1), stride_bytes(2), stride_bytes(0)};
+  const cuuint32_t box[] = {kPanelColumns, cuuint32_t(rows), 1, 1}, steps[] = {1, 1, 1, 1};
+  const auto attempt = [&] {
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, array.data, sizes, strides, box, steps,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult result = attempt();
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {
+    // A thread that has launched nothing yet has no context, and setting the device gives it one.
+    int device = 0;
+    SUREKERN_TRY(cuda_status(cudaGetDevice(&device), "finding the current device"));
+    SUREKERN_TRY(cuda_status(cudaSetDevice(device), "binding this thread to its device"));
+    result = attempt();
+  }
+  if (result == CUDA_SUCCESS) return {};
+  return failure(Status::Code::cuda_failure, "CUDA failed to describe an array to TMA: driver error ",
+                 int(result));
+}
+
+/// By one thread. The barrier's phase ends when the tile has landed. What lies past the array's edge reads as
+/// 0.
+template <int kRows, int kColumns>
+SUREKERN_DEVICE void start_tile_load(Tile<kRows, kColumns>& tile, const CUtensorMap& map, int index, int head,
+                                     int first_row, Barrier& barrier) {
+  barrier.arrive_expecting(sizeof tile);
+#pragma unroll
+  for (int panel = 0; panel < tile.kPanels; ++panel) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.chunks[panel])),
+        "l"(&map), "r"(panel * kPanelColumns), "r"(first_row), "r"(head), "r"(index), "r"(barrier.address())
+        : "memory");
+  }
+}
+
+}  // namespace surekern::detail

@@ -1,0 +1,43 @@
+// Reductions and scans over a warp, in a fixed order. All 32 lanes must call them together.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "surekern/core/config.h"
+
+namespace surekern::detail {
+
+inline constexpr unsigned kWholeWarp = 0xffffffff;
+
+/// Over each aligned group of `lanes`, a power of two. Every lane of a group gets the same bits.
+template <class Value, class Combine>
+SUREKERN_DEVICE Value warp_reduce(Value value, int lanes, Combine combine) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    if (distance < lanes) value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  }
+  return value;
+}
+
+template <class Value>
+SUREKERN_DEVICE Value warp_sum(Value value, int lanes = 32) {
+  return warp_reduce(value, lanes, [](Value a, Value b) { return a + b; });
+}
+
+/// Ignores NaN.
+SUREKERN_DEVICE float warp_max(float value, int lanes = 32) {
+  return warp_reduce(value, lanes, [](float a, float b) { return fmaxf(a, b); });
+}
+
+/// The sum over this lane and those before it.
+template <class Value>
+SUREKERN_DEVICE Value warp_inclusive_sum(Value value, int lane) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const Value earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane >= distance) value += earlier;
+  }
+  return value;
+}
+
+}  // namespace surekern::detail

@@ -1,0 +1,45 @@
+// Normalisation over the last axis: out = normalised * (weight + weight_offset) + bias, rounded once.
+//
+//   surekern::NormArgs<__half> args;
+//   args.x = {x, {rows, width}};
+//   args.weight = {weight, {width}};
+//   args.out = {y, {rows, width}};
+//   if (auto status = surekern::rms_norm(args, surekern::Cuda{stream}); !status) puts(status.message());
+//
+// `Device` is surekern::Cpu or, under nvcc, surekern::Cuda. A row has the same bits in any batch and layout.
+#pragma once
+
+#include "surekern/norm/cpu.h"
+#ifdef __CUDACC__
+#include "surekern/norm/cuda.cuh"
+#endif
+
+namespace surekern {
+inline namespace SUREKERN_ISA {
+
+/// Normalises to x / sqrt(mean(x^2) + eps).
+template <class T, class Device>
+Status rms_norm(const NormArgs<T>& args, Device device) {
+  return detail::norm(args, detail::kRmsNorm, device);
+}
+
+/// Normalises to (x - mean) / sqrt(variance + eps).
+template <class T, class Device>
+Status layer_norm(const NormArgs<T>& args, Device device) {
+  return detail::norm(args, detail::kLayerNorm, device);
+}
+
+/// Writes x + residual to residual_out, and the rms_norm of that rounded sum to out.
+template <class T, class Device>
+Status add_rms_norm(const NormArgs<T>& args, Device device) {
+  return detail::norm(args, detail::kAddRmsNorm, device);
+}
+
+/// Writes x + residual to residual_out, and the layer_norm of that rounded sum to out.
+template <class T, class Device>
+Status add_layer_norm(const NormArgs<T>& args, Device device) {
+  return detail::norm(args, detail::kAddLayerNorm, device);
+}
+
+}  // namespace SUREKERN_ISA
+}  // namespace surekern
