@@ -1,0 +1,23 @@
+// The kernels and settings that the module chooses when it is imported.
+#pragma once
+
+#include "kernels.h"
+
+namespace surekern::binding {
+
+struct Backends {
+  compiled::Kernels<Cpu> cpu;
+  compiled::Kernels<Cuda> cuda;
+  const char* instruction_set;
+  /// SUREKERN_CHECK: GPU calls wait, and check the contents of lengths and settings.
+  bool checks_gpu_values;
+};
+
+/// Once, at import.
+void choose_backends();
+const Backends& backends();
+
+int thread_count();
+void set_thread_count(int threads);
+
+}  // namespace surekern::binding

@@ -1,0 +1,182 @@
+#include "call.h"
+
+namespace surekern::binding {
+
+Call::~Call() {
+  for (void* memory : own_scratch_) compiled::release(memory, cuda_);
+  int ours;
+  // A destructor cannot report, and the device was usable when the call began.
+  if (previous_device_ != kCpu && previous_device_ != device_)
+    (void)compiled::switch_device(previous_device_, ours);
+}
+
+void Call::settle_device(Argument argument, DeviceNumber device, const DLPackExchangeAPI* table) {
+  if (first_name_) {
+    if (device == device_) return;
+    argument.wrong_value(" is on ", device_name(device), ", but ", first_name_, " is on ",
+                         device_name(device_));
+  }
+  first_name_ = argument.name;
+  first_table_ = table;
+  device_ = device;
+  if (on_cpu()) return;
+  require(detail::named(function_, compiled::switch_device(device, previous_device_)));
+  void* stream = nullptr;
+  if (!given_stream_.is_none()) {
+    stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(given_stream_));
+  } else if (table) {
+    stream = current_stream(*table, device);
+  }
+  cuda_.stream = static_cast<CUstream_st*>(stream);
+}
+
+Imported Call::import_array(Argument argument, nb::handle array) {
+  if (const DLPackExchangeAPI* table = exchange_table(array)) {
+    Imported imported = import_by_table(argument, array, *table);
+    settle_device(argument, imported.device, table);
+    // An array of another framework than the first may still be in the making on another stream.
+    if (on_cpu() || table == first_table_ || current_stream(*table, device_) == cuda_.stream) return imported;
+  } else {
+    settle_device(argument, device_of(argument, array), nullptr);
+  }
+  std::optional<intptr_t> stream;
+  constexpr intptr_t kDefaultStream = 1;  // the protocol forbids 0
+  if (!on_cpu()) stream = cuda_.stream ? reinterpret_cast<intptr_t>(cuda_.stream) : kDefaultStream;
+  Imported imported = import_by_capsule(argument, array, stream);
+  settle_device(argument, imported.device, nullptr);
+  kept_alive_.push_back(std::move(imported.capsule));
+  return imported;
+}
+
+AnyOutput Call::import(const char* name, nb::handle value, bool writes) {
+  const Argument argument{function_, name};
+  const bool is_first = !first_;
+  if (is_first) first_ = value;
+  if (value.is_none() && !is_first) return {};
+
+  if (nb::isinstance<Spec>(value)) {
+    const Spec& spec = nb::cast<const Spec&>(value);
+    if (is_first) {
+      is_dry_ = true;
+      device_ = spec.on_gpu ? 0 : kCpu;
+    }
+    Dims shape;
+    for (int64_t size : spec.shape) {
+      if (!shape.push_back(size)) raise_too_many_axes(argument, int64_t(spec.shape.size()));
+    }
+    return {nullptr, spec.dtype, shape};
+  }
+  if (is_dry_) argument.wrong_kind(value, "an array");
+
+  const auto* retyped = nb::isinstance<Reinterpreted>(value) ? nb::inst_ptr<Reinterpreted>(value) : nullptr;
+  Imported imported = import_array(argument, retyped ? nb::handle(retyped->array) : value);
+  if (writes && imported.read_only) argument.wrong_value(" is read-only, but must be writable");
+  if (retyped) reinterpret(argument, imported.view, retyped->dtype);
+  return imported.view;
+}
+
+bool Call::is_capturing() const {
+  bool capturing = false;
+  if (!on_cpu() && !is_dry_) require(detail::named(function_, compiled::is_capturing(cuda_, capturing)));
+  return capturing;
+}
+
+nb::handle Call::unless_capturing(const char* name, nb::handle value) const {
+  if (!nb::isinstance<Frozen>(value)) return value;
+  const Frozen& frozen = nb::cast<const Frozen&>(value);
+  if (is_capturing()) Argument{function_, name}.wrong_value(frozen.complaint);
+  return frozen.value;
+}
+
+AnyInput Call::values(const char* name, nb::handle value) {
+  const Argument argument{function_, name};
+  const nb::handle array = unless_capturing(name, value);
+  if (array.is(value) || device_of(argument, array) != kCpu) {
+    const AnyInput view = input(name, array);
+    if (view && !on_cpu() && !is_dry_ && waits_and_checks()) download(name, view);
+    return view;
+  }
+
+  Imported list = import_by_capsule(argument, array, {});
+  kept_alive_.push_back(std::move(list.capsule));
+  if (list.view.empty()) return list.view;
+  AnyInput view = list.view;
+  if (!on_cpu() && !is_dry_) {
+    const size_t bytes = size_t(detail::count_of(view.shape)) * detail::size_of(view.dtype);
+    view.data = scratch(bytes);
+    require(detail::named(function_, compiled::copy_bytes(view.data, list.view.data, bytes, cuda_)));
+  }
+  if (!on_cpu() || is_dry_) mirrors_.push_back({view, list.view, {}});
+  return view;
+}
+
+void Call::download(const char* name, const detail::Array& array) {
+  require(detail::named(function_, detail::check_layout(name, array)));
+  if (array.empty()) return;
+  const detail::Extent extent(array);
+  const size_t bytes = size_t(extent.last - extent.first + 1);
+  Mirror mirror{array, array, std::vector<int64_t>(detail::ceil_div(bytes, sizeof(int64_t)))};
+  char* storage = reinterpret_cast<char*>(mirror.storage.data());
+  mirror.on_host.data = storage + (reinterpret_cast<intptr_t>(array.data) - extent.first);
+  require(detail::named(function_,
+                        compiled::copy_bytes(storage, reinterpret_cast<void*>(extent.first), bytes, cuda_)));
+  require(detail::named(function_, compiled::wait_for(cuda_)));
+  mirrors_.push_back(std::move(mirror));
+}
+
+detail::Array Call::mirror_of(const detail::Array& array) const {
+  for (const Mirror& mirror : mirrors_) {
+    if (array && detail::same_elements(mirror.original, array)) return mirror.on_host;
+  }
+  return {};
+}
+
+void* Call::scratch(size_t bytes) {
+  if (allocate_.is_none()) {
+    void*& memory = own_scratch_.emplace_back();
+    require(detail::named(function_, compiled::allocate(memory, bytes, cuda_)));
+    return memory;
+  }
+  kept_alive_.push_back(allocate_(first_, bytes));
+  return output("scratch memory", nb::handle(kept_alive_.back())).data;
+}
+
+Workspace Call::workspace(size_t bytes) {
+  workspace_bytes_ = bytes;
+  return {bytes == 0 || is_dry_ ? nullptr : scratch(bytes), bytes};
+}
+
+float Call::real(const char* name, nb::handle value) const {
+  if (!PyFloat_Check(value.ptr()) && !PyLong_Check(value.ptr()))
+    Argument{function_, name}.wrong_kind(value, "a number");
+  const double number = PyFloat_AsDouble(value.ptr());
+  if (number == -1 && PyErr_Occurred()) {
+    PyErr_Clear();
+    Argument{function_, name}.wrong_value(" is too large for a float");
+  }
+  return float(number);
+}
+
+std::optional<float> Call::optional_real(const char* name, nb::handle value) const {
+  return value.is_none() ? std::nullopt : std::optional(real(name, value));
+}
+
+uint64_t Call::integer(const char* name, nb::handle value, bool wraps) const {
+  if (!PyLong_Check(value.ptr())) Argument{function_, name}.wrong_kind(value, "an integer");
+  int overflow = 0;
+  const int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  if (overflow == 0) return uint64_t(number);
+  if (wraps && overflow > 0) {
+    const uint64_t large = PyLong_AsUnsignedLongLong(value.ptr());
+    if (!PyErr_Occurred()) return large;
+    PyErr_Clear();
+  }
+  Argument{function_, name}.wrong_value(" is ", nb::str(value).c_str(), ", but must fit in 64 bits");
+}
+
+bool Call::flag(const char* name, nb::handle value) const {
+  if (!PyLong_Check(value.ptr())) Argument{function_, name}.wrong_kind(value, "True or False");
+  return PyObject_IsTrue(value.ptr()) == 1;
+}
+
+}  // namespace surekern::binding

@@ -1,0 +1,68 @@
+// surekern._core: private. The public functions are in the Python package.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "call.h"
+
+namespace surekern::binding {
+namespace {
+
+/// For an array that has nothing but `__dlpack__`.
+Spec describe(const char* function, const char* name, nb::handle array) {
+  const Argument argument{function, name};
+  constexpr intptr_t kNoOrdering = -1;
+  const bool on_gpu = device_of(argument, array) != kCpu;
+  const Imported imported =
+      import_by_capsule(argument, array, on_gpu ? std::optional(kNoOrdering) : std::nullopt);
+  return {{imported.view.shape.begin(), imported.view.shape.end()}, imported.view.dtype, on_gpu};
+}
+
+void bind_arguments(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Spec>(module, "Spec")
+      .def(
+          "__init__",
+          [](Spec* self, std::vector<int64_t> shape, const std::string& dtype, bool on_gpu) {
+            new (self) Spec{std::move(shape), parse_dtype(dtype), on_gpu};
+          },
+          "shape"_a, "dtype"_a, "on_gpu"_a)
+      .def_ro("shape", &Spec::shape)
+      .def_prop_ro("dtype", [](const Spec& self) { return detail::name_of(self.dtype); });
+  nb::class_<Reinterpreted>(module, "Reinterpreted")
+      .def(
+          "__init__",
+          [](Reinterpreted* self, nb::object array, const std::string& dtype) {
+            new (self) Reinterpreted{std::move(array), parse_dtype(dtype)};
+          },
+          "array"_a, "dtype"_a);
+  nb::class_<Frozen>(module, "Frozen").def(nb::init<nb::object, std::string>(), "value"_a, "complaint"_a);
+  module.def("describe", describe, "function"_a, "name"_a, "array"_a.none());
+}
+
+void bind_facts(nb::module_& module) {
+  module.attr("version") = SUREKERN_VERSION;
+  module.attr("instruction_set") = backends().instruction_set;
+  module.attr("cuda_architectures") = SUREKERN_CUDA_ARCHITECTURES;
+  module.def("get_num_threads", thread_count);
+  module.def("set_num_threads", set_thread_count, nb::arg("threads"));
+  module.def("visible_gpus", [] {
+    std::vector<std::tuple<std::string, int, int>> gpus;
+    for (const auto& gpu : compiled::visible_gpus()) gpus.emplace_back(gpu.name, gpu.major, gpu.minor);
+    return gpus;
+  });
+}
+
+}  // namespace
+}  // namespace surekern::binding
+
+NB_MODULE(_core, module) {
+  using namespace surekern::binding;
+  choose_backends();
+  bind_arguments(module);
+  bind_facts(module);
+  bind_norm(module);
+  bind_conv1d(module);
+  bind_topp(module);
+  bind_fmha(module);
+}

@@ -1,0 +1,32 @@
+# Decides whether the wheel gets CUDA kernels, and for which GPUs. Sets with_cuda.
+set(SUREKERN_CUDA AUTO CACHE STRING "AUTO builds CUDA if nvcc is found, ON requires it, OFF leaves it out")
+set(SUREKERN_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPUs to build for, as for CMAKE_CUDA_ARCHITECTURES")
+
+set(with_cuda OFF)
+if(SUREKERN_CUDA)
+  find_program(nvcc NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc PATHS ENV PATH NO_DEFAULT_PATH NO_CACHE)
+  if(nvcc)
+    set(with_cuda ON)
+    set(CMAKE_CUDA_COMPILER ${nvcc})
+  elseif(NOT SUREKERN_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "SUREKERN_CUDA is on, but nvcc was not found. Put it on the PATH, or set CUDACXX.")
+  endif()
+endif()
+
+if(with_cuda)
+  set(CMAKE_CUDA_ARCHITECTURES ${SUREKERN_CUDA_ARCHITECTURES})
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.3)
+    message(FATAL_ERROR "nvcc is ${CMAKE_CUDA_COMPILER_VERSION}, but surekern needs 12.3 or later. "
+                        "Set CUDACXX to a newer one, or SUREKERN_CUDA=OFF for a CPU-only build.")
+  endif()
+  message(STATUS "surekern: building for the CPU and for CUDA architectures ${SUREKERN_CUDA_ARCHITECTURES}")
+elseif(SUREKERN_CUDA)
+  set(notice "surekern: nvcc is not on the PATH, so this build is CPU only.")
+  message(STATUS ${notice})
+  # pip hides the output of a build that succeeds, so this also goes to the terminal, if there is one.
+  execute_process(COMMAND sh -c "echo '${notice}' > /dev/tty" ERROR_QUIET)
+else()
+  message(STATUS "surekern: SUREKERN_CUDA is off, so this build is CPU only.")
+endif()

@@ -1,0 +1,13 @@
+// Compiled once for each instruction set, which SUREKERN_FILL names.
+#include "kernels.h"
+
+#include "surekern/conv1d.cuh"
+#include "surekern/fmha.cuh"
+#include "surekern/norm.cuh"
+#include "surekern/topp.cuh"
+
+void SUREKERN_FILL(surekern::compiled::Kernels<surekern::Cpu>& kernels) {
+  using namespace surekern;
+  kernels = {rms_norm, layer_norm,     add_rms_norm, add_layer_norm, causal_conv1d, causal_conv1d_update,
+             sample,   filtered_probs, attention};
+}

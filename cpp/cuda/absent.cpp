@@ -1,0 +1,28 @@
+// Takes the place of the CUDA units in a CPU-only build. A call on a GPU stops at `switch_device`.
+#include "cuda/runtime.h"
+
+namespace surekern::compiled {
+namespace {
+
+Status no_cuda() {
+  return {
+      Status::Code::cuda_failure,
+      "the arrays are on a GPU, but this build of surekern is CPU only; put nvcc on the PATH and install it "
+      "again from its source folder: SUREKERN_CUDA=ON pip install --force-reinstall --no-deps ."};
+}
+
+}  // namespace
+
+void fill_norm(Kernels<Cuda>&) {}
+void fill_conv1d(Kernels<Cuda>&) {}
+void fill_topp(Kernels<Cuda>&) {}
+void fill_fmha(Kernels<Cuda>&) {}
+std::vector<GpuDescription> visible_gpus() { return {}; }
+Status switch_device(int, int&) { return no_cuda(); }
+Status is_capturing(Cuda, bool&) { return no_cuda(); }
+Status wait_for(Cuda) { return no_cuda(); }
+Status copy_bytes(void*, const void*, size_t, Cuda) { return no_cuda(); }
+Status allocate(void*&, size_t, Cuda) { return no_cuda(); }
+void release(void*, Cuda) {}
+
+}  // namespace surekern::compiled

@@ -1,0 +1,7 @@
+#include "cuda/runtime.h"
+#include "surekern/conv1d.cuh"
+
+void surekern::compiled::fill_conv1d(Kernels<Cuda>& kernels) {
+  kernels.causal_conv1d = causal_conv1d;
+  kernels.causal_conv1d_update = causal_conv1d_update;
+}

@@ -1,0 +1,37 @@
+// What the module needs of CUDA, declared without CUDA's headers.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+namespace surekern::compiled {
+
+// One unit a family, so that they build in parallel.
+void fill_norm(Kernels<Cuda>& kernels);
+void fill_conv1d(Kernels<Cuda>& kernels);
+void fill_topp(Kernels<Cuda>& kernels);
+void fill_fmha(Kernels<Cuda>& kernels);
+
+struct GpuDescription {
+  std::string name;
+  int major, minor;
+};
+
+/// Empty without a driver.
+std::vector<GpuDescription> visible_gpus();
+
+/// Makes `device` current, and tells which one was.
+Status switch_device(int device, int& previous);
+Status is_capturing(Cuda cuda, bool& capturing);
+Status wait_for(Cuda cuda);
+
+/// In either direction. Host memory may be freed as soon as this returns.
+Status copy_bytes(void* to, const void* from, size_t bytes, Cuda cuda);
+
+/// Stream-ordered memory, for arrays whose framework has no allocator that we know.
+Status allocate(void*& memory, size_t bytes, Cuda cuda);
+void release(void* memory, Cuda cuda);
+
+}  // namespace surekern::compiled

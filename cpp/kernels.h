@@ -1,0 +1,32 @@
+// The entry points of the headers as a table, which the module fills once for each device.
+#pragma once
+
+#include "surekern/conv1d/args.h"
+#include "surekern/fmha/args.h"
+#include "surekern/norm/args.h"
+#include "surekern/topp/args.h"
+
+namespace surekern::compiled {
+
+template <class Device>
+struct Kernels {
+  template <class Args>
+  using Entry = Status (*)(const Args&, Device);
+
+  Entry<NormArgs<>> rms_norm, layer_norm, add_rms_norm, add_layer_norm;
+  Entry<Conv1dArgs<>> causal_conv1d;
+  Entry<Conv1dUpdateArgs<>> causal_conv1d_update;
+  Entry<SampleArgs<>> sample;
+  Entry<FilteredProbsArgs<>> filtered_probs;
+  Entry<AttentionArgs<>> attention;
+};
+
+}  // namespace surekern::compiled
+
+// Each instruction set is a shared library that exports this one symbol. In one binary, the linker would
+// merge their copies of inline functions, and baseline code could end up calling an AVX-512 one.
+extern "C" {
+[[gnu::visibility("default")]] void surekern_fill_baseline(surekern::compiled::Kernels<surekern::Cpu>&);
+[[gnu::visibility("default")]] void surekern_fill_avx2(surekern::compiled::Kernels<surekern::Cpu>&);
+[[gnu::visibility("default")]] void surekern_fill_avx512(surekern::compiled::Kernels<surekern::Cpu>&);
+}

@@ -1,0 +1,39 @@
+"""Normalisation, causal conv1d, top-p sampling and fused attention for any DLPack array, on CPU and CUDA."""
+
+from surekern import reference
+from surekern._core import version as __version__
+from surekern._runtime import get_cmake_dir, get_include, get_num_threads, info, set_num_threads
+from surekern._streams import stream
+from surekern.conv1d import causal_conv1d, causal_conv1d_update
+from surekern.fmha import attention
+from surekern.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from surekern.topp import filtered_probs, sample
+
+__all__ = [
+    "__version__",
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "filtered_probs",
+    "get_cmake_dir",
+    "get_include",
+    "get_num_threads",
+    "info",
+    "layer_norm",
+    "reference",
+    "rms_norm",
+    "sample",
+    "set_num_threads",
+    "stream",
+]
+
+
+def __getattr__(name: str) -> object:
+    # On first use, because it imports PyTorch and transformers.
+    if name == "transformers":
+        import importlib
+
+        return importlib.import_module("surekern.transformers")
+    raise AttributeError(f"module 'surekern' has no attribute {name!r}")

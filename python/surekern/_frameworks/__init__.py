@@ -1,0 +1,22 @@
+"""Runs an operation in the framework of its first input. An adapter is imported on first use."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from surekern._frameworks.adapter import adapter_for
+from surekern._operation import Operation
+
+
+def run(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    """Return the outputs (None for one that is not wanted), then the updated inputs.
+
+    `outs` has an array to write, or None, for each output.
+    """
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(inputs[0], torch.Tensor):
+        # Dynamo runs an import instead of tracing it, so this registers the operators even on first use.
+        from surekern._frameworks.torch_operators import call_operator
+
+        return call_operator(operation, inputs, outs)
+    return adapter_for(inputs[0]).run(operation, inputs, outs)

@@ -1,0 +1,40 @@
+"""Lengths and settings that come as Python lists."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surekern._operation import PER_ROW, Kind, Operation
+
+
+def is_list(operation: Operation, position: int, value: Any) -> bool:
+    """Whether this argument is a list, in a place that takes one."""
+    is_input = position < len(operation.kinds)
+    return is_input and operation.kinds[position] in PER_ROW and isinstance(value, (list, tuple, range))
+
+
+def list_as_array(operation: Operation, position: int, values: Sequence[Any] | float) -> NDArray[Any]:
+    """A number or a list, nested or not, as a contiguous float32 or int64 array."""
+    label, kind = f"{operation.name}: {operation.names[position]}", operation.kinds[position]
+    items = np.array(values, dtype=object)
+    wanted = numbers.Real if kind is Kind.REALS else numbers.Integral
+    for item in items.flat:
+        if not isinstance(item, wanted):
+            noun = "numbers" if kind is Kind.REALS else "integers"
+            raise TypeError(f"{label} holds a value of type {type(item).__name__}, but must hold {noun}")
+    try:
+        if kind is Kind.REALS:
+            with np.errstate(over="ignore"):  # an infinity is refused later, with the setting's range
+                return items.astype(np.float32)
+        flat = [as_signed(int(item)) if kind is Kind.COUNTERS else int(item) for item in items.flat]
+        return np.array(flat, dtype=np.int64).reshape(items.shape)
+    except OverflowError:
+        raise ValueError(f"{label} holds a value that does not fit in 64 bits") from None
+
+
+def as_signed(counter: int) -> int:
+    """The int64 with the same bits as a uint64."""
+    return counter - 2**64 if 2**63 <= counter < 2**64 else counter

@@ -1,0 +1,94 @@
+"""PyTorch tensors. Plain ones go straight to the binding; the rest go through registered operators."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
+
+from surekern._frameworks.adapter import PLAIN_VALUES, Adapter
+from surekern._operation import Array, Operation, Output
+from surekern._streams import override
+
+_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+
+
+def _scratch(first: torch.Tensor, size: int) -> torch.Tensor:
+    return first.new_empty(size, dtype=torch.uint8)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _needs_dispatcher(operation: Operation, values: Sequence[Any]) -> bool:
+    """Whether anything in PyTorch must see this call: DLPack's exchange table would bypass it all."""
+    records_gradients = operation.differentiable and torch.is_grad_enabled()
+    for value in values:
+        kind = type(value)
+        if kind in _PLAIN_TENSORS:
+            if (records_gradients and value.requires_grad) or value.is_neg():
+                return True
+        elif kind not in PLAIN_VALUES and isinstance(value, torch.Tensor):
+            return True
+    return bool(
+        forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or (operation.autocast and torch._C._is_any_autocast_enabled())
+    )
+
+
+class TorchAdapter(Adapter):
+    array_types = (torch.Tensor,)
+    direct_types = PLAIN_VALUES | _PLAIN_TENSORS
+    scratch = staticmethod(_scratch)
+
+    def run(self, operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+        if _needs_dispatcher(operation, (*inputs, *outs)):
+            from surekern._frameworks.torch_operators import call_operator_eagerly
+
+            with self.using_stream(inputs[0], override.handle):
+                return call_operator_eagerly(operation, inputs, outs)
+        results = Adapter.run(self, operation, inputs, outs)
+        # Autograd must learn that a tensor which it saved has been overwritten.
+        for written in (*outs, *results[len(outs) :]):
+            if type(written) in _PLAIN_TENSORS:
+                increment_version(written)
+        return results
+
+    def allocate(self, operation: Operation, output: Output, inputs: Sequence[Any]) -> torch.Tensor:
+        first: torch.Tensor = inputs[0]
+        if output.keeps_memory_order:
+            return torch.empty_like(first)
+        shape, dtype = operation.shape_of(output, inputs), operation.dtype_of(output, inputs)
+        if shape is None and dtype is None and first.is_contiguous():
+            return torch.empty_like(first)  # the quickest way to allocate
+        native = getattr(torch, dtype, first.dtype) if dtype else first.dtype
+        return first.new_empty(first.shape if shape is None else shape, dtype=native)
+
+    def export(self, array: Array, label: str, writes: bool) -> Any:
+        """For a call that PyTorch cannot follow, because another framework's array comes first."""
+        if (array.requires_grad and torch.is_grad_enabled()) or has_tangent(array):
+            raise NotImplementedError(f"{label} needs a gradient, which would be lost; detach it")
+        if array.is_neg() or torch._C._dispatch_keys(array).has(torch._C.DispatchKey.Python):
+            raise TypeError(f"{label} is a lazy tensor or a subclass whose memory does not hold its values")
+        if writes:
+            increment_version(array)
+        return array.detach()
+
+    def using_stream(self, first: torch.Tensor, handle: int | None) -> AbstractContextManager[Any]:
+        if handle is None or not first.is_cuda:
+            return nullcontext()
+        if handle in (0, 1):  # both name the default stream, and ExternalStream(0) would make a new one
+            return torch.cuda.stream(torch.cuda.default_stream(first.device))
+        return torch.cuda.stream(torch.cuda.ExternalStream(handle, first.device))
+
+    def fresh_seed(self, first: Array) -> int:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+ADAPTER = TorchAdapter()

@@ -1,0 +1,107 @@
+"""The one description of an operation, from which every framework adapter works."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, TypeAlias
+
+from surekern import _core
+
+Array: TypeAlias = Any
+"""Any object with `__dlpack__`."""
+Integers: TypeAlias = int | Sequence[int] | Array
+Reals: TypeAlias = float | Sequence[float] | Array
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Kind(Enum):
+    ARRAY = auto()
+    UPDATED_ARRAY = auto()  # written in place, or returned anew where arrays are immutable
+    # A number, a list or an array:
+    INTEGERS = auto()
+    COUNTERS = auto()  # 64 bits, signed or not
+    REALS = auto()
+    # Options, which tracing holds constant:
+    REAL = auto()
+    FLAG = auto()
+    TEXT = auto()
+
+
+PER_ROW = (Kind.INTEGERS, Kind.COUNTERS, Kind.REALS)
+
+
+def dtype_name(array: Array) -> str:
+    return str(array.dtype).rpartition(".")[2]
+
+
+class Placeholder(Enum):
+    FRESH_SEED = auto()
+
+
+@dataclass(frozen=True)
+class Output:
+    """A result. It is on the first input's device, and by default has its shape and type."""
+
+    name: str
+    # Takes the shapes of the inputs named in `shape_from` (None for one left out). Those are not checked
+    # yet, so it must not fail on any.
+    shape: Callable[..., Shape] | None = None
+    shape_from: tuple[str, ...] = ()
+    dtype: str | None = None
+    dtype_from: str | None = None
+    keeps_memory_order: bool = False
+    wanted_if: str | None = None
+
+
+OPERATIONS: list["Operation"] = []
+
+
+class Operation:
+    """The binding of the same name takes a stream, an allocator, `inputs` and `outputs`, in that order."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: dict[str, Kind],
+        outputs: Sequence[Output],
+        *,
+        autocast: tuple[str, ...] = (),
+        differentiable: bool = True,
+    ) -> None:
+        self.name = name
+        self.kernel: Callable[..., int] = getattr(_core, name)
+        self.kinds = tuple(inputs.values())
+        self.outputs = tuple(outputs)
+        self.names = (*inputs, *(output.name for output in outputs))
+        self.position = {name: position for position, name in enumerate(self.names)}
+        self.updated = tuple(i for i, kind in enumerate(self.kinds) if kind is Kind.UPDATED_ARRAY)
+        self.autocast = tuple(self.position[name] for name in autocast)
+        self.differentiable = differentiable
+        OPERATIONS.append(self)
+
+    def wants(self, output: Output, inputs: Sequence[Any]) -> bool:
+        return output.wanted_if is None or bool(inputs[self.position[output.wanted_if]])
+
+    def shape_of(self, output: Output, inputs: Sequence[Any]) -> Shape | None:
+        """None for the shape of the first input."""
+        if output.shape is None:
+            return None
+        sources = [self.described(name, inputs) for name in output.shape_from]
+        return output.shape(*[None if source is None else tuple(source.shape) for source in sources])
+
+    def dtype_of(self, output: Output, inputs: Sequence[Any]) -> str | None:
+        """None for the type of the first input."""
+        source = self.described(output.dtype_from, inputs) if output.dtype_from else None
+        return output.dtype if source is None else dtype_name(source)
+
+    def described(self, name: str, inputs: Sequence[Any]) -> Any:
+        """An input as something with a `shape` and a `dtype`, or None."""
+        value = inputs[self.position[name]]
+        if value is None or (hasattr(value, "shape") and hasattr(value, "dtype")):
+            return value
+        return _core.describe(self.name, name, value)
+
+    def no_gradient(self) -> NotImplementedError:
+        return NotImplementedError(
+            f"{self.name}: a gradient is needed, but surekern has no backward pass for it"
+        )

@@ -1,0 +1,95 @@
+"""Normalisation over the last axis."""
+
+from surekern._frameworks import run as _run
+from surekern._operation import Array
+from surekern._operation import Kind as _Kind
+from surekern._operation import Operation as _Operation
+from surekern._operation import Output as _Output
+
+__all__ = ["add_layer_norm", "add_rms_norm", "layer_norm", "rms_norm"]
+
+_SCALING = {"weight": _Kind.ARRAY, "bias": _Kind.ARRAY, "eps": _Kind.REAL, "weight_offset": _Kind.REAL}
+_PLAIN = {"x": _Kind.ARRAY, **_SCALING}, [_Output("out")]
+_ADDING = (
+    {"x": _Kind.ARRAY, "residual": _Kind.ARRAY, **_SCALING},
+    [_Output("out"), _Output("residual_out", dtype_from="residual")],
+)
+_RMS_NORM = _Operation("rms_norm", *_PLAIN)
+_LAYER_NORM = _Operation("layer_norm", *_PLAIN)
+_ADD_RMS_NORM = _Operation("add_rms_norm", *_ADDING)
+_ADD_LAYER_NORM = _Operation("add_layer_norm", *_ADDING)
+
+
+def rms_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    out: Array | None = None,
+) -> Array:
+    """`x / sqrt(mean(x**2) + eps) * (weight + weight_offset) + bias` over the last axis, rounded once.
+
+    `weight` and `bias` have that axis's length and any float type. Without a weight nothing is scaled.
+    `out` may be `x`.
+
+    >>> y = sk.rms_norm(x, weight)
+    """
+    return _run(_RMS_NORM, (x, weight, bias, eps, weight_offset), (out,))[0]
+
+
+def layer_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    out: Array | None = None,
+) -> Array:
+    """As `rms_norm`, after subtracting each row's mean.
+
+    >>> y = sk.layer_norm(x, weight, bias)
+    """
+    return _run(_LAYER_NORM, (x, weight, bias, eps, weight_offset), (out,))[0]
+
+
+def add_rms_norm(
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    out: Array | None = None,
+    residual_out: Array | None = None,
+) -> tuple[Array, Array]:
+    """Return `(rms_norm(total), total)`, where `total` is `x + residual` rounded to `residual`'s type.
+
+    `residual` has the type of `x`, or is float32. `out` may be `x`, and `residual_out` may be `residual`.
+
+    >>> y, residual = sk.add_rms_norm(x, residual, weight)
+    """
+    y, total = _run(_ADD_RMS_NORM, (x, residual, weight, bias, eps, weight_offset), (out, residual_out))
+    return y, total
+
+
+def add_layer_norm(
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    out: Array | None = None,
+    residual_out: Array | None = None,
+) -> tuple[Array, Array]:
+    """As `add_rms_norm`, with `layer_norm`.
+
+    >>> y, residual = sk.add_layer_norm(x, residual, weight, bias)
+    """
+    y, total = _run(_ADD_LAYER_NORM, (x, residual, weight, bias, eps, weight_offset), (out, residual_out))
+    return y, total

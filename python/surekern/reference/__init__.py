@@ -1,0 +1,21 @@
+"""Each function again in plain float64 NumPy, short enough to read as its definition.
+
+Arguments are NumPy arrays, or anything that `np.asarray` takes. Nothing is checked.
+"""
+
+from surekern.reference._conv1d import causal_conv1d, causal_conv1d_update
+from surekern.reference._fmha import attention
+from surekern.reference._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from surekern.reference._topp import filtered_probs, sample
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "filtered_probs",
+    "layer_norm",
+    "rms_norm",
+    "sample",
+]

@@ -1,0 +1,76 @@
+"""Exact sampling from raw logits."""
+
+from surekern._frameworks import run as _run
+from surekern._operation import Array, Integers, Reals
+from surekern._operation import Kind as _Kind
+from surekern._operation import Operation as _Operation
+from surekern._operation import Output as _Output
+from surekern._operation import Placeholder as _Placeholder
+
+__all__ = ["filtered_probs", "sample"]
+
+_FILTERS = {
+    "logits": _Kind.ARRAY,
+    "temperature": _Kind.REALS,
+    "top_k": _Kind.INTEGERS,
+    "top_p": _Kind.REALS,
+    "min_p": _Kind.REALS,
+}
+_SAMPLE = _Operation(
+    "sample",
+    {**_FILTERS, "seed": _Kind.COUNTERS, "step": _Kind.COUNTERS},
+    [_Output("out", lambda logits: logits[:-1], ("logits",), dtype="int64")],
+    differentiable=False,
+)
+_FILTERED_PROBS = _Operation("filtered_probs", _FILTERS, [_Output("out", dtype="float32")])
+
+
+def sample(
+    logits: Array,
+    *,
+    temperature: Reals = 1.0,
+    top_k: Integers = 0,
+    top_p: Reals = 1.0,
+    min_p: Reals = 0.0,
+    seed: Integers | None = None,
+    step: Integers = 0,
+    out: Array | None = None,
+) -> Array:
+    """Draw one token from each row of `logits`, (..., vocabulary), by the distribution of `filtered_probs`.
+
+    Randomness is a function of `seed` and `step`, so in a loop change one of them. With one seed a row, a
+    token depends only on its own row, settings, seed and step; one seed for all rows gives each row its own
+    stream. `seed=None` takes a fresh seed from the framework's generator.
+
+    Tokens are int64 (int32 in JAX; `out` may be either). A row with a NaN, or with only -inf, gives -1.
+
+    >>> token = sk.sample(logits, temperature=0.8, top_p=0.9, seed=7, step=t)
+    """
+    if seed is None:
+        greedy = _is(temperature, 0) or _is(top_p, 0) or _is(top_k, 1)
+        seed = 0 if greedy else _Placeholder.FRESH_SEED
+    return _run(_SAMPLE, (logits, temperature, top_k, top_p, min_p, seed, step), (out,))[0]
+
+
+def filtered_probs(
+    logits: Array,
+    *,
+    temperature: Reals = 1.0,
+    top_k: Integers = 0,
+    top_p: Reals = 1.0,
+    min_p: Reals = 0.0,
+    out: Array | None = None,
+) -> Array:
+    """The float32 distribution that `sample` draws from. Each setting is one number, or one value a row.
+
+    In order: divide by `temperature`; keep the `top_k` highest; renormalise; keep the shortest prefix whose
+    mass reaches `top_p`; drop what is under `min_p` times the highest; renormalise. Equal logits rank by
+    lower id. `temperature=0` and `top_p=0` are greedy. A row with a NaN, or with only -inf, gives NaN.
+
+    >>> probs = sk.filtered_probs(logits, top_k=50, top_p=0.9)
+    """
+    return _run(_FILTERED_PROBS, (logits, temperature, top_k, top_p, min_p), (out,))[0]
+
+
+def _is(setting: Reals, number: int) -> bool:
+    return isinstance(setting, (int, float)) and setting == number
