@@ -1,0 +1,7 @@
+"""The benchmarks. Each family's module has `workloads(device)` and the few of `demo(device)`."""
+
+from types import ModuleType
+
+from surekern._bench import conv1d, fmha, norm, topp
+
+FAMILIES: dict[str, ModuleType] = {"norm": norm, "conv1d": conv1d, "sampling": topp, "attention": fmha}

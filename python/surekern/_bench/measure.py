@@ -1,0 +1,183 @@
+"""Timing a workload: rotating inputs and outputs, contenders in alternation, medians."""
+
+import math
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import surekern
+from surekern._bench.workload import Contender, Inputs, Workload
+
+# Eight times an H100's L2, so that large arrays come from memory.
+ROTATED_BYTES = 400e6
+MOST_SETS = 32
+ROUNDS = 9
+# The work in one timing, against which the cost of starting it is small.
+SECONDS_PER_TIMING = {"cuda": 2e-3, "cpu": 2e-2}
+MOST_CALLS = 256
+TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
+
+Timer = Callable[[], float]
+"""Runs a contender over its inputs once, and returns seconds a call."""
+
+
+class WrongResultError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Measurement:
+    operation: str
+    shape: str
+    dtype: str
+    error: float
+    surekern_us: float
+    floor_us: float | None
+    peers_us: dict[str, float]
+    # Peers that raised, with their messages.
+    failed_peers: dict[str, str]
+    # By how much two timings of the same peer differed, as a fraction.
+    noise: float
+    flops: float
+
+
+def measure(workload: Workload, device: torch.device) -> Measurement:
+    torch.manual_seed(0)
+    torch.set_num_threads(surekern.get_num_threads())
+    torch.compiler.reset()
+    sets = [workload.make_inputs()]
+    dtype = sets[0][0].dtype
+    error = workload.error(*sets[0])
+    if not error <= TOLERANCE[dtype]:
+        raise WrongResultError(f"{workload.operation} at {workload.shape} is wrong: its error is {error:.3g}")
+    sets += [
+        workload.make_inputs() for _ in range(_set_count(_bytes_of(sets[0], workload.ours(*sets[0]))) - 1)
+    ]
+
+    make_timer = _graph_timer if device.type == "cuda" and not workload.on_host else _eager_timer
+    timers = {"surekern": make_timer(workload.ours, sets)}
+    failed = {}
+    for name, peer in workload.peers.items():
+        try:
+            timers[name] = make_timer(peer, sets)
+        except Exception as failure:  # a peer that cannot run this shape must not end the benchmark
+            failed[name] = str(failure).strip().partition("\n")[0]
+    peers = [name for name in workload.peers if name not in failed]
+    twice = peers[0] if peers else "surekern"
+    timers["again"] = timers[twice]
+    copies = _copy_timers(workload.moved_bytes, device, make_timer)
+    times = _median_microseconds({**timers, **copies})
+
+    return Measurement(
+        operation=workload.operation,
+        shape=workload.shape,
+        dtype=str(dtype).removeprefix("torch."),
+        error=error,
+        surekern_us=times["surekern"],
+        floor_us=min((times[name] for name in copies), default=None),
+        peers_us={name: times[name] for name in peers},
+        failed_peers=failed,
+        noise=abs(times["again"] / times[twice] - 1),
+        flops=workload.flops,
+    )
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    info = surekern.info()
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        lines = [
+            line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")
+        ]
+        model = lines[0].partition(":")[2].strip() if lines else platform.machine()
+        name = f"{model} ({info['instruction_set']}, {info['threads']} threads)"
+    return {"surekern": info["version"], "torch": torch.__version__, "device": name}
+
+
+def _bytes_of(*values: Any) -> int:
+    return sum(_bytes_of(*v) if isinstance(v, tuple) else getattr(v, "nbytes", 0) for v in values)
+
+
+def _set_count(bytes_per_set: int) -> int:
+    return min(MOST_SETS, math.ceil(ROTATED_BYTES / bytes_per_set))
+
+
+def _copy_timers(
+    moved_bytes: int, device: torch.device, make_timer: Callable[..., Timer]
+) -> dict[str, Timer]:
+    """The floor is the faster of the system's copy and an elementwise kernel that moves the same bytes."""
+    if not moved_bytes:
+        return {}
+    words = moved_bytes // 8
+    sets = [
+        (torch.randn(words, device=device), torch.empty(words, device=device))
+        for _ in range(_set_count(moved_bytes))
+    ]
+    return {
+        "copy": make_timer(lambda source, target: target.copy_(source), sets),
+        "elementwise": make_timer(lambda source, target: torch.neg(source, out=target), sets),
+    }
+
+
+def _median_microseconds(timers: dict[str, Timer]) -> dict[str, float]:
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(times[name] for times in rounds) * 1e6 for name in timers}
+
+
+def _rotation(contender: Contender, sets: list[Inputs]) -> tuple[Callable[[], None], int]:
+    """A function that goes through the sets often enough for one timing, and how many calls that is."""
+    device = sets[0][0].device
+    finish = torch.get_device_module(device).synchronize
+    for _ in range(3):  # the first calls compile and tune
+        finish()
+        start = time.perf_counter()
+        contender(*sets[0])
+        finish()
+    wanted = min(SECONDS_PER_TIMING[device.type] / (time.perf_counter() - start), MOST_CALLS)
+    calls = math.ceil(wanted / len(sets)) * len(sets)
+    results = [None] * len(sets)  # kept, so that outputs rotate too
+
+    def rotate() -> None:
+        for call in range(calls):
+            results[call % len(sets)] = contender(*sets[call % len(sets)])
+
+    return rotate, calls
+
+
+def _eager_timer(contender: Contender, sets: list[Inputs]) -> Timer:
+    rotate, calls = _rotation(contender, sets)
+
+    def timer() -> float:
+        if sets[0][0].is_cuda:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        rotate()
+        return (time.perf_counter() - start) / calls
+
+    return timer
+
+
+def _graph_timer(contender: Contender, sets: list[Inputs]) -> Timer:
+    rotate, calls = _rotation(contender, sets)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        rotate()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    # The default argument keeps alive the arrays that the graph reads and writes.
+    def timer(owner: object = rotate) -> float:
+        graph.replay()  # keeps the GPU busy while the timed replay is submitted
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / calls
+
+    return timer

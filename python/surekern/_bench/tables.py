@@ -1,0 +1,62 @@
+"""Measurements as tables."""
+
+from rich import box
+from rich.table import Column, Table
+
+from surekern._bench.measure import Measurement
+
+
+def family_table(family: str, rows: list[Measurement]) -> Table:
+    peers = list(dict.fromkeys(peer for row in rows for peer in (*row.peers_us, *row.failed_peers)))
+    has_flops = any(row.flops for row in rows)
+    yardstick = ["TFLOP/s"] if has_flops else ["floor", "x floor"]
+    table = _table(["surekern", *yardstick, *peers, "speed-up", "noise"])
+    table.title = f"{family}: microseconds a call; speed-up is over the fastest peer"
+    for row in rows:
+        if has_flops:
+            against = [_figure(row.flops / row.surekern_us / 1e6)]
+        else:
+            against = [_figure(row.floor_us), f"{row.surekern_us / row.floor_us:.2f}" if row.floor_us else ""]
+        times = ["failed" if peer in row.failed_peers else _figure(row.peers_us.get(peer)) for peer in peers]
+        table.add_row(
+            *_names(row), _figure(row.surekern_us), *against, *times, _speed_up(row), f"{row.noise:.0%}"
+        )
+    failures = {f"{peer} failed: {message}" for row in rows for peer, message in row.failed_peers.items()}
+    table.caption = "\n".join(sorted(failures)).replace("[", r"\[") or None
+    return table
+
+
+def demo_table(rows: list[Measurement]) -> Table:
+    table = _table(["error", "surekern µs", "PyTorch µs", "speed-up"])
+    table.caption = "error: the largest difference from float64, over the largest value"
+    for row in rows:
+        peer = min(row.peers_us.values(), default=None)
+        table.add_row(
+            *_names(row), f"{row.error:.1e}", _figure(row.surekern_us), _figure(peer), _speed_up(row)
+        )
+    return table
+
+
+def _table(figures: list[str]) -> Table:
+    columns = [Column(name, overflow="fold") for name in ("operation", "shape", "type")]
+    columns += [Column(name, justify="right", overflow="fold") for name in figures]
+    return Table(
+        *columns,
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        padding=(0, 0, 0, 1),
+        title_justify="left",
+        caption_justify="left",
+    )
+
+
+def _names(row: Measurement) -> tuple[str, str, str]:
+    return row.operation, row.shape, row.dtype
+
+
+def _speed_up(row: Measurement) -> str:
+    return f"{min(row.peers_us.values()) / row.surekern_us:.2f}" if row.peers_us else ""
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:#.3g}"

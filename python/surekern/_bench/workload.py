@@ -1,0 +1,62 @@
+"""What a benchmark consists of, and helpers for writing one."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+
+Contender = Callable[..., Any]
+Inputs = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    operation: str
+    shape: str
+    make_inputs: Callable[[], Inputs]
+    ours: Contender
+    peers: dict[str, Contender]
+    # From the inputs, runs our function and returns its error against the float64 reference.
+    error: Callable[..., float]
+    # What must be read and written; 0 where a copy is no yardstick.
+    moved_bytes: int = 0
+    flops: float = 0
+    # Times the host's share of an eager call, not the GPU's work.
+    on_host: bool = False
+
+
+def value_type(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def random(device: torch.device, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, device=device, dtype=value_type(device))
+
+
+def doubles(tensor: torch.Tensor) -> Any:
+    return tensor.cpu().double().numpy()
+
+
+def relative_error(actual: torch.Tensor, expected: Any) -> float:
+    """The largest error, over the largest expected value."""
+    return float(np.abs(doubles(actual) - expected).max() / np.abs(expected).max())
+
+
+def label(*sizes: int) -> str:
+    return " x ".join(map(str, sizes))
+
+
+def compiled(function: Contender, device: torch.device) -> dict[str, Contender]:
+    """`torch.compile` as a peer, on a GPU."""
+    return {"compiled": torch.compile(function, dynamic=False)} if device.type == "cuda" else {}
+
+
+def installed(package: str, device: torch.device, call: Contender) -> dict[str, Contender]:
+    """Another GPU kernel library as a peer, if it is there. `call` takes its module, then the inputs."""
+    if device.type != "cuda" or find_spec(package) is None:
+        return {}
+    return {package: lambda *inputs: call(importlib.import_module(package), *inputs)}

@@ -1,0 +1,69 @@
+"""`surekern bench` and `surekern demo`."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from surekern._bench import FAMILIES
+from surekern._bench.measure import Measurement, WrongResultError, describe_machine, measure
+from surekern._bench.tables import demo_table, family_table
+from surekern._bench.workload import Workload
+from surekern._cli.devices import choose_device
+from surekern._cli.errors import CommandError
+
+
+def bench(families: list[str], device_name: str | None, json_path: Path | None) -> None:
+    device = choose_device(device_name)
+    if json_path:
+        try:  # now, not after minutes of measuring; an existing file keeps its contents until then
+            json_path.open("a").close()
+        except OSError as error:
+            raise CommandError(f"cannot write {json_path}: {error.strerror}") from None
+    console = _announce(device)
+    measurements = []
+    for family in families:
+        rows = _measure_all(FAMILIES[family].workloads(device), device)
+        console.print(family_table(family, rows))
+        measurements += [{"family": family, **asdict(row)} for row in rows]
+    if json_path:
+        json_path.write_text(
+            json.dumps({**describe_machine(device), "measurements": measurements}, indent=1) + "\n"
+        )
+
+
+def demo(device_name: str | None) -> None:
+    device = choose_device(device_name)
+    console = _announce(device)
+    workloads = [workload for family in FAMILIES.values() for workload in family.demo(device)]
+    # Each family's first peer is what PyTorch does without being asked.
+    workloads = [replace(w, peers=dict([next(iter(w.peers.items()))]), moved_bytes=0) for w in workloads]
+    console.print(demo_table(_measure_all(workloads, device)))
+
+
+def _announce(device: torch.device) -> Console:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 200  # a file has no right margin to fold a table at
+    machine = describe_machine(device)
+    console.print(f"surekern {machine['surekern']} and PyTorch {machine['torch']} on {machine['device']}")
+    return console
+
+
+def _measure_all(workloads: list[Workload], device: torch.device) -> list[Measurement]:
+    rows = []
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=len(workloads))
+        for workload in workloads:
+            progress.update(task, description=f"{workload.operation} {workload.shape}")
+            try:
+                rows.append(measure(workload, device))
+            except WrongResultError as error:
+                raise CommandError(str(error)) from None
+            progress.advance(task)
+    return rows

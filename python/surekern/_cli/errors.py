@@ -1,0 +1,2 @@
+class CommandError(Exception):
+    """Ends a command with its message and no traceback."""
