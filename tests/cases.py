@@ -1,0 +1,120 @@
+"""One row for each public function: a small call that uses all its arrays.
+
+The tests in guarantees/ and frameworks/ run over this table, and one of them fails if a function has no row.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+import surekern as sk
+from support import as_tuple, assert_close, map_arguments, randn, reference, to_numpy
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    # From `values(*shape)` and `array(list)` to (args, kwargs).
+    build: Callable
+    # The keywords that take arrays for the results, or one keyword that takes them all.
+    outs: tuple = ("out",)
+    # The position of an argument that is updated in place. It is also the last result.
+    updates: int | None = None
+    atol_in_eps: float = 0.0
+
+    @property
+    def function(self):
+        return getattr(sk, self.name)
+
+    def arguments(self, device, dtype=torch.bfloat16):
+        args, kwargs = self.build(
+            lambda *shape: randn(*shape, device=device, dtype=dtype),
+            lambda items: torch.tensor(
+                items, dtype=torch.int32 if type(items[0]) is int else None, device=device
+            ),
+        )
+        return list(args), kwargs
+
+    def call(self, args, kwargs):
+        """Leaves the arguments as they are."""
+        args = [value.clone() if position == self.updates else value for position, value in enumerate(args)]
+        return as_tuple(self.function(*args, **kwargs))
+
+    def out_keywords(self, arrays):
+        if self.updates is None and len(self.outs) < len(arrays):
+            return {self.outs[0]: tuple(arrays)}
+        return dict(zip(self.outs, arrays, strict=False))
+
+    def assert_right(self, results, args, kwargs):
+        if self.name == "sample":  # any token that the filters keep
+            filters = {name: value for name, value in kwargs.items() if name not in ("seed", "step")}
+            probs = reference("filtered_probs", *args, **filters)
+            tokens = to_numpy(results[0])
+            assert (tokens >= 0).all()
+            assert (np.take_along_axis(probs, tokens[..., None], -1) > 0).all()
+            return
+        atol = 4e-6 + self.atol_in_eps * torch.finfo(args[0].dtype).eps
+        for actual, expected in zip(results, as_tuple(reference(self.name, *args, **kwargs)), strict=True):
+            assert_close(actual, expected, atol=atol)
+
+
+def _norm(values, array):
+    return (values(3, 5, 200), values(200), values(200)), {"eps": 1e-3}
+
+
+def _add_norm(values, array):
+    return (values(3, 5, 200), values(3, 5, 200), values(200), values(200)), {"weight_offset": 1.0}
+
+
+def _conv(values, array):
+    options = {"activation": "silu", "state": values(2, 24, 5), "return_state": True}
+    return (values(2, 24, 70), values(24, 4), values(24)), options
+
+
+def _update(values, array):
+    return (values(3, 24, 2), values(3, 24, 4), values(24, 4), values(24)), {"return_state": True}
+
+
+def _filters(values, array):
+    settings = {"temperature": 0.7, "top_k": array([0, 40, 7, 300]), "top_p": array([0.9, 0.5, 1.0, 0.3])}
+    return (values(4, 1000),), {**settings, "min_p": 0.01}
+
+
+def _sample(values, array):
+    args, settings = _filters(values, array)
+    return args, {**settings, "seed": array([5, 6, 7, 8]), "step": 2**40 + 3}
+
+
+def _attention(values, array):
+    options = {"q_lens": array([70, 33]), "kv_lens": array([150, 140]), "causal": True, "return_lse": True}
+    return (values(2, 70, 4, 64), values(2, 150, 2, 64), values(2, 150, 2, 64)), options
+
+
+CASES = [
+    Case("rms_norm", _norm),
+    Case("layer_norm", _norm),
+    Case("add_rms_norm", _add_norm, outs=("out", "residual_out")),
+    Case("add_layer_norm", _add_norm, outs=("out", "residual_out")),
+    Case("causal_conv1d", _conv, outs=("out", "state_out")),
+    Case("causal_conv1d_update", _update, updates=1),
+    Case("sample", _sample),
+    Case("filtered_probs", _filters),
+    Case("attention", _attention, atol_in_eps=1.0),
+]
+
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def convert_tensors(convert, args, kwargs):
+    return map_arguments(
+        lambda value: convert(value) if isinstance(value, torch.Tensor) else value, args, kwargs
+    )
+
+
+def array_arguments(args, kwargs):
+    """Each array argument as (container, key), so that a test can replace it."""
+    places = [(args, position) for position in range(len(args))] + [(kwargs, name) for name in kwargs]
+    return [(container, key) for container, key in places if isinstance(container[key], torch.Tensor)]

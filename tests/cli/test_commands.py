@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import surekern as sk
+from support import run_python
+from surekern._bench import conv1d, fmha, measure, norm, topp
+from surekern._cli import main
+
+
+@pytest.fixture
+def tiny_benchmarks(monkeypatch):
+    """Nothing here looks at speed, so shapes are small and timings short."""
+    for device in ("cpu", "cuda"):
+        monkeypatch.setitem(norm.SHAPES, device, [(4, 64)])
+        monkeypatch.setitem(conv1d.SHAPES, device, [(1, 8, 32)])
+        monkeypatch.setitem(conv1d.UPDATE_SHAPES, device, [(2, 8)])
+        monkeypatch.setitem(topp.SHAPES, device, [(2, 500)] * 4)
+        monkeypatch.setitem(fmha.PROBLEMS, device, [fmha.Problem(1, 128, 4, 2, 64, causal=True)])
+    monkeypatch.setattr("torch.compile", lambda function, **_: function)
+    monkeypatch.setattr(measure, "ROUNDS", 1)
+    monkeypatch.setattr(measure, "MOST_SETS", 2)
+
+
+def test_info_describes_the_build():
+    printed = subprocess.run(
+        [sys.executable, "-m", "surekern", "info"], capture_output=True, text=True
+    ).stdout
+    assert f"surekern {sk.__version__}" in printed
+    assert sk.info()["instruction_set"] in printed
+    assert ("CPU only" in printed) == (not sk.info()["cuda_architectures"])
+
+
+@pytest.mark.usefixtures("tiny_benchmarks")
+def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys):
+    path = tmp_path / "bench.json"
+    assert main(["bench", "--device", device, "--json", str(path)]) == 0
+    printed, rows = capsys.readouterr().out, json.loads(path.read_text())["measurements"]
+    assert {row["family"] for row in rows} == {"norm", "conv1d", "sampling", "attention"}
+    for row in rows:
+        assert f"{row['family']}: microseconds" in printed
+        assert row["shape"] in printed
+        assert row["failed_peers"] == {}
+        assert min(row["surekern_us"], *row["peers_us"].values()) > 0
+
+
+@pytest.mark.usefixtures("tiny_benchmarks")
+def test_bench_does_not_time_a_wrong_result(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(sk, "rms_norm", lambda x, weight: x)
+    path = tmp_path / "earlier.json"
+    path.write_text("kept")
+    assert main(["bench", "norm", "--device", "cpu", "--json", str(path)]) == 1
+    assert "rms_norm at 4 x 64 is wrong" in capsys.readouterr().err
+    assert path.read_text() == "kept"
+
+
+@pytest.mark.parametrize("family", [norm, conv1d], ids=["norm", "conv1d"])
+@pytest.mark.usefixtures("tiny_benchmarks")
+def test_the_peers_compute_what_we_do(family, device):
+    for workload in family.workloads(torch.device(device)):
+        inputs = workload.make_inputs()
+        ours = workload.ours(*(array.clone() for array in inputs))
+        for peer in workload.peers.values():
+            torch.testing.assert_close(peer(*(array.clone() for array in inputs)), ours, rtol=0.05, atol=0.1)
+
+
+@pytest.mark.usefixtures("tiny_benchmarks")
+def test_the_demo_has_a_row_for_each_family(device, capsys):
+    assert main(["demo", "--device", device]) == 0
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("rms_norm", "conv", "top-p", "attention", "error", "PyTorch µs"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "matmul"], "there is no family 'matmul'; choose from norm, "),
+        (["bench", "--device", "tpu"], "--device is 'tpu', but must be cpu, cuda or cuda:N"),
+        (["demo", "--device", "cuda:99"], "cannot use cuda:99: "),
+        (["bench", "--json", "/no/such/folder/bench.json"], "cannot write /no/such/folder/bench.json"),
+        (["generate", "Hi", "--top-p", "3"], "top_p is 3, but must be from 0 to 1"),
+        (["generate", ""], "the prompt is empty"),
+        (["generate", "Hi", "--model", "/no/such/folder"], "pass --model FOLDER"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_a_mistake_gets_a_message_and_no_traceback(arguments, message, capsys):
+    if arguments[0] == "generate":
+        pytest.importorskip("transformers", reason="the transformers extra is not installed")
+    assert main(arguments) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("command", "extra"), [(["generate", "Hi"], "transformers"), (["demo"], "torch")])
+def test_a_missing_extra_says_what_to_install(command, extra):
+    code = f"""
+        import sys
+        sys.modules["{extra}"] = None
+        sys.stderr = sys.stdout
+        from surekern._cli import main
+        print(main({command}))
+    """
+    assert run_python(code).endswith(f'run: pip install ".[{extra}]"\n1')

@@ -1,0 +1,177 @@
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import surekern as sk
+from support import (
+    FLOATS,
+    LAYOUTS,
+    assert_close,
+    assert_same_bits,
+    check,
+    offset,
+    randn,
+    reference,
+    run,
+    transposed,
+)
+
+every_order = pytest.mark.parametrize("order", [torch.clone, transposed], ids=["time_last", "channels_last"])
+
+
+def inputs(batch, channels, length, width, **where):
+    return randn(batch, channels, length, **where), randn(channels, width, **where), randn(channels, **where)
+
+
+@every_order
+@pytest.mark.parametrize("width", range(1, 9))
+@pytest.mark.parametrize("length", [1, 2, 9, 64, 131, 2100])
+def test_matches_the_reference(order, width, length, device, dtype):
+    x, weight, bias = inputs(2, 20, length, width, device=device, dtype=dtype)
+    state = randn(2, 20, width - 1, device=device, dtype=dtype)
+    y, _ = check("causal_conv1d", order(x), weight, bias, activation="silu", state=state, return_state=True)
+    assert length == 1 or y.stride() == order(x).stride()
+    check("causal_conv1d", order(x), weight)
+
+
+def test_agrees_with_a_pytorch_conv1d_layer(device):
+    layer = torch.nn.Conv1d(12, 12, 4, groups=12, padding=3).requires_grad_(False)
+    x = torch.randn(2, 12, 50)
+    y = sk.causal_conv1d(x.to(device), layer.weight.to(device), layer.bias.to(device), activation="swish")
+    assert_close(y, torch.nn.functional.silu(layer(x)[..., :50]))
+
+
+def check_every_use_of_state(x, weight, bias):
+    state = randn(*x.shape[:2], 3, device=x.device, dtype=x.dtype)
+    for given_state in (None, state):
+        results = check(
+            "causal_conv1d", x, weight, bias, activation="silu", state=given_state, return_state=True
+        )
+        assert_same_bits(
+            run("causal_conv1d", x, weight, bias, activation="silu", state=given_state), results[0]
+        )
+    y = sk.causal_conv1d(x, weight, bias, activation="silu", state=state, state_out=state)
+    assert_same_bits((y, state), results)
+
+
+@every_order
+@pytest.mark.parametrize("length", [*range(1017, 1033), 2048])
+@pytest.mark.parametrize(
+    ("channels", "kind"), [(64, torch.float16), (4096, torch.bfloat16)], ids=["64", "4096"]
+)
+def test_state_survives_every_chunk_boundary(order, length, channels, kind, device):
+    channels = min(channels, 4096 if device == "cuda" else 96)
+    x, weight, bias = inputs(1, channels, length, 4, device=device, dtype=kind)
+    check_every_use_of_state(order(x), weight, bias)
+
+
+@pytest.mark.sanitize
+@every_order
+@pytest.mark.parametrize("length", [2, 1019, 1024, 1025, 1026])
+def test_short_and_odd_lengths_stay_in_bounds(order, length, device):
+    x, weight, bias = inputs(1, 64, length, 4, device=device, dtype=torch.bfloat16)
+    check_every_use_of_state(order(x), weight, bias)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("width", "state_length"), [(4, 3), (4, 8), (5, 4), (1, 0)])
+@pytest.mark.parametrize("steps", [None, 1, 2, 19])
+def test_update_uses_the_old_state_and_advances_it(width, state_length, steps, device):
+    where = {"device": device, "dtype": torch.float16}
+    x, weight, bias = inputs(3, 37, steps or 1, width, **where)
+    x, state = x if steps else x[..., 0], randn(3, 37, state_length, **where)
+    expected = reference("causal_conv1d_update", x, state, weight, bias, activation="silu", return_state=True)
+    y, new_state = sk.causal_conv1d_update(
+        x, state, weight, bias, activation="silu", return_state=True, out=x
+    )
+    assert y is x
+    assert new_state is state
+    assert_close(y, expected[0])
+    assert_close(state, expected[1], rtol=0, atol=0)
+
+
+@given(
+    channels=st.sampled_from([1, 3, 8, 20, 33]),
+    width=st.integers(1, 8),
+    extra_state=st.integers(0, 3),
+    cuts=st.lists(st.integers(0, 150), min_size=1, max_size=4),
+    data=st.data(),
+)
+def test_any_cut_and_layout_has_the_bits_of_one_call(channels, width, extra_state, cuts, data, device, dtype):
+    x, weight, bias = inputs(2, channels, max(cuts), width, device=device, dtype=dtype)
+    state = randn(2, channels, width - 1 + extra_state, device=device, dtype=dtype)
+    expected = check("causal_conv1d", x, weight, bias, activation="silu", state=state, return_state=True)
+
+    def moved(tensor):
+        return data.draw(st.sampled_from([*LAYOUTS, lambda t: offset(transposed(t), 4)]))(tensor)
+
+    pieces = []
+    for start, end in pairwise([0, *sorted(cuts)]):
+        piece, state, filters = moved(x[..., start:end]), moved(state), (moved(weight), moved(bias))
+        if data.draw(st.booleans()):
+            pieces.append(sk.causal_conv1d_update(piece, state, *filters, activation="silu"))
+        else:
+            options = {"activation": "silu", "state": state, "state_out": state, "out": moved(piece)}
+            pieces.append(sk.causal_conv1d(piece, *filters, **options))
+    assert_same_bits((torch.cat(pieces, -1), state), expected)
+
+
+@every_order
+@pytest.mark.parametrize("filter_dtype", FLOATS, ids=str)
+def test_the_filter_may_have_any_type(order, filter_dtype, device, dtype):
+    _, weight, bias = inputs(1, 16, 1, 4, device=device, dtype=filter_dtype)
+    check("causal_conv1d", order(randn(2, 16, 40, device=device, dtype=dtype)), weight, bias)
+
+
+@every_order
+@pytest.mark.parametrize("width", [2, 5])
+def test_a_nan_reaches_only_as_far_as_the_filter(order, width, device, dtype):
+    x, weight, bias = inputs(1, 8, 64, width, device=device, dtype=dtype)
+    x[0, 3, 30] = torch.nan
+    assert check("causal_conv1d", order(x), weight, bias).isnan().sum() == width
+
+
+def test_silu_over_its_whole_range(device, dtype):
+    x = torch.cat([torch.linspace(-30, 30, 4000), torch.tensor([-6e4, -200, 200, 6e4])]).to(device, dtype)
+    check("causal_conv1d", x.view(1, 1, -1), x.new_ones(1, 1), activation="silu", atol=6e-8)
+
+
+@every_order
+@pytest.mark.parametrize("shape", [(0, 4, 9), (2, 0, 9), (2, 4, 0), (66000, 1, 9), (1, 66000, 9)], ids=str)
+def test_empty_axes_and_long_ones(order, shape, device):
+    x, weight, bias = inputs(*shape, 3, device=device)
+    check(
+        "causal_conv1d", order(x), weight, bias, state=randn(*shape[:2], 2, device=device), return_state=True
+    )
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_offsets_past_32_bits(channels_last, large_gpu):
+    where = {"device": large_gpu, "dtype": torch.bfloat16}
+    x = torch.empty(1, 524296, 8192, **where).mT if channels_last else torch.empty(1, 8192, 524296, **where)
+    weight = randn(8192, 4, **where)
+    y = sk.causal_conv1d(x.normal_(), weight)
+    for channels in (slice(0, 4), slice(-4, None)):
+        assert_same_bits(y[:, channels], sk.causal_conv1d(x[:, channels].contiguous(), weight[channels]))
+
+
+def test_refusals_name_the_cause(device):
+    x, weight, _ = inputs(2, 6, 10, 4, device=device)
+    state = randn(2, 6, 3, device=device)
+    before = state.clone()
+    with pytest.raises(ValueError, match=r"weight has shape \(6, 9\), but its width must be from 1 to 8"):
+        sk.causal_conv1d(x, randn(6, 9, device=device), return_state=True)
+    with pytest.raises(ValueError, match=r"weight has shape \(6, 4\), but x has 10 channels"):
+        sk.causal_conv1d(x.mT, weight)
+    with pytest.raises(ValueError, match=r"state has shape \(2, 6, 2\), .* S at least 3"):
+        sk.causal_conv1d_update(x, state[..., :2], weight)
+    with pytest.raises(TypeError, match="state is float16, but x is float32"):
+        sk.causal_conv1d(x, weight, state=state.half())
+    with pytest.raises(ValueError, match="activation is 'relu', but must be None, 'silu' or 'swish'"):
+        sk.causal_conv1d_update(x, state, weight, activation="relu")
+    with pytest.raises(ValueError, match="out shares memory with x"):
+        sk.causal_conv1d(x, weight, state=state, state_out=state, out=x)
+    assert_same_bits(state, before)

@@ -1,0 +1,140 @@
+// What needs no GPU and has no Python face: launch plans and random bits.
+#include <algorithm>
+#include <cstdio>
+#include <vector>
+
+#include "surekern/conv1d/tuning.h"
+#include "surekern/core/philox.h"
+#include "surekern/fmha/tuning.h"
+#include "surekern/norm/tuning.h"
+#include "surekern/topp/tuning.h"
+
+using namespace surekern;
+using namespace surekern::detail;
+
+static int failures = 0;
+#define EXPECT(...) \
+  (void)((__VA_ARGS__) || (std::printf("line %d: %s\n", __LINE__, #__VA_ARGS__), ++failures))
+
+constexpr GpuFacts kH100{132, 218 << 10, 50 << 20, true};
+constexpr GpuFacts kAda{128, 90 << 10, 72 << 20, false};
+
+/// Plans look at addresses and never through them. These are too far apart to overlap.
+static BFloat16* address(int array, int elements = 0) {
+  return reinterpret_cast<BFloat16*>((uintptr_t(array + 1) << 44) + 2 * elements);
+}
+
+static NormPlan norm_plan(int64_t rows, int64_t width, int misalignment = 0) {
+  NormArgs<BFloat16> args;
+  args.x = {address(0, misalignment), {rows, width}};
+  args.out = {address(1), {rows, width}};
+  NormPlan plan{};
+  EXPECT(run_checked(args, kRmsNorm,
+                     [&](const NormProblem& problem, auto) { return plan = plan_norm(problem), Status{}; }));
+  return plan;
+}
+
+static void test_norm_plans() {
+  for (int64_t width = 1; width < 3'000'000; width += 1 + width / 50) {
+    const NormPlan plan = norm_plan(70001, width);
+    const int threads = plan.threads_per_row * plan.rows_per_block;
+    EXPECT(threads <= kNormMaxThreads && threads % 32 == 0);
+    EXPECT(plan.threads_per_row % 32 == 0 || 32 % plan.threads_per_row == 0);
+    EXPECT(plan.blocks * plan.rows_per_block >= 70001);
+    EXPECT(plan.resident == (width % 8 == 0 && width <= 32768));
+    EXPECT(!plan.resident || plan.threads_per_row * kNormChunks * 8 >= width);
+    const NormPlan alone = norm_plan(1, width, 1);
+    EXPECT(alone.threads_per_row == plan.threads_per_row && !alone.resident);
+  }
+  EXPECT(norm_plan(int64_t{1} << 35, 1).blocks == int64_t{1} << 28);
+}
+
+static void test_convolution_plans() {
+  for (int64_t length : {8, 9, 1025, 2047, 524296}) {
+    for (bool channels_last : {false, true}) {
+      const Dims shape{3, 8192, length};
+      const Dims strides = channels_last ? Dims{8192 * length, 1, 8192} : Dims{};
+      Conv1dArgs<BFloat16> args;
+      args.x = {address(0), shape, strides};
+      args.weight = {address(1), {8192, 4}};
+      args.out = {address(2), shape, strides};
+      EXPECT(run_checked(args, [&](const Conv1dProblem& problem, auto, auto) {
+        EXPECT(problem.walks_along_time() != channels_last);
+        const AlongTimePlan along = plan_along_time(problem);
+        EXPECT(along.threads_per_row * kConvChunks * 8 >= length);
+        EXPECT(along.blocks * kConvThreads >= 3 * 8192 * along.threads_per_row);
+        const AcrossChannelsPlan across = plan_across_channels(problem, kH100);
+        EXPECT(across.wide == channels_last && across.runs * across.run_steps >= length);
+        EXPECT(across.blocks * kConvThreads >= 3 * across.channel_groups * across.runs);
+        return Status{};
+      }));
+    }
+  }
+}
+
+static void test_sampling_plans() {
+  SamplingProblem problem{};
+  for (const GpuFacts& gpu : {kH100, kAda}) {
+    for (int64_t vocabulary = 0; vocabulary <= kMaxVocabulary; vocabulary += 1 + vocabulary / 9) {
+      for (int64_t rows : {1, 20, 1000}) {
+        problem.vocabulary = int32_t(vocabulary);
+        problem.rows.count = rows;
+        const SamplingPlan plan = plan_sampling(problem, gpu);
+        const int64_t covered = int64_t{plan.blocks_per_row} * kSamplingThreads * plan.thread_chunks * 4;
+        EXPECT(covered >= vocabulary && covered < INT32_MAX);
+        EXPECT(plan.thread_chunks % 2 == 1 && plan.shared_bytes <= gpu.shared_bytes_per_block);
+        EXPECT(plan.blocks_per_row <= (gpu.has_clusters ? kSamplingMaxBlocks : 1));
+        EXPECT(!gpu.has_clusters || vocabulary > 262144 || plan.shared_bytes > 0);
+      }
+    }
+  }
+}
+
+static AttentionProblem attention_problem(int64_t batch, int64_t length, int size, int misalignment = 0) {
+  AttentionArgs<BFloat16> args;
+  args.q = {address(0, misalignment), {batch, length, 6, size}};
+  args.k = {address(1), {batch, length, 2, size}};
+  args.v = {address(2), {batch, length, 2, size}};
+  args.out = {address(3), {batch, length, 6, size}};
+  args.causal = true;
+  AttentionProblem result{};
+  EXPECT(run_checked(args, Cpu{},
+                     [&](const AttentionProblem& problem, auto) { return result = problem, Status{}; }));
+  return result;
+}
+
+static void test_attention_plans() {
+  EXPECT(hopper_serves(attention_problem(2, 300, 64)) && hopper_serves(attention_problem(2, 300, 128)));
+  EXPECT(!hopper_serves(attention_problem(2, 300, 64, 1)) && !hopper_serves(attention_problem(2, 300, 60)));
+  const AttentionProblem huge = attention_problem(int64_t{1} << 30, 1, 8);
+  EXPECT(!hopper_serves(huge) && plan_general(huge).blocks == kMaxGridBlocks);
+
+  for (int64_t length : {1, 129, 4096, 12000, 100000}) {
+    const HopperPlan plan = plan_hopper(attention_problem(7, length, 128), 128, kH100);
+    std::vector<int> visits(7 * 6 * ceil_div<int64_t>(length, 128));
+    for (int number = 0; number < plan.items; ++number) {
+      ++visits.at(plan.item(number).flat_head * plan.query_tiles + plan.item(number).query_tile);
+    }
+    EXPECT(std::count(visits.begin(), visits.end(), 1) == int64_t(visits.size()));
+    EXPECT(plan.item(0).query_tile == plan.query_tiles - 1);
+  }
+}
+
+static void test_random_bits() {
+  // The known answers published with Random123, D. E. Shaw Research's implementation.
+  EXPECT(philox(0, 0, 0) == 0xe169c58d'6627e8d5);
+  EXPECT(philox(~0ull, ~0ull, ~0ull) == 0x41c83b0e'408f276d);
+  EXPECT(philox(0x299f31d0'a4093822, 0x85a308d3'243f6a88, 0x03707344'13198a2e) == 0x94fdcceb'd16cfe09);
+  for (uint64_t bound : {1ull, 1000ull, 1ull << 63}) {
+    EXPECT(uniform_below(0, bound) == 0 && uniform_below(~0ull, bound) == bound - 1);
+  }
+}
+
+int main() {
+  test_norm_plans();
+  test_convolution_plans();
+  test_sampling_plans();
+  test_attention_plans();
+  test_random_bits();
+  return failures != 0;
+}

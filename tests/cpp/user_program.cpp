@@ -1,0 +1,92 @@
+// The four families as a C++ user calls them: on the CPU under any compiler, and on a stream under nvcc.
+#include <cstdio>
+#include <cstdlib>
+#include <surekern/conv1d.cuh>
+#include <surekern/fmha.cuh>
+#include <surekern/norm.cuh>
+#include <surekern/topp.cuh>
+
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+using Half = __half;
+static Half narrow(float value) { return __float2half(value); }
+static float widen(Half value) { return __half2float(value); }
+#else
+using Half = surekern::Float16;
+static Half narrow(float value) { return surekern::from_float<Half>(value); }
+static float widen(Half value) { return surekern::to_float(value); }
+#endif
+
+/// Memory that both the host and the device can use, filled with `value(index)`.
+template <class T, class Value>
+static T* filled(int count, Value value) {
+  T* memory = nullptr;
+#ifdef __CUDACC__
+  if (cudaMallocHost(&memory, count * sizeof(T)) != cudaSuccess) std::exit(2);
+#else
+  memory = new T[count];
+#endif
+  for (int i = 0; i < count; ++i) memory[i] = value(i);
+  return memory;
+}
+
+static void finish(const surekern::Status& status) {
+  if (!status) std::printf("%s\n", status.message());
+#ifdef __CUDACC__
+  if (cudaDeviceSynchronize() != cudaSuccess) std::exit(2);
+#endif
+}
+
+int main() {
+#ifdef __CUDACC__
+  surekern::Cuda device;
+  if (cudaStreamCreate(&device.stream) != cudaSuccess) return 2;
+#else
+  const surekern::Cpu device{2};
+#endif
+  constexpr int kRows = 200, kWidth = 64;
+  // Row r holds r + 1 in every column.
+  const Half* x = filled<Half>(kRows * kWidth, [](int i) { return narrow(float(i / kWidth + 1)); });
+  const Half* zeros = filled<Half>(kRows * kWidth, [](int) { return narrow(0); });
+  Half* y = filled<Half>(kRows * kWidth, [](int) { return narrow(-1); });
+  const float* twos = filled<float>(kWidth * 4, [](int) { return 2.0f; });
+  const auto last = [y] { return widen(y[kRows * kWidth - 1]); };
+
+  surekern::NormArgs<Half> norm;
+  norm.x = {x, {kRows, kWidth}};
+  norm.weight = {twos, {kWidth}};
+  norm.out = {y, {kRows, kWidth}};
+  finish(surekern::rms_norm(norm, device));
+  std::printf("rms_norm %g\n", last());
+  norm.weight = {twos, {3}};
+  finish(surekern::layer_norm(norm, device));
+
+  surekern::Conv1dArgs<Half> conv;
+  conv.x = {x, {1, kWidth, kRows}, {0, 1, kWidth}};
+  conv.weight = {twos, {kWidth, 4}};
+  conv.out = {y, {1, kWidth, kRows}, {0, 1, kWidth}};
+  finish(surekern::causal_conv1d(conv, device));
+  std::printf("causal_conv1d %g\n", last());
+
+  constexpr int kVocabulary = 100000;
+  int64_t* token = filled<int64_t>(1, [](int) { return -1; });
+  surekern::SampleArgs<float> sampling;
+  sampling.logits = {filled<float>(kVocabulary, [](int i) { return i == 77777 ? 12.0f : 0.0f; }),
+                     {1, kVocabulary}};
+  sampling.top_p = {filled<float>(1, [](int) { return 0.5f; }), {1}};
+  sampling.top_k = 90000;
+  sampling.seed = 7;
+  sampling.out = {token, {1}};
+  finish(surekern::sample(sampling, device));
+  std::printf("sample %d\n", int(*token));
+
+  surekern::AttentionArgs<Half> attention;
+  attention.q = {zeros, {1, kRows, 1, kWidth}};
+  attention.k = attention.v = {x, {1, kRows, 1, kWidth}};
+  attention.causal = true;
+  attention.out = {y, {1, kRows, 1, kWidth}};
+  attention.workspace = {filled<char>(256, [](int) { return 'x'; }),
+                         surekern::workspace_bytes(attention, device)};
+  finish(surekern::attention(attention, device));
+  std::printf("attention %g\n", last());
+}

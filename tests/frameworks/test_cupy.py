@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import torch
+
+import surekern as sk
+from cases import convert_tensors, every_case
+from support import as_tuple, to_numpy
+
+cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
+pytestmark = pytest.mark.usefixtures("cuda")
+
+
+def to_cupy(tensor):
+    return cupy.asarray(to_numpy(tensor))
+
+
+def assert_as_with_torch(results, expected):
+    for result, tensor in zip(as_tuple(results), as_tuple(expected), strict=True):
+        assert type(result) is cupy.ndarray
+        assert (result.shape, result.dtype) == (tensor.shape, to_numpy(tensor).dtype)
+        assert result.get().tobytes() == to_numpy(tensor).tobytes()
+
+
+@every_case
+def test_gives_the_bits_that_pytorch_tensors_give(case, dtype):
+    args, kwargs = case.arguments("cuda", dtype)
+    arrays, keywords = convert_tensors(to_cupy, args, kwargs)
+    assert_as_with_torch(case.function(*arrays, **keywords), case.call(args, kwargs))
+
+
+@every_case
+def test_negative_strides(case):
+    args, kwargs = case.arguments("cuda", torch.float32)
+    expected = case.call(args, kwargs)
+    arrays, keywords = convert_tensors(
+        lambda tensor: cupy.flip(to_cupy(tensor.flip(*range(tensor.ndim)))), args, kwargs
+    )
+    outs = [cupy.flip(to_cupy(torch.zeros_like(result))) for result in expected]
+    assert_as_with_torch(case.function(*arrays, **keywords, **case.out_keywords(outs)), expected)
+
+
+@every_case
+@pytest.mark.parametrize("enter", [lambda stream: stream, sk.stream], ids=["cupy", "override"])
+def test_work_is_ordered_on_a_side_stream(case, enter):
+    args, kwargs = case.arguments("cuda", torch.float16)
+    expected = case.call(args, kwargs)
+    arrays, keywords = convert_tensors(to_cupy, args, kwargs)
+    late, side = to_cupy(torch.zeros_like(args[0])), cupy.cuda.Stream(non_blocking=True)
+    torch.cuda.synchronize()
+    with side, torch.cuda.stream(torch.cuda.ExternalStream(side.ptr)):
+        torch.cuda._sleep(20_000_000)
+        late.data.copy_from_device_async(arrays[0].data, late.nbytes, side)
+    with enter(side):
+        results = case.function(late, *arrays[1:], **keywords)
+    side.synchronize()
+    assert_as_with_torch(results, expected)
+
+
+def test_a_tensor_on_another_stream_is_waited_for():
+    x, weight = torch.randn(4, 64, device="cuda"), torch.zeros(64, device="cuda")
+    array, expected = to_cupy(x), sk.rms_norm(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        result = sk.rms_norm(array, weight.fill_(1))
+    assert_as_with_torch(result, expected)
+
+
+def test_no_seed_follows_cupys_generator():
+    logits = cupy.zeros((4, 100000), np.float32)
+    cupy.random.seed(1)
+    first, second = sk.sample(logits), sk.sample(logits, top_p=[1.0] * 4)
+    cupy.random.seed(1)
+    assert sk.sample(logits).tolist() == first.tolist() != second.tolist()

@@ -1,0 +1,77 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import surekern as sk
+from cases import convert_tensors, every_case
+from support import as_tuple, to_numpy
+
+
+def assert_as_with_torch(results, expected):
+    for result, tensor in zip(as_tuple(results), expected, strict=True):
+        assert type(result) is np.ndarray
+        assert (result.shape, result.dtype) == (tensor.shape, to_numpy(tensor).dtype)
+        assert result.tobytes() == to_numpy(tensor).tobytes()
+
+
+@every_case
+def test_gives_the_bits_that_pytorch_tensors_give(case, dtype):
+    args, kwargs = case.arguments("cpu", dtype)
+    arrays, keywords = convert_tensors(to_numpy, args, kwargs)
+    assert_as_with_torch(case.function(*arrays, **keywords), case.call(args, kwargs))
+
+
+@every_case
+def test_negative_strides(case, dtype):
+    args, kwargs = case.arguments("cpu", dtype)
+    expected = case.call(args, kwargs)
+    arrays, keywords = convert_tensors(lambda tensor: np.flip(np.flip(to_numpy(tensor)).copy()), args, kwargs)
+    outs = [np.flip(np.zeros_like(to_numpy(result))) for result in expected]
+    assert_as_with_torch(case.function(*arrays, **keywords, **case.out_keywords(outs)), expected)
+
+
+@pytest.mark.parametrize("kind", [np.float32, ml_dtypes.bfloat16])
+def test_read_only_arrays_are_inputs_only(kind):
+    x = np.broadcast_to(np.arange(8).astype(kind), (3, 8))
+    np.testing.assert_array_equal(sk.rms_norm(x), sk.rms_norm(x.copy()))
+    out = np.zeros((3, 8), kind)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="rms_norm: out is read-only"):
+        sk.rms_norm(x, out=out)
+
+
+def test_the_convolution_keeps_the_memory_order():
+    x = np.ones((2, 30, 16), np.float32).transpose(0, 2, 1)
+    assert sk.causal_conv1d(x, np.ones((16, 4), np.float32)).strides == x.strides
+
+
+def test_numpy_scalars_are_numbers_and_its_generator_seeds():
+    logits = np.zeros((4, 100000), np.float32)
+    np.testing.assert_array_equal(
+        sk.sample(logits, top_p=np.float32(0.5), top_k=np.int32(900), seed=np.uint64(2**63)),
+        sk.sample(logits, top_p=0.5, top_k=900, seed=2**63),
+    )
+    np.random.seed(1)
+    first, second = sk.sample(logits), sk.sample(logits)
+    np.random.seed(1)
+    assert sk.sample(logits).tolist() == first.tolist() != second.tolist()
+
+
+def test_arrays_that_dlpack_cannot_describe():
+    for x in (np.ones(4, ">f4"), np.array(["a"]), np.zeros(4, "f4,i1")["f0"]):
+        with pytest.raises(TypeError, match="rms_norm: x cannot be passed through DLPack"):
+            sk.rms_norm(x)
+    with pytest.raises(ValueError, match="x's address is not a multiple of its element size"):
+        sk.rms_norm(np.frombuffer(bytes(17), np.float32, offset=1))
+    with pytest.raises(ValueError, match="x has 9 axes, but at most 8"):
+        sk.rms_norm(np.ones((1,) * 9, np.float32))
+
+
+def test_frameworks_may_be_mixed():
+    x, weight = torch.randn(3, 16).bfloat16(), torch.randn(16).bfloat16()
+    expected = sk.add_rms_norm(x, x.float(), weight)
+    assert torch.equal(sk.add_rms_norm(x, to_numpy(x.float()), to_numpy(weight))[0], expected[0])
+    assert_as_with_torch(sk.add_rms_norm(to_numpy(x), x.float(), weight), expected)
+    with pytest.raises(NotImplementedError, match="weight needs a gradient"):
+        sk.rms_norm(to_numpy(x), weight.requires_grad_())

@@ -1,0 +1,185 @@
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+
+import surekern as sk
+from cases import convert_tensors, every_case
+from support import Poisoned, as_tuple, assert_same_bits, randn, run_python
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_rms_norm_compiles_whole_with_dynamic_shapes(device):
+    compiled = torch.compile(
+        lambda x, weight: sk.rms_norm(x * 2, weight, eps=1e-3) + 1, fullgraph=True, dynamic=True
+    )
+    for number, shape in enumerate([(4, 64), (9, 200)]):
+        x, weight = randn(*shape, device=device), randn(shape[1], device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            assert_same_bits(compiled(x, weight), sk.rms_norm(x * 2, weight, eps=1e-3) + 1)
+
+
+def test_compiling_may_be_the_first_use():
+    code = """
+        import torch, surekern as sk
+        x = torch.randn(3, 8)
+        compiled = torch.compile(sk.rms_norm, fullgraph=True, backend="aot_eager")
+        print(torch.equal(compiled(x), sk.rms_norm(x)))
+    """
+    assert run_python(code) == "True"
+
+
+@every_case
+@pytest.mark.parametrize("with_out", [False, True])
+def test_every_function_traces_from_its_description(case, with_out, device):
+    args, kwargs = case.arguments(device)
+    expected = case.call(args, kwargs)
+    outs = case.out_keywords([Poisoned(result).array for result in expected]) if with_out else {}
+    compiled = torch.compile(case.function, fullgraph=True, backend="aot_eager")
+    assert_same_bits(as_tuple(compiled(*args, **kwargs, **outs)), expected)
+
+
+def test_compiled_sampling_takes_lists_steps_and_no_seed(device):
+    logits = torch.zeros(2, 100000, device=device)
+    compiled = torch.compile(sk.sample, fullgraph=True, backend="aot_eager")
+    for step in range(12):  # more than Dynamo would compile separately
+        settings = {"top_p": [0.5, 0.9], "seed": [2**64 - 1, 3], "step": step}
+        assert_same_bits(compiled(logits, **settings), sk.sample(logits, **settings))
+    assert not torch.equal(compiled(logits), compiled(logits))
+
+
+@every_case
+def test_a_needed_gradient_raises(case, device):
+    args, kwargs = case.arguments(device, torch.float32)
+    expected = case.call(args, kwargs)
+    args[0].requires_grad_()
+    with torch.no_grad():
+        assert_same_bits(case.call(args, kwargs), expected)
+    if case.name == "sample":
+        assert_same_bits(case.call(args, kwargs), expected)  # tokens have no gradient to lose
+        return
+    with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
+        case.call(args, kwargs)[0].sum().backward()
+    with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
+        case.function(*args, **kwargs, **case.out_keywords(expected))
+
+
+def test_parameters_work_until_backward(device):
+    x, weight = randn(3, 16, device=device), torch.nn.Parameter(randn(16, device=device))
+    assert_same_bits(sk.rms_norm(x, weight).detach(), sk.rms_norm(x, weight.detach()))
+    with pytest.raises(TypeError, match="eps is of type str"):
+        sk.rms_norm(x, weight, eps="small")
+    with pytest.raises(RuntimeError, match="a gradient is needed"):
+        torch.compile(sk.rms_norm, fullgraph=True, backend="aot_eager")(x, weight).sum().backward()
+
+
+def test_forward_mode_raises(device):
+    x = randn(3, 16, device=device)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="a gradient is needed"):
+        sk.rms_norm(forward_ad.make_dual(x, torch.ones_like(x)))
+    with pytest.raises(NotImplementedError, match="a gradient is needed"):
+        torch.func.jvp(sk.rms_norm, (x,), (x,))
+
+
+def test_negative_bit_and_vmapped_tensors_get_the_right_answer(device):
+    x = randn(3, 5, 16, device=device)
+    assert_same_bits(sk.rms_norm(torch._neg_view(x)), sk.rms_norm(-x))
+    assert_same_bits(torch.vmap(sk.rms_norm, in_dims=1, out_dims=1)(x), sk.rms_norm(x))
+
+
+@every_case
+def test_fake_tensors_get_fake_results(case):
+    args, kwargs = case.arguments("cpu")
+    expected = case.call(args, kwargs)
+    with FakeTensorMode() as mode:
+        results = case.call(*convert_tensors(mode.from_tensor, args, kwargs))
+    assert [(r.shape, r.dtype, r.stride()) for r in results] == [
+        (r.shape, r.dtype, r.stride()) for r in expected
+    ]
+
+
+def test_writing_in_place_is_seen_by_autograd(device):
+    x, scale = randn(3, 16, device=device), randn(3, 16, device=device).requires_grad_()
+    product = (x * scale).sum()
+    sk.rms_norm(x, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_inference_tensors_may_be_written(device):
+    with torch.inference_mode():
+        x = randn(3, 16, device=device)
+        expected = sk.rms_norm(x)
+        assert_same_bits(sk.rms_norm(x, out=x), expected)
+
+
+def test_autocast_casts_attention_and_convolution_but_not_norms(device):
+    x, weight = randn(2, 8, 4, 16, device=device), randn(8, 4, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        results = sk.attention(x, x, x), sk.causal_conv1d(x[:, :, 0], weight), sk.rms_norm(x)
+    low = x.bfloat16()
+    assert_same_bits(
+        results, (sk.attention(low, low, low), sk.causal_conv1d(low[:, :, 0], weight), sk.rms_norm(x))
+    )
+
+
+@every_case
+@pytest.mark.parametrize(
+    "enter",
+    [torch.cuda.stream, sk.stream, lambda s: sk.stream(s.cuda_stream)],
+    ids=["torch", "object", "handle"],
+)
+def test_work_is_ordered_on_a_side_stream(case, enter, cuda):
+    args, kwargs = case.arguments(cuda)
+    expected, late, side = case.call(args, kwargs), torch.zeros_like(args[0]), torch.cuda.Stream()
+    if case.updates is not None:
+        args[case.updates] = args[case.updates].clone()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(20_000_000)
+        late.copy_(args[0])
+    with enter(side):
+        results = case.function(late, *args[1:], **kwargs)
+    side.synchronize()
+    assert_same_bits(as_tuple(results), expected)
+
+
+def test_queued_calls_keep_their_own_lists(cuda):
+    q = randn(2, 40, 2, 64, device=cuda, dtype=torch.float16)
+    lists = [[length, 40 - length] for length in range(10)]
+    expected = [sk.attention(q, q, q, kv_lens=torch.tensor(lengths, device=cuda)) for lengths in lists]
+    torch.cuda._sleep(50_000_000)
+    assert_same_bits(tuple(sk.attention(q, q, q, kv_lens=lengths) for lengths in lists), tuple(expected))
+
+
+def test_what_would_freeze_in_a_graph_raises(cuda):
+    logits, step = torch.zeros(2, 100000, device=cuda), torch.zeros((), dtype=torch.int64, device=cuda)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(ValueError, match=r"seed is None, .* a step array"):
+            sk.sample(logits)
+        with pytest.raises(ValueError, match="top_p is a list, which a CUDA graph would freeze"):
+            sk.sample(logits, top_p=[0.5, 0.9], seed=1)
+        sk.sample(logits, temperature=0)
+        tokens = sk.sample(logits, seed=1, step=step.add_(1))
+    for replay in (1, 2):
+        graph.replay()
+        assert_same_bits(tokens, sk.sample(logits, seed=1, step=replay))
+
+
+def test_arrays_may_be_on_a_device_that_is_not_current(cuda):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x = randn(3, 64, device="cuda:0")
+    y = sk.rms_norm(x.to("cuda:1"))
+    assert (y.device.index, torch.cuda.current_device()) == (1, 0)
+    assert_same_bits(y.to("cuda:0"), sk.rms_norm(x))
+
+
+def test_a_stream_must_be_one():
+    with pytest.raises(TypeError, match="s is of type str, but must be a CUDA stream"), sk.stream("cuda"):
+        pass

@@ -1,0 +1,107 @@
+"""Threads, instruction sets and the environment's settings."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import surekern as sk
+from support import assert_same_bits, run_python
+
+
+@pytest.fixture
+def restore_threads():
+    before = sk.get_num_threads()
+    yield
+    sk.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("restore_threads")
+def test_the_thread_count_changes_no_bit():
+    x, weight = torch.randn(4, 300, 512), torch.randn(300, 4)
+    heads = x.view(4, 300, 8, 64)
+    results = []
+    for threads in (1, 2, 5):
+        sk.set_num_threads(threads)
+        assert sk.get_num_threads() == sk.info()["threads"] == threads
+        convolved = sk.causal_conv1d(x, weight), sk.causal_conv1d(x.mT.contiguous().mT, weight)
+        results.append(
+            (sk.layer_norm(x), *convolved, sk.sample(x, seed=1), sk.attention(heads, heads, heads))
+        )
+    assert_same_bits(results[1], results[0])
+    assert_same_bits(results[2], results[0])
+
+
+def test_a_bad_thread_count_is_refused():
+    with pytest.raises(ValueError, match="n is 0, but must be from 1 to"):
+        sk.set_num_threads(0)
+    with pytest.raises(TypeError, match="n is of type float"):
+        sk.set_num_threads(2.0)
+
+
+def test_cpu_work_releases_the_gil():
+    q = np.ones((1, 3000, 8, 64), np.float32)
+    out = np.zeros_like(q)
+    worker = threading.Thread(target=sk.attention, args=(q, q, q), kwargs={"out": out})
+    worker.start()
+    saw_it_half_done = False
+    while worker.is_alive():
+        written = out[0, ::50, :, 0].astype(bool)
+        saw_it_half_done |= written.any() and not written.all()
+        time.sleep(0.001)
+    assert saw_it_half_done
+
+
+def test_a_forked_child_can_use_threads():
+    code = """
+        import os, signal
+        import numpy as np, surekern as sk
+        sk.set_num_threads(4)
+        x = np.ones((512, 4096), np.float32)
+        sk.rms_norm(x)
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(int(not np.allclose(sk.rms_norm(x), 1)))
+        print(os.wait()[1])
+    """
+    assert run_python(code) == "0"
+
+
+def test_importing_surekern_imports_no_framework():
+    code = "import sys, surekern; print([m for m in ('torch', 'jax', 'cupy', 'rich') if m in sys.modules])"
+    assert run_python(code) == "[]"
+
+
+def test_the_instruction_set_can_be_capped():
+    def chosen(cap):
+        return run_python("import surekern; print(surekern.info()['instruction_set'])", SUREKERN_CPU=cap)
+
+    order = ["baseline", "avx2", "avx512"]
+    best = order.index(chosen(""))
+    assert [chosen(cap) for cap in order] == [order[min(number, best)] for number in range(3)]
+    with pytest.raises(AssertionError, match="SUREKERN_CPU is 'sse9', but must be baseline, avx2 or avx512"):
+        chosen("sse9")
+
+
+def test_checked_mode_raises_for_values_on_the_gpu(cuda):
+    code = """
+        import torch, surekern as sk
+        q = torch.ones(2, 8, 1, 64, device="cuda")
+        lengths = torch.tensor([8, 0, 100, 0], device="cuda")
+        print(int(sk.attention(q, q, q, kv_lens=lengths[:2]).sum()))
+        for call in (
+            lambda: sk.attention(q, q, q, kv_lens=lengths[::2]),
+            lambda: sk.sample(q[:, 0, 0], top_p=torch.tensor([0.5, 2], device="cuda")),
+        ):
+            try:
+                call()
+            except ValueError as error:
+                print(error)
+    """
+    assert run_python(code, SUREKERN_CHECK="1").splitlines() == [
+        "512",
+        "attention: kv_lens[1] is 100, but must be from 0 to 8",
+        "sample: top_p[1] is 2, but must be from 0 to 1",
+    ]
