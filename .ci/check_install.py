@@ -1,0 +1,30 @@
+"""Runs the four families from an installation that has NumPy and no other array library.
+
+Usage: python check_install.py (cuda|cpu-only) [instruction set]
+"""
+
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+
+import surekern as sk
+
+assert not any(find_spec(name) for name in ("torch", "jax", "cupy"))
+assert bool(sk.info()["cuda_architectures"]) == (sys.argv[1] == "cuda")
+assert sys.argv[2:] in ([], [sk.info()["instruction_set"]])
+
+random = np.random.default_rng(0)
+for dtype, tolerance in [(np.float32, 1e-5), (np.float16, 2e-3)]:
+    x, taps = random.normal(size=(2, 40, 4, 50)).astype(dtype), random.normal(size=(40, 4)).astype(dtype)
+    calls = {
+        "add_layer_norm": ((x, x[::-1]), {}),
+        "causal_conv1d": ((x[:, :, 0], taps), {"activation": "silu"}),
+        "filtered_probs": ((x,), {"top_k": 20, "top_p": 0.9}),
+        "sample": ((x,), {"temperature": 0}),
+        "attention": ((x, x, x), {"causal": True}),
+    }
+    for name, (args, options) in calls.items():
+        actual, expected = (getattr(library, name)(*args, **options) for library in (sk, sk.reference))
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, err_msg=name)
+print("The four families are right in", sk.info())
