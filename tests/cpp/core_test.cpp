@@ -1,4 +1,4 @@
-// What needs no GPU and has no Python face: launch plans and random bits.
+// What needs no GPU and has no Python face: launch plans, overlap at huge sizes, and random bits.
 #include <algorithm>
 #include <cstdio>
 #include <vector>
@@ -120,6 +120,15 @@ static void test_attention_plans() {
   }
 }
 
+static void test_long_interleaved_views_are_disjoint() {
+  constexpr int64_t kLength = 4'000'000'000;
+  const AnyInput even{address(0), {kLength}, {2}};
+  EXPECT(!share_memory(even, AnyInput{address(0, 1), {kLength}, {4}}));
+  EXPECT(share_memory(even, AnyInput{address(0, 1), {kLength}, {3}}));
+  EXPECT(share_memory(AnyInput{address(0, 1), {kLength}, {4}},
+                      AnyInput{address(0), DType::float32, {kLength}, {2}}));
+}
+
 static void test_random_bits() {
   // The known answers published with Random123, D. E. Shaw Research's implementation.
   EXPECT(philox(0, 0, 0) == 0xe169c58d'6627e8d5);
@@ -135,6 +144,7 @@ int main() {
   test_convolution_plans();
   test_sampling_plans();
   test_attention_plans();
+  test_long_interleaved_views_are_disjoint();
   test_random_bits();
   return failures != 0;
 }

@@ -34,6 +34,26 @@ def test_the_thread_count_changes_no_bit():
     assert_same_bits(results[2], results[0])
 
 
+def test_a_thread_that_flushes_subnormals_changes_no_bit():
+    tiny, weight = torch.full((4096, 1, 256), 1e-20), torch.full((1, 4), 1e-20)
+    logits = torch.tensor([[-3.6e-43, -5, -6], [3.6e-43, -5, -6], [0, -torch.inf, 1]])
+
+    def results():
+        draws = [sk.sample(logits, temperature=temperature, seed=1) for temperature in (0, 3e38)]
+        return sk.causal_conv1d(tiny, weight), sk.filtered_probs(logits, top_k=2), *draws
+
+    expected = results()
+    torch.set_flush_denormal(True)
+    try:
+        flushing = results()
+        assert (weight * weight == 0).all()  # the caller's mode is as it was
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same_bits(flushing, expected)
+    assert expected[0].all()
+    assert expected[2].tolist() == [0, 0, 2]
+
+
 def test_a_bad_thread_count_is_refused():
     with pytest.raises(ValueError, match="n is 0, but must be from 1 to"):
         sk.set_num_threads(0)

@@ -90,9 +90,13 @@ inline bool share_memory(const Array& a, const Array& b) {
     for (int axis = 0; axis < array->rank(); ++axis) {
       sums.add(step_bytes(*array, axis), array->shape[axis] - 1);
     }
-    sums.add(1, size_of(array->dtype) - 1);
   }
-  return sums.reaches(extent_b.last - extent_a.first);
+  // Bytes within the two elements are tried one by one. As a term, their step of 1 would defeat the divisor
+  // test.
+  for (int within = 0; within <= size_of(a.dtype) + size_of(b.dtype) - 2; ++within) {
+    if (sums.reaches(extent_b.last - extent_a.first - within)) return true;
+  }
+  return false;
 }
 
 inline bool overlaps_itself(const Array& array) {

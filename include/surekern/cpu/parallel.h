@@ -1,6 +1,7 @@
 // The parallel loop, and scratch memory for it.
 #pragma once
 
+#include <cfenv>
 #include <cstdlib>
 
 #include "surekern/core/device.h"
@@ -36,6 +37,22 @@ class FloatBuffer {
   float* data_ = nullptr;
 };
 
+/// IEEE arithmetic for its lifetime. A thread may come set to flush subnormals, as XLA's do, and a result
+/// would then depend on the thread that computed it.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    std::fegetenv(&callers_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode() { std::fesetenv(&callers_); }
+
+ private:
+  std::fenv_t callers_;
+};
+
 struct Tasks {
   int64_t count;
   /// Roughly the elements that one task streams through.
@@ -62,6 +79,7 @@ Status parallel_for([[maybe_unused]] Cpu cpu, Tasks tasks, Body body) {
 
   // One copy of the body serves both cases, so the thread count cannot change how it was compiled.
   const auto run = [&](int64_t first, int64_t end, int thread) __attribute__((noinline)) {
+    const DefaultFloatMode mode;
     for (int64_t task = first; task < end; ++task) body(task, scratch.data() + thread * scratch_stride);
   };
   if (threads == 1) {

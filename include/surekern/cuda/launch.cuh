@@ -54,8 +54,9 @@ struct KernelFacts {
   bool overlaps_launch = false;
 };
 
+/// Hidden, because each shared library has its own copy of a kernel, whose limit must be raised separately.
 template <auto kKernel>
-Status kernel_facts(KernelFacts& result) {
+[[gnu::visibility("hidden")]] Status kernel_facts(KernelFacts& result) {
   static PerDevice<KernelFacts> cache;
   return cache.get(result, [](int device, KernelFacts& facts) -> Status {
     const auto read = [device](cudaDeviceAttr attribute, int& value) {

@@ -96,6 +96,7 @@ Status norm(const NormArgs<T>& args, NormKind kind, Cpu cpu) {
     SUREKERN_TRY(columns_as_floats(problem.weight, problem.width, scales));
     SUREKERN_TRY(columns_as_floats(problem.bias, problem.width, shifts));
     if (problem.weight_offset != 0) {
+      const DefaultFloatMode mode;
       for (int64_t column = 0; column < problem.width; ++column)
         scales.data()[column] += problem.weight_offset;
     }

@@ -39,7 +39,10 @@ struct Ranking {
         highest_key(key_of(highest_logit)),
         exponent_scale(lesser(2 * kLog2E / temperature, 0x1.fffffep127f)),
         unit(float(uint64_t{1} << lesser(40, 63 - vocabulary_bits))),
-        id_bits(vocabulary_bits) {}
+        id_bits(vocabulary_bits) {
+    // Where subnormals are flushed, a huge temperature gives 0, and -inf times 0 would gain a weight.
+    if (exponent_scale == 0) exponent_scale = 0x1p-126f;
+  }
 
   SUREKERN_HOST_DEVICE uint32_t keys_below_highest(float logit) const {
     return uint32_t(highest_key) - uint32_t(key_of(logit));
