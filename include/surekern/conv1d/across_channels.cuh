@@ -11,7 +11,7 @@
 namespace surekern::detail {
 
 template <class T, int kTaps, int kWidth>
-__global__ void __launch_bounds__(kConvThreads)
+__global__ void __launch_bounds__(kConvThreads, blocks_across_channels(sizeof(T), kTaps, kWidth))
     conv_across_channels_kernel(const __grid_constant__ Conv1dProblem problem,
                                 const AcrossChannelsPlan plan) {
   using Step = Pack<T, kWidth>;

@@ -13,6 +13,13 @@ inline constexpr int kConvChannels = 4;
 /// Across channels: steps that are loaded together. More keep more loads in flight.
 inline constexpr int kConvStepsInFlight = 8;
 
+/// Across channels: the blocks on a multiprocessor that leave a thread registers for its filters and windows.
+/// Left to itself, ptxas spills a few to fit one more block.
+SUREKERN_HOST_DEVICE constexpr int blocks_across_channels(int element_bytes, int taps, int channels) {
+  if (channels == 1) return 6;
+  return taps > 4 ? 2 : element_bytes == 4 ? 3 : 5;
+}
+
 struct AlongTimePlan {
   int64_t threads_per_row;
   int64_t blocks;

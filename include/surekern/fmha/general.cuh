@@ -30,6 +30,7 @@ SUREKERN_DEVICE float4 load_four(const float& first) { return reinterpret_cast<c
 /// Adds to the scores of queries `row..row + 3` and keys `lane, lane + 16, ...`.
 SUREKERN_DEVICE void add_scores(float (&scores)[4][4], const GeneralTile& queries, const GeneralTile& keys,
                                 int row, int lane, int columns) {
+#pragma unroll 1
   for (int column = 0; column < columns; column += 4) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -46,7 +47,7 @@ SUREKERN_DEVICE void add_scores(float (&scores)[4][4], const GeneralTile& querie
 /// Adds to the outputs of queries `row..row + 3` and columns `4 * lane..4 * lane + 3`.
 SUREKERN_DEVICE void add_values(float (&outputs)[4][4], const GeneralTile& weights, const GeneralTile& values,
                                 int row, int lane) {
-#pragma unroll 8
+#pragma unroll 4
   for (int key = 0; key < kGeneralTile; ++key) {
     const float4 v = load_four(values[key][4 * lane]);
 #pragma unroll

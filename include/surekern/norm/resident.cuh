@@ -8,7 +8,7 @@
 namespace surekern::detail {
 
 template <class T, class Total, class Weight, bool kCentres>
-__global__ void __launch_bounds__(sizeof(Total) > sizeof(T) ? kNormMaxThreads / 2 : kNormMaxThreads)
+__global__ void __launch_bounds__(sizeof(Total) > sizeof(T) ? kNormMaxThreads / 2 : kNormMaxThreads, 1)
     norm_resident_kernel(const __grid_constant__ NormProblem problem) {
   constexpr int kCount = kChunk<T>;
   using Totals = Pack<Total, kCount>;
