@@ -1,5 +1,6 @@
 """Timing a workload: rotating inputs and outputs, contenders in alternation, medians."""
 
+import itertools
 import math
 import platform
 import statistics
@@ -24,7 +25,7 @@ MOST_CALLS = 256
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
 
 Timer = Callable[[], float]
-"""Runs a contender over its inputs once, and returns seconds a call."""
+"""Times a run of calls, and returns seconds a call."""
 
 
 class WrongResultError(Exception):
@@ -131,28 +132,35 @@ def _median_microseconds(timers: dict[str, Timer]) -> dict[str, float]:
     return {name: statistics.median(times[name] for times in rounds) * 1e6 for name in timers}
 
 
-def _rotation(contender: Contender, sets: list[Inputs]) -> tuple[Callable[[], None], int]:
-    """A function that goes through the sets often enough for one timing, and how many calls that is."""
-    device = sets[0][0].device
+def _calls_per_timing(contender: Contender, inputs: Inputs) -> int:
+    device = inputs[0].device
     finish = torch.get_device_module(device).synchronize
     for _ in range(3):  # the first calls compile and tune
         finish()
         start = time.perf_counter()
-        contender(*sets[0])
+        contender(*inputs)
         finish()
-    wanted = min(SECONDS_PER_TIMING[device.type] / (time.perf_counter() - start), MOST_CALLS)
-    calls = math.ceil(wanted / len(sets)) * len(sets)
+    return min(math.ceil(SECONDS_PER_TIMING[device.type] / (time.perf_counter() - start)), MOST_CALLS)
+
+
+def _rotation(contender: Contender, sets: list[Inputs], calls: int) -> Callable[[], None]:
+    """A function that makes `calls` calls, each on the set after the last one's."""
+    order = itertools.cycle(range(len(sets)))
     results = [None] * len(sets)  # kept, so that outputs rotate too
 
     def rotate() -> None:
-        for call in range(calls):
-            results[call % len(sets)] = contender(*sets[call % len(sets)])
+        for number in itertools.islice(order, calls):
+            results[number] = contender(*sets[number])
 
-    return rotate, calls
+    return rotate
 
 
 def _eager_timer(contender: Contender, sets: list[Inputs]) -> Timer:
-    rotate, calls = _rotation(contender, sets)
+    calls = _calls_per_timing(contender, sets[0])
+    rotate = _rotation(contender, sets, calls)
+    if calls * ROUNDS > len(sets):  # so that no timing is the first to touch an output's memory
+        for _ in range(math.ceil(len(sets) / calls)):
+            rotate()
 
     def timer() -> float:
         if sets[0][0].is_cuda:
@@ -165,7 +173,9 @@ def _eager_timer(contender: Contender, sets: list[Inputs]) -> Timer:
 
 
 def _graph_timer(contender: Contender, sets: list[Inputs]) -> Timer:
-    rotate, calls = _rotation(contender, sets)
+    # A replay repeats the same calls, so the graph goes through every set.
+    calls = math.ceil(_calls_per_timing(contender, sets[0]) / len(sets)) * len(sets)
+    rotate = _rotation(contender, sets, calls)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         rotate()
