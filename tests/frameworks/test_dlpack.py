@@ -1,5 +1,6 @@
 """Arrays of frameworks that surekern has never heard of."""
 
+import ctypes
 import sys
 from types import SimpleNamespace
 
@@ -82,6 +83,19 @@ def test_a_used_capsule_and_a_foreign_device_are_refused():
         sk.rms_norm(x, used)
     with pytest.raises(ValueError, match=r"weight is on DLPack device \(8, 0\)"):
         sk.rms_norm(x, SimpleNamespace(__dlpack__=None, __dlpack_device__=lambda: (8, 0)))
+
+
+def test_negative_strides_that_were_divided_as_unsigned():
+    """As CuPy 14 exports them."""
+    x = np.arange(24, dtype=np.float32).reshape(3, 8)[::-1, ::-1]
+    capsule = x.__dlpack__()
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    strides = ctypes.POINTER(ctypes.c_int64).from_address(tensor + 32)  # DLTensor.strides
+    assert strides[:2] == [-8, -1]
+    strides[0], strides[1] = (stride % 2**64 // 4 for stride in x.strides)
+    exported = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
+    np.testing.assert_array_equal(sk.rms_norm(exported, out=np.zeros((3, 8), np.float32)), sk.rms_norm(x))
 
 
 def test_a_gpu_array_given_to_a_cpu_only_build_says_how_to_rebuild():
