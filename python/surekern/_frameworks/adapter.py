@@ -55,7 +55,7 @@ class Adapter:
         """`outs`, with the wanted outputs allocated that the caller did not give."""
         results = list(outs)
         for number, output in enumerate(operation.outputs):
-            if results[number] is None and (output.wanted_if is None or operation.wants(output, inputs)):
+            if results[number] is None and operation.wants(output, inputs):
                 results[number] = self.allocate(operation, output, inputs)
         return results
 
