@@ -15,6 +15,7 @@ namespace {
 
 Backends chosen;
 std::atomic<int> threads_allowed{1};
+std::atomic<AttentionKernel> attention_kernel_allowed{AttentionKernel::any};
 
 std::string setting(const char* name) {
   const char* value = std::getenv(name);
@@ -53,6 +54,7 @@ void choose_backends() {
   compiled::fill_fmha(chosen.cuda);
   const std::string check = setting("SUREKERN_CHECK");
   chosen.checks_gpu_values = !check.empty() && check != "0";
+  set_attention_kernel(setting("SUREKERN_ATTENTION"));
   set_thread_count(omp_get_max_threads());
   // A forked child would wait forever for the parent's pool of threads, so the pool ends before a fork.
   pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
@@ -62,5 +64,16 @@ const Backends& backends() { return chosen; }
 
 int thread_count() { return threads_allowed.load(std::memory_order_relaxed); }
 void set_thread_count(int threads) { threads_allowed.store(threads, std::memory_order_relaxed); }
+
+AttentionKernel attention_kernel() { return attention_kernel_allowed.load(std::memory_order_relaxed); }
+
+void set_attention_kernel(const std::string& name) {
+  if (!name.empty() && name != "portable" && name != "general") {
+    throw std::invalid_argument("SUREKERN_ATTENTION is '" + name + "', but must be portable or general");
+  }
+  attention_kernel_allowed = name.empty()         ? AttentionKernel::any
+                             : name == "portable" ? AttentionKernel::portable
+                                                  : AttentionKernel::general;
+}
 
 }  // namespace surekern::binding

@@ -20,4 +20,8 @@ const Backends& backends();
 int thread_count();
 void set_thread_count(int threads);
 
+/// At first from SUREKERN_ATTENTION. The tests and the benchmark change it, to reach every kernel.
+AttentionKernel attention_kernel();
+void set_attention_kernel(const std::string& name);
+
 }  // namespace surekern::binding

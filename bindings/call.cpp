@@ -20,7 +20,7 @@ void Call::settle_device(Argument argument, DeviceNumber device, const DLPackExc
   first_table_ = table;
   device_ = device;
   if (on_cpu()) return;
-  require(detail::named(function_, compiled::switch_device(device, previous_device_)));
+  require(compiled::switch_device(device, previous_device_));
   void* stream = nullptr;
   if (!given_stream_.is_none()) {
     stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(given_stream_));
@@ -77,7 +77,7 @@ AnyOutput Call::import(const char* name, nb::handle value, bool writes) {
 
 bool Call::is_capturing() const {
   bool capturing = false;
-  if (!on_cpu() && !is_dry_) require(detail::named(function_, compiled::is_capturing(cuda_, capturing)));
+  if (!on_cpu() && !is_dry_) require(compiled::is_capturing(cuda_, capturing));
   return capturing;
 }
 
@@ -104,23 +104,22 @@ AnyInput Call::values(const char* name, nb::handle value) {
   if (!on_cpu() && !is_dry_) {
     const size_t bytes = size_t(detail::count_of(view.shape)) * detail::size_of(view.dtype);
     view.data = scratch(bytes);
-    require(detail::named(function_, compiled::copy_bytes(view.data, list.view.data, bytes, cuda_)));
+    require(compiled::copy_bytes(view.data, list.view.data, bytes, cuda_));
   }
   if (!on_cpu() || is_dry_) mirrors_.push_back({view, list.view, {}});
   return view;
 }
 
 void Call::download(const char* name, const detail::Array& array) {
-  require(detail::named(function_, detail::check_layout(name, array)));
+  require(detail::check_layout(name, array));
   if (array.empty()) return;
   const detail::Extent extent(array);
   const size_t bytes = size_t(extent.last - extent.first + 1);
   Mirror mirror{array, array, std::vector<int64_t>(detail::ceil_div(bytes, sizeof(int64_t)))};
   char* storage = reinterpret_cast<char*>(mirror.storage.data());
   mirror.on_host.data = storage + (reinterpret_cast<intptr_t>(array.data) - extent.first);
-  require(detail::named(function_,
-                        compiled::copy_bytes(storage, reinterpret_cast<void*>(extent.first), bytes, cuda_)));
-  require(detail::named(function_, compiled::wait_for(cuda_)));
+  require(compiled::copy_bytes(storage, reinterpret_cast<void*>(extent.first), bytes, cuda_));
+  require(compiled::wait_for(cuda_));
   mirrors_.push_back(std::move(mirror));
 }
 
@@ -134,7 +133,7 @@ detail::Array Call::mirror_of(const detail::Array& array) const {
 void* Call::scratch(size_t bytes) {
   if (allocate_.is_none()) {
     void*& memory = own_scratch_.emplace_back();
-    require(detail::named(function_, compiled::allocate(memory, bytes, cuda_)));
+    require(compiled::allocate(memory, bytes, cuda_));
     return memory;
   }
   kept_alive_.push_back(allocate_(first_, bytes));
@@ -172,6 +171,10 @@ uint64_t Call::integer(const char* name, nb::handle value, bool wraps) const {
     PyErr_Clear();
   }
   Argument{function_, name}.wrong_value(" is ", nb::str(value).c_str(), ", but must fit in 64 bits");
+}
+
+std::optional<int64_t> Call::optional_integer(const char* name, nb::handle value) const {
+  return value.is_none() ? std::nullopt : std::optional(int64_t(integer(name, value, false)));
 }
 
 bool Call::flag(const char* name, nb::handle value) const {

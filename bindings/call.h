@@ -59,6 +59,7 @@ class Call {
 
   float real(const char* name, nb::handle value) const;
   std::optional<float> optional_real(const char* name, nb::handle value) const;
+  std::optional<int64_t> optional_integer(const char* name, nb::handle value) const;
   bool flag(const char* name, nb::handle value) const;
 
   bool on_cpu() const { return device_ == kCpu; }
@@ -66,7 +67,7 @@ class Call {
   /// Runs `check()` if the call has no data or holds values on the host, which the entry point cannot see.
   template <class Check>
   void check_early(Check check) {
-    if (is_dry_ || !mirrors_.empty()) require(detail::named(function_, check()));
+    if (is_dry_ || !mirrors_.empty()) require(check());
   }
 
   /// For `check_values`: what `values` returned, in host memory if it is there.
@@ -81,13 +82,13 @@ class Call {
   size_t run(const Args& args, Entry entry) {
     if (is_dry_) return workspace_bytes_;
     if (on_cpu()) {
-      require([&] {
+      raise_if_failed([&] {
         const nb::gil_scoped_release released;
         return entry(backends().cpu)(args, Cpu{thread_count()});
       }());
     } else {
-      require(entry(backends().cuda)(args, cuda_));
-      if (waits_and_checks()) require(detail::named(function_, compiled::wait_for(cuda_)));
+      raise_if_failed(entry(backends().cuda)(args, cuda_));
+      if (waits_and_checks()) require(compiled::wait_for(cuda_));
     }
     return workspace_bytes_;
   }
@@ -100,9 +101,12 @@ class Call {
     std::vector<int64_t> storage;
   };
 
-  static void require(const Status& status) {
+  static void raise_if_failed(const Status& status) {
     if (!status) raise(status);
   }
+
+  /// For a status that does not name the function yet.
+  void require(Status status) const { raise_if_failed(detail::named(function_, std::move(status))); }
 
   AnyOutput import(const char* name, nb::handle value, bool writes);
   Imported import_array(Argument argument, nb::handle array);

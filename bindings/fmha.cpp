@@ -3,34 +3,95 @@
 namespace surekern::binding {
 namespace {
 
+/// The last parameters of both forms of attention.
+struct Options {
+  nb::handle causal, scale, window_left, window_right, softcap, alibi_slopes, sinks, batch_invariant,
+      return_lse;
+  nb::handle out, lse;
+};
+
+size_t finish(Call& call, AttentionArgs<>& args, detail::AttentionKind kind, const Options& options) {
+  args.causal = call.flag("causal", options.causal);
+  args.scale = call.optional_real("scale", options.scale);
+  args.window = {call.optional_integer("window[0]", options.window_left).value_or(-1),
+                 call.optional_integer("window[1]", options.window_right).value_or(-1)};
+  args.softcap = call.optional_real("softcap", options.softcap).value_or(0);
+  args.alibi_slopes = call.values("alibi_slopes", options.alibi_slopes);
+  args.sinks = call.values("sinks", options.sinks);
+  args.batch_invariant = call.flag("batch_invariant", options.batch_invariant);
+  call.flag("return_lse", options.return_lse);
+  args.out = call.output("out", options.out);
+  args.lse = call.output("lse", options.lse);
+  args.kernel = attention_kernel();
+  call.check_early([&]() -> Status {
+    SUREKERN_TRY(detail::check_shapes(args, kind));
+    return detail::check_values(args, call.on_host());
+  });
+  args.workspace =
+      call.workspace(call.on_cpu() ? workspace_bytes(args, Cpu{}) : workspace_bytes(args, Cuda{}));
+  return call.run(args, [kind](const auto& kernels) {
+    return kind.packed ? kernels.varlen_attention : kernels.attention;
+  });
+}
+
+template <class... Rest>
 size_t attend(nb::handle stream, nb::handle allocate, nb::handle q, nb::handle k, nb::handle v,
-              nb::handle q_lens, nb::handle kv_lens, nb::handle q_offset, nb::handle mask, nb::handle causal,
-              nb::handle scale, nb::handle return_lse, nb::handle out, nb::handle lse) {
-  Call call(detail::kAttentionName, stream, allocate);
+              nb::handle q_lens, nb::handle kv_lens, nb::handle kv_starts, nb::handle q_offset,
+              nb::handle mask, Rest... options) {
+  Call call(detail::kAttention.name, stream, allocate);
   AttentionArgs<> args;
   args.q = call.input("q", q);
   args.k = call.input("k", k);
   args.v = call.input("v", v);
   args.q_lens = call.values("q_lens", q_lens);
   args.kv_lens = call.values("kv_lens", kv_lens);
+  args.kv_starts = call.values("kv_starts", kv_starts);
   args.q_offset = call.per_row<int64_t>("q_offset", q_offset, true);
   args.mask = call.input("mask", mask);
-  args.causal = call.flag("causal", causal);
-  args.scale = call.optional_real("scale", scale);
-  call.flag("return_lse", return_lse);
+  return finish(call, args, detail::kAttention, {options...});
+}
+
+template <class... Rest>
+size_t attend_packed(nb::handle stream, nb::handle allocate, nb::handle q, nb::handle k, nb::handle v,
+                     nb::handle cu_seqlens_q, nb::handle cu_seqlens_k, nb::handle max_seqlen_q,
+                     Rest... options) {
+  Call call(detail::kVarlenAttention.name, stream, allocate);
+  AttentionArgs<> args;
+  args.q = call.input("q", q);
+  args.k = call.input("k", k);
+  args.v = call.input("v", v);
+  args.cu_seqlens_q = call.values("cu_seqlens_q", cu_seqlens_q);
+  args.cu_seqlens_k = call.values("cu_seqlens_k", cu_seqlens_k);
+  args.max_seqlen_q = call.optional_integer("max_seqlen_q", max_seqlen_q).value_or(0);
+  return finish(call, args, detail::kVarlenAttention, {options...});
+}
+
+size_t merge(nb::handle stream, nb::handle allocate, nb::handle out_a, nb::handle lse_a, nb::handle out_b,
+             nb::handle lse_b, nb::handle out, nb::handle lse) {
+  Call call(detail::kMergeName, stream, allocate);
+  MergeAttentionArgs<> args;
+  args.out_a = call.input("out_a", out_a);
+  args.lse_a = call.input("lse_a", lse_a);
+  args.out_b = call.input("out_b", out_b);
+  args.lse_b = call.input("lse_b", lse_b);
   args.out = call.output("out", out);
   args.lse = call.output("lse", lse);
-  call.check_early([&]() -> Status {
-    SUREKERN_TRY(detail::check_shapes(args));
-    return detail::check_values(args, call.on_host());
-  });
-  args.workspace =
-      call.workspace(call.on_cpu() ? workspace_bytes(args, Cpu{}) : workspace_bytes(args, Cuda{}));
-  return call.run(args, [](const auto& kernels) { return kernels.attention; });
+  call.check_early([&] { return detail::check_shapes(args); });
+  return call.run(args, [](const auto& kernels) { return kernels.merge_attention; });
+}
+
+/// With one parameter for each of the `Options`.
+template <size_t... kNumbers>
+void bind_attention(nb::module_& module, std::index_sequence<kNumbers...>) {
+  bind(module, detail::kAttention.name, attend<decltype(void(kNumbers), nb::handle())...>);
+  bind(module, detail::kVarlenAttention.name, attend_packed<decltype(void(kNumbers), nb::handle())...>);
 }
 
 }  // namespace
 
-void bind_fmha(nb::module_& module) { bind(module, detail::kAttentionName, attend); }
+void bind_fmha(nb::module_& module) {
+  bind_attention(module, std::make_index_sequence<sizeof(Options) / sizeof(nb::handle)>());
+  bind(module, detail::kMergeName, merge);
+}
 
 }  // namespace surekern::binding

@@ -4,7 +4,10 @@ add_library(surekern_kernels INTERFACE)
 
 # The CUDA units take longest, so they come first.
 if(with_cuda)
-  add_library(surekern_cuda STATIC cuda/conv1d.cu cuda/fmha.cu cuda/norm.cu cuda/topp.cu cuda/runtime.cu)
+  add_library(surekern_cuda STATIC
+    cuda/fmha/hopper_bfloat16.cu cuda/fmha/hopper_float16.cu
+    cuda/fmha/portable_bfloat16.cu cuda/fmha/portable_float16.cu
+    cuda/conv1d.cu cuda/fmha.cu cuda/norm.cu cuda/topp.cu cuda/runtime.cu)
 else()
   add_library(surekern_cuda STATIC cuda/absent.cpp)
 endif()

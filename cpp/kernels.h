@@ -3,6 +3,7 @@
 
 #include "surekern/conv1d/args.h"
 #include "surekern/fmha/args.h"
+#include "surekern/fmha/merge/args.h"
 #include "surekern/norm/args.h"
 #include "surekern/topp/args.h"
 
@@ -18,7 +19,8 @@ struct Kernels {
   Entry<Conv1dUpdateArgs<>> causal_conv1d_update;
   Entry<SampleArgs<>> sample;
   Entry<FilteredProbsArgs<>> filtered_probs;
-  Entry<AttentionArgs<>> attention;
+  Entry<AttentionArgs<>> attention, varlen_attention;
+  Entry<MergeAttentionArgs<>> merge_attention;
 };
 
 }  // namespace surekern::compiled

@@ -89,8 +89,21 @@ def _sample(values, array):
 
 
 def _attention(values, array):
-    options = {"q_lens": array([70, 33]), "kv_lens": array([150, 140]), "causal": True, "return_lse": True}
+    options = {"q_lens": array([70, 33]), "kv_lens": array([150, 140]), "kv_starts": array([0, 9])}
+    options |= {"causal": True, "sinks": values(4), "return_lse": True}
     return (values(2, 70, 4, 64), values(2, 150, 2, 64), values(2, 150, 2, 64)), options
+
+
+def _packed_attention(values, array):
+    options = {"cu_seqlens_q": array([0, 70, 70, 100]), "cu_seqlens_k": array([0, 140, 150, 200])}
+    options |= {"max_seqlen_q": 70, "window": (90, None), "softcap": 5.0, "return_lse": True}
+    options["alibi_slopes"] = array([0.25, 0.06, 0.02, 0.004])
+    return (values(103, 4, 64), values(200, 2, 64), values(200, 2, 64)), options
+
+
+def _merge(values, array):
+    lse_a, lse_b = (array(torch.randn(15).tolist()).view(3, 5) for _ in range(2))
+    return (values(3, 5, 72), lse_a, values(3, 5, 72), lse_b), {}
 
 
 CASES = [
@@ -103,6 +116,8 @@ CASES = [
     Case("sample", _sample),
     Case("filtered_probs", _filters),
     Case("attention", _attention, atol_in_eps=1.0),
+    Case("varlen_attention", _packed_attention, atol_in_eps=1.0),
+    Case("merge_attention", _merge),
 ]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

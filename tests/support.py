@@ -108,7 +108,7 @@ def output_keywords(name, arrays):
     """How a function takes an array for each of its results."""
     if len(arrays) == 1:
         return {"out": arrays[0]}
-    if name == "attention":
+    if name.endswith("attention"):
         return {"out": tuple(arrays)}
     return {"out": arrays[0], "state_out" if name == "causal_conv1d" else "residual_out": arrays[1]}
 
@@ -133,10 +133,10 @@ def check(name, *args, rtol=None, atol=4e-6, **kwargs):
     return results
 
 
-def check_attention(q, k, v, **options):
+def check_attention(q, k, v, *offsets, name="attention", **options):
     """The weights are rounded to q's type before they multiply the values, which bounds the error."""
-    out, lse = run("attention", q, k, v, return_lse=True, **options)
-    expected_out, expected_lse = reference("attention", q, k, v, return_lse=True, **options)
+    out, lse = run(name, q, k, v, *offsets, return_lse=True, **options)
+    expected_out, expected_lse = reference(name, q, k, v, *offsets, return_lse=True, **options)
     largest = float(v.nan_to_num().abs().max()) if v.numel() else 0.0
     assert_close(out, expected_out, atol=max(torch.finfo(q.dtype).eps / 4, 2e-6) * largest)
     assert_close(lse, expected_lse, rtol=1e-5, atol=1e-4)

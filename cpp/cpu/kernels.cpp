@@ -8,6 +8,6 @@
 
 void SUREKERN_FILL(surekern::compiled::Kernels<surekern::Cpu>& kernels) {
   using namespace surekern;
-  kernels = {rms_norm, layer_norm,     add_rms_norm, add_layer_norm, causal_conv1d, causal_conv1d_update,
-             sample,   filtered_probs, attention};
+  kernels = {rms_norm, layer_norm,     add_rms_norm, add_layer_norm,   causal_conv1d,  causal_conv1d_update,
+             sample,   filtered_probs, attention,    varlen_attention, merge_attention};
 }

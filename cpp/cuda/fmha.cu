@@ -1,4 +1,16 @@
 #include "cuda/runtime.h"
 #include "surekern/fmha.cuh"
 
-void surekern::compiled::fill_fmha(Kernels<Cuda>& kernels) { kernels.attention = attention; }
+// The tensor core kernels take longest to build, so each kind and type is a unit of its own, in fmha/.
+namespace surekern::detail {
+extern template Status launch_hopper<Float16>(const AttentionProblem&, void*, Cuda, bool&);
+extern template Status launch_hopper<BFloat16>(const AttentionProblem&, void*, Cuda, bool&);
+extern template Status launch_portable<Float16>(const AttentionProblem&, void*, Cuda);
+extern template Status launch_portable<BFloat16>(const AttentionProblem&, void*, Cuda);
+}  // namespace surekern::detail
+
+void surekern::compiled::fill_fmha(Kernels<Cuda>& kernels) {
+  kernels.attention = attention;
+  kernels.varlen_attention = varlen_attention;
+  kernels.merge_attention = merge_attention;
+}

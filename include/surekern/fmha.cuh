@@ -11,12 +11,14 @@
 //   if (auto status = surekern::attention(args, cuda); !status) puts(status.message());
 //
 // `Device` is surekern::Cpu or, under nvcc, surekern::Cuda. For the Hopper kernel, compile with
-// -gencode=arch=compute_90a,code=sm_90a; without it, results are right but many times slower.
+// -gencode=arch=compute_90a,code=sm_90a; without it, an H100 runs the portable kernel at half the speed.
 #pragma once
 
 #include "surekern/fmha/cpu.h"
+#include "surekern/fmha/merge/cpu.h"
 #ifdef __CUDACC__
 #include "surekern/fmha/cuda.cuh"
+#include "surekern/fmha/merge/cuda.cuh"
 #endif
 
 namespace surekern {
@@ -26,7 +28,19 @@ inline namespace SUREKERN_ISA {
 /// NaN.
 template <class T, class Device>
 Status attention(const AttentionArgs<T>& args, Device device) {
-  return detail::attend(args, device);
+  return detail::attend(args, detail::kAttention, device);
+}
+
+/// For sequences packed end to end, which `cu_seqlens_q` divides. Tokens past its last offset give 0.
+template <class T, class Device>
+Status varlen_attention(const AttentionArgs<T>& args, Device device) {
+  return detail::attend(args, detail::kVarlenAttention, device);
+}
+
+/// Joins the results of the same queries over two disjoint sets of keys.
+template <class T, class Device>
+Status merge_attention(const MergeAttentionArgs<T>& args, Device device) {
+  return detail::merge(args, device);
 }
 
 }  // namespace SUREKERN_ISA

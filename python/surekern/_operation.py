@@ -22,6 +22,7 @@ class Kind(Enum):
     COUNTERS = auto()  # 64 bits, signed or not
     REALS = auto()
     # Options, which tracing holds constant:
+    INTEGER = auto()
     REAL = auto()
     FLAG = auto()
     TEXT = auto()

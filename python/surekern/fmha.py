@@ -1,6 +1,7 @@
 """Fused attention."""
 
 from collections.abc import Sequence
+from numbers import Integral as _Integral
 from typing import Any
 
 from surekern._frameworks import run as _run
@@ -9,27 +10,50 @@ from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
 
-__all__ = ["attention"]
+__all__ = ["attention", "merge_attention", "varlen_attention"]
 
-_ATTENTION = _Operation(
-    "attention",
-    {
-        "q": _Kind.ARRAY,
-        "k": _Kind.ARRAY,
-        "v": _Kind.ARRAY,
-        "q_lens": _Kind.INTEGERS,
-        "kv_lens": _Kind.INTEGERS,
-        "q_offset": _Kind.INTEGERS,
-        "mask": _Kind.ARRAY,
+
+def _describe(name: str, sequences: dict[str, _Kind]) -> _Operation:
+    options = {
         "causal": _Kind.FLAG,
         "scale": _Kind.REAL,
+        "window_left": _Kind.INTEGER,
+        "window_right": _Kind.INTEGER,
+        "softcap": _Kind.REAL,
+        "alibi_slopes": _Kind.REALS,
+        "sinks": _Kind.REALS,
+        "batch_invariant": _Kind.FLAG,
         "return_lse": _Kind.FLAG,
+    }
+    return _Operation(
+        name,
+        {"q": _Kind.ARRAY, "k": _Kind.ARRAY, "v": _Kind.ARRAY, **sequences, **options},
+        [
+            _Output("out", lambda q, v: (*q[:-1], *(v or q)[-1:]), ("q", "v")),
+            _Output("lse", lambda q: q[:-1], ("q",), dtype="float32", wanted_if="return_lse"),
+        ],
+        autocast=("q", "k", "v"),
+    )
+
+
+_ATTENTION = _describe(
+    "attention",
+    {
+        "q_lens": _Kind.INTEGERS,
+        "kv_lens": _Kind.INTEGERS,
+        "kv_starts": _Kind.INTEGERS,
+        "q_offset": _Kind.INTEGERS,
+        "mask": _Kind.ARRAY,
     },
-    [
-        _Output("out", lambda q, v: (*q[:-1], *(v or q)[-1:]), ("q", "v")),
-        _Output("lse", lambda q: q[:-1], ("q",), dtype="float32", wanted_if="return_lse"),
-    ],
-    autocast=("q", "k", "v"),
+)
+_VARLEN_ATTENTION = _describe(
+    "varlen_attention",
+    {"cu_seqlens_q": _Kind.INTEGERS, "cu_seqlens_k": _Kind.INTEGERS, "max_seqlen_q": _Kind.INTEGER},
+)
+_MERGE_ATTENTION = _Operation(
+    "merge_attention",
+    {"out_a": _Kind.ARRAY, "lse_a": _Kind.ARRAY, "out_b": _Kind.ARRAY, "lse_b": _Kind.ARRAY},
+    [_Output("out"), _Output("lse", lambda out: out[:-1], ("out_a",), dtype="float32")],
 )
 
 
@@ -40,10 +64,16 @@ def attention(
     *,
     q_lens: Sequence[int] | Array | None = None,
     kv_lens: Sequence[int] | Array | None = None,
+    kv_starts: Sequence[int] | Array | None = None,
     q_offset: Integers | None = None,
     mask: Array | None = None,
     causal: bool = False,
     scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Sequence[float] | Array | None = None,
+    sinks: Sequence[float] | Array | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -54,24 +84,116 @@ def attention(
         k: (batch, Lk, Hk, D), where Hk divides H.
         v: (batch, Lk, Hk, Dv), with Dv from 1 to 512.
         q_lens: each sequence's number of queries in a right-padded batch. Later rows give 0.
-        kv_lens: each sequence's number of keys. Later keys and values may hold anything.
-        q_offset: query i stands at key position `i + q_offset`. A number or one a sequence; by default
+        kv_lens: where each sequence's keys end. Later keys and values may hold anything.
+        kv_starts: where they begin, in a left-padded batch. Earlier ones may hold anything.
+        q_offset: query i stands at key position `p = i + q_offset`. A number or one a sequence; by default
             `kv_len - q_len`, so that the last query meets the last key. 0 is SDPA's alignment.
         mask: boolean (True attends) or additive, broadcasting to (batch, H, Lq, Lk).
         causal: a query sees no key after its own position.
         scale: by default `D ** -0.5`.
+        window: `(left, right)` allows the keys from `p - left` to `p + right`. None or a negative number is
+            unbounded. A model's sliding window of n keys is `(n - 1, 0)`.
+        softcap: a scaled score s becomes `softcap * tanh(s / softcap)`. None or 0 is off.
+        alibi_slopes: (H,). The score of key j then loses `alibi_slopes[h] * abs(p - j)`.
+        sinks: (H,). One more logit in each denominator.
+        batch_invariant: a query's bits depend only on itself, its position and the keys that it sees, however
+            the sequence is batched or chunked. It may be slower.
         return_lse: return `(out, lse)`, with the natural log of each denominator: float32, (batch, Lq, H).
         out: receives the result; a pair with `return_lse`.
 
     >>> o = sk.attention(q, k, v, causal=True)
     """
-    if not return_lse:
-        outs = (out, None)
-    elif out is None:
-        outs = (None, None)
-    elif isinstance(out, (tuple, list)) and len(out) == 2:
-        outs = (out[0], out[1])
-    else:
-        raise TypeError("attention: out is not a pair, but with return_lse it must be (out, lse)")
-    o, lse = _run(_ATTENTION, (q, k, v, q_lens, kv_lens, q_offset, mask, causal, scale, return_lse), outs)
+    options = causal, scale, *_sides("attention", window), softcap, alibi_slopes, sinks, batch_invariant
+    return _attend(
+        _ATTENTION, (q, k, v, q_lens, kv_lens, kv_starts, q_offset, mask, *options), return_lse, out
+    )
+
+
+def varlen_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Sequence[int] | Array,
+    cu_seqlens_k: Sequence[int] | Array | None = None,
+    *,
+    max_seqlen_q: int | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Sequence[float] | Array | None = None,
+    sinks: Sequence[float] | Array | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Array | tuple[Array, Array] | None = None,
+) -> Any:
+    """`attention` for sequences packed end to end, with the same options.
+
+    A sequence's last query stands at its last key. Tokens past the last offset give 0.
+
+    Args:
+        q: (tokens, H, D).
+        k: (key tokens, Hk, D).
+        v: (key tokens, Hk, Dv).
+        cu_seqlens_q: sequences + 1 offsets into q, rising from 0. Sequences may be empty.
+        cu_seqlens_k: as many into k and v. By default `cu_seqlens_q`.
+        max_seqlen_q: the longest sequence's queries, as a hint for speed. A wrong one does no harm.
+
+    >>> o = sk.varlen_attention(q, k, v, [0, 300, 512, 2048], causal=True)
+    """
+    options = (
+        causal,
+        scale,
+        *_sides("varlen_attention", window),
+        softcap,
+        alibi_slopes,
+        sinks,
+        batch_invariant,
+    )
+    inputs = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, *options
+    return _attend(_VARLEN_ATTENTION, inputs, return_lse, out)
+
+
+def merge_attention(
+    out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, *, out: tuple[Array, Array] | None = None
+) -> tuple[Array, Array]:
+    """Join the results of the same queries over two disjoint sets of keys, and return `(out, lse)`.
+
+    Sinks must have gone into one part only. A part whose lse is -inf adds nothing, whatever it holds.
+
+    Args:
+        out_a: (..., Dv), as `attention` returns it.
+        lse_a: (...), float32.
+        out: a pair that receives the results. It may be `(out_a, lse_a)`.
+
+    >>> o, lse = sk.merge_attention(*over_prefix, *over_suffix)
+    """
+    outs = _pair("merge_attention", out, "it must be")
+    o, lse = _run(_MERGE_ATTENTION, (out_a, lse_a, out_b, lse_b), outs)
+    return o, lse
+
+
+def _attend(operation: _Operation, inputs: tuple[Any, ...], return_lse: bool, out: Any) -> Any:
+    outs = _pair(operation.name, out, "with return_lse it must be") if return_lse else (out, None)
+    o, lse = _run(operation, (*inputs, return_lse), outs)
     return (o, lse) if return_lse else o
+
+
+def _pair(function: str, out: Any, rule: str) -> tuple[Any, Any]:
+    if out is None:
+        return None, None
+    if isinstance(out, (tuple, list)) and len(out) == 2:
+        return out[0], out[1]
+    raise TypeError(f"{function}: out is not a pair, but {rule} (out, lse)")
+
+
+def _sides(function: str, window: Any) -> tuple[Any, Any]:
+    if window is None:
+        return None, None
+    if isinstance(window, (tuple, list)) and len(window) == 2:
+        return window[0], window[1]
+    keys, left = (window, int(window) - 1) if isinstance(window, _Integral) else ("n", "n - 1")
+    raise TypeError(
+        f"{function}: window is {window!r}, but must be a pair (left, right); "
+        f"for a sliding window of {keys} keys, write ({left}, 0)"
+    )

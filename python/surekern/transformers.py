@@ -21,8 +21,6 @@ from transformers.masking_utils import sdpa_mask
 __all__ = ["patch"]
 
 _IMPLEMENTATION = "surekern"
-# Attributes of an attention module that uses what `surekern.attention` lacks.
-_UNSUPPORTED = ("attn_logit_softcapping", "sinks")
 
 
 def patch(model: torch.nn.Module) -> dict[str, str]:
@@ -113,11 +111,6 @@ def _patch_attention(model: torch.nn.Module) -> dict[str, str]:
         }
 
     before = ours()
-    if any(
-        getattr(module, feature, None) is not None for module in model.modules() for feature in _UNSUPPORTED
-    ):
-        _warn("left attention alone: the model uses soft-capping or attention sinks")
-        return {}
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.set_attn_implementation(_IMPLEMENTATION)
@@ -137,9 +130,9 @@ def _attend(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, heads, length, size), and returns (batch, length, heads, size)."""
-    if dropout or options.get("softcap") or options.get("s_aux") is not None:
+    if dropout:
         raise NotImplementedError(
-            "surekern's attention has no dropout, soft-capping or sinks; "
+            "surekern's attention has no dropout; "
             'call model.eval(), or model.set_attn_implementation("eager")'
         )
     # Without a mask, transformers means SDPA's causality: aligned top left, and off for a single query.
@@ -151,7 +144,8 @@ def _attend(
             mask = torch.where(mask, 0.0, -torch.inf)
         mask = position_bias if mask is None else position_bias + mask
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return surekern.attention(q, k, v, mask=mask, causal=causal, q_offset=0, scale=scaling), None
+    extras: dict[str, Any] = {"softcap": options.get("softcap"), "sinks": options.get("s_aux")}
+    return surekern.attention(q, k, v, mask=mask, causal=causal, q_offset=0, scale=scaling, **extras), None
 
 
 def _warn(message: str) -> None:

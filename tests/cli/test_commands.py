@@ -19,7 +19,13 @@ def tiny_benchmarks(monkeypatch):
         monkeypatch.setitem(conv1d.SHAPES, device, [(1, 8, 32)])
         monkeypatch.setitem(conv1d.UPDATE_SHAPES, device, [(2, 8)])
         monkeypatch.setitem(topp.SHAPES, device, [(2, 500)] * 4)
-        monkeypatch.setitem(fmha.PROBLEMS, device, [fmha.Problem(1, 128, 4, 2, 64, causal=True)])
+    small = fmha.Problem(1, 256, 4, 2, 64, causal=True)
+    for name in ("CPU_PROBLEMS", "GPU_PROBLEMS", "OTHER_GPU_PROBLEMS"):
+        monkeypatch.setattr(fmha, name, [small])
+    for name in ("PROMPT", "LONG_PROMPT", "ENCODER"):
+        monkeypatch.setattr(fmha, name, small)
+    monkeypatch.setattr(fmha, "PACKED_LENGTHS", [100, 500, 300])
+    monkeypatch.setattr(fmha, "WINDOW", 64)
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
     monkeypatch.setattr(measure, "ROUNDS", 1)
     monkeypatch.setattr(measure, "MOST_SETS", 2)
@@ -44,7 +50,7 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
         assert f"{row['family']}: microseconds" in printed
         assert row["shape"] in printed
         assert row["failed_peers"] == {}
-        assert min(row["surekern_us"], *row["peers_us"].values()) > 0
+        assert min(row["surekern_us"], *row["peers_us"].values(), *row["variants_us"].values()) > 0
 
 
 @pytest.mark.usefixtures("tiny_benchmarks")

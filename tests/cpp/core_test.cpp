@@ -97,26 +97,47 @@ static AttentionProblem attention_problem(int64_t batch, int64_t length, int siz
   args.v = {address(2), {batch, length, 2, size}};
   args.out = {address(3), {batch, length, 6, size}};
   args.causal = true;
-  AttentionProblem result{};
-  EXPECT(run_checked(args, Cpu{},
-                     [&](const AttentionProblem& problem, auto) { return result = problem, Status{}; }));
-  return result;
+  EXPECT(check_shapes(args, kAttention));
+  return describe_problem(args);
 }
 
-static void test_attention_plans() {
-  EXPECT(hopper_serves(attention_problem(2, 300, 64)) && hopper_serves(attention_problem(2, 300, 128)));
-  EXPECT(!hopper_serves(attention_problem(2, 300, 64, 1)) && !hopper_serves(attention_problem(2, 300, 60)));
+static void test_attention_kernel_choice() {
+  for (int size = 8; size <= 256; size += 8) {
+    const AttentionProblem problem = attention_problem(2, 300, size);
+    EXPECT(tensor_cores_serve(problem) && prefers_hopper(problem));
+    EXPECT(!needs_options(problem, hopper_access(problem)));
+    const auto holds_head = [size](auto tiles) { return decltype(tiles)::type::kHeadSize >= size; };
+    EXPECT(dispatch_hopper_tiles<false>(problem, holds_head) &&
+           dispatch_hopper_tiles<true>(problem, holds_head));
+    const auto fits_small_gpus = [&](auto tiles) {
+      using Tiles = typename decltype(tiles)::type;
+      const int elements =
+          Tiles::kQueries * Tiles::kHeadSize + Tiles::kKeys * (Tiles::kHeadSize + Tiles::kValueSize);
+      return holds_head(tiles) && 2 * elements + 1024 <= 99 << 10;
+    };
+    EXPECT(dispatch_portable_tiles<false>(problem, fits_small_gpus));
+    EXPECT(dispatch_portable_tiles<true>(problem, fits_small_gpus));
+  }
+  for (AttentionProblem problem :
+       {attention_problem(2, 300, 64, 1), attention_problem(2, 300, 60), attention_problem(2, 32, 64)}) {
+    EXPECT(tensor_cores_serve(problem) && !prefers_hopper(problem));
+    problem.batch_invariant = true;
+    EXPECT(prefers_hopper(problem));
+  }
   const AttentionProblem huge = attention_problem(int64_t{1} << 30, 1, 8);
-  EXPECT(!hopper_serves(huge) && plan_general(huge).blocks == kMaxGridBlocks);
+  EXPECT(!tensor_cores_serve(huge) && plan_general(huge).blocks == kMaxGridBlocks);
+  EXPECT(!tensor_cores_serve(attention_problem(2, 300, 264)));
+}
 
+static void test_attention_items_cover_every_tile_once() {
   for (int64_t length : {1, 129, 4096, 12000, 100000}) {
-    const HopperPlan plan = plan_hopper(attention_problem(7, length, 128), 128, kH100);
+    const ItemOrder order = order_items(attention_problem(7, length, 128), 128, kH100);
     std::vector<int> visits(7 * 6 * ceil_div<int64_t>(length, 128));
-    for (int number = 0; number < plan.items; ++number) {
-      ++visits.at(plan.item(number).flat_head * plan.query_tiles + plan.item(number).query_tile);
+    for (int number = 0; number < order.items; ++number) {
+      ++visits.at(order.item(number).flat_head * order.query_tiles + order.item(number).query_tile);
     }
     EXPECT(std::count(visits.begin(), visits.end(), 1) == int64_t(visits.size()));
-    EXPECT(plan.item(0).query_tile == plan.query_tiles - 1);
+    EXPECT(order.item(0).query_tile == order.query_tiles - 1);
   }
 }
 
@@ -143,7 +164,8 @@ int main() {
   test_norm_plans();
   test_convolution_plans();
   test_sampling_plans();
-  test_attention_plans();
+  test_attention_kernel_choice();
+  test_attention_items_cover_every_tile_once();
   test_long_interleaved_views_are_disjoint();
   test_random_bits();
   return failures != 0;

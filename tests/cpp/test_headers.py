@@ -16,6 +16,8 @@ USER_PROGRAM_PRINTS = [
     f"causal_conv1d {2 * (197 + 198 + 199 + 200)}",
     "sample 77777",
     "attention 100.5",
+    "varlen_attention 198.5",
+    "merge_attention 99.25",
 ]
 
 

@@ -89,4 +89,24 @@ int main() {
                          surekern::workspace_bytes(attention, device)};
   finish(surekern::attention(attention, device));
   std::printf("attention %g\n", last());
+
+  surekern::AttentionArgs<Half> packed;
+  packed.q = {zeros, {kRows, 1, kWidth}};
+  packed.k = packed.v = {x, {kRows, 1, kWidth}};
+  packed.cu_seqlens_q = {filled<int32_t>(3, [](int i) { return i * kRows / 2; }), {3}};
+  packed.window = {3, 0};
+  packed.out = {y, {kRows, 1, kWidth}};
+  float* lse = filled<float>(kRows, [](int) { return 0.0f; });
+  packed.lse = {lse, {kRows, 1}};
+  packed.workspace = {attention.workspace.data, surekern::workspace_bytes(packed, device)};
+  finish(surekern::varlen_attention(packed, device));
+  std::printf("varlen_attention %g\n", last());
+
+  surekern::MergeAttentionArgs<Half> merge;
+  merge.out_a = merge.out = packed.out;
+  merge.out_b = packed.q;
+  merge.lse_a = merge.lse_b = packed.lse;
+  merge.lse = {filled<float>(kRows, [](int) { return 0.0f; }), {kRows, 1}};
+  finish(surekern::merge_attention(merge, device));
+  std::printf("merge_attention %g\n", last());
 }

@@ -3,31 +3,14 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import surekern as sk
-from support import FLOATS, LAYOUTS, assert_close, assert_same_bits, check_attention, randn
-
-every_alignment = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-
-
-def inputs(batch, q_length, k_length, heads, kv_heads, size, value_size=None, **where):
-    return (
-        randn(batch, q_length, heads, size, **where),
-        randn(batch, k_length, kv_heads, size, **where),
-        randn(batch, k_length, kv_heads, value_size or size, **where),
-    )
-
-
-def with_nan_past(tensor, lengths):
-    for sequence, length in enumerate(lengths):
-        tensor[sequence, length:] = torch.nan
-    return tensor
+from heads import every_alignment, inputs, with_nan_past
+from support import assert_close, assert_same_bits, check_attention, randn, reference, run_python
 
 
 @every_alignment
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize(
     "lengths", [(1, 1), (1, 700), (63, 65), (128, 128), (129, 127), (193, 257), (700, 700)], ids=str
 )
@@ -36,10 +19,15 @@ def test_matches_the_reference(causal, size, lengths, device, dtype):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 1), (7, 13), (32, 32), (80, 80), (64, 128), (128, 40), (192, 128), (512, 512)], ids=str
+    "sizes", [(1, 1), (7, 13), (64, 128), (128, 40), (192, 128), (8, 256), (512, 512)], ids=str
 )
 def test_any_head_size(sizes, device, dtype):
     check_attention(*inputs(1, 140, 150, 3, 1, *sizes, device=device, dtype=dtype), causal=True)
+
+
+def test_every_multiple_of_eight_as_head_size(device):
+    for size in range(8, 257, 8):
+        check_attention(*inputs(1, 70, 150, 1, 1, size, device=device, dtype=torch.bfloat16))
 
 
 @every_alignment
@@ -53,9 +41,9 @@ def test_agrees_with_pytorch(causal, device):
 
 
 @every_alignment
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 def test_more_tiles_than_multiprocessors(causal, size, device):
-    batch = 24 if device == "cuda" else 2
+    batch = 10 if device == "cuda" else 2
     q, k, v = inputs(batch, 400, 520, 8, 2, size, device=device, dtype=torch.bfloat16)
     check_attention(q, k, v, causal=causal)
     q_lens, kv_lens = torch.randint(401, (batch,)), torch.randint(521, (batch,))
@@ -101,25 +89,6 @@ def test_q_offset_places_the_queries(q_offset, device, dtype):
     )
 
 
-@pytest.mark.parametrize("shape", [(), (70,), (40, 70), (2, 1, 1, 70), (4, 40, 1), (2, 4, 40, 70)], ids=str)
-@pytest.mark.parametrize("mask_dtype", [torch.bool, *FLOATS], ids=str)
-def test_masks_broadcast(shape, mask_dtype, device, dtype):
-    hidden = torch.rand(shape) < 0.3
-    mask = (
-        ~hidden
-        if mask_dtype == torch.bool
-        else torch.randn(shape).masked_fill(hidden, -torch.inf).to(mask_dtype)
-    )
-    q, k, v = inputs(2, 40, 70, 4, 2, 64, device=device, dtype=dtype)
-    check_attention(q, k, v, mask=mask.to(device), causal=len(shape) == 4, kv_lens=[70, 61])
-
-
-def test_a_mask_of_the_lowest_finite_float(device, dtype):
-    mask = torch.full((8, 8), torch.finfo(torch.float32).min, device=device).triu()
-    out, _ = check_attention(*inputs(1, 8, 8, 1, 1, 64, device=device, dtype=dtype), mask=mask)
-    assert out.isfinite().all()
-
-
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1e-9, 0.4])
 def test_any_finite_scale(scale, device, dtype):
     check_attention(*inputs(1, 70, 140, 2, 2, 64, device=device, dtype=dtype), scale=scale, causal=True)
@@ -134,6 +103,16 @@ def test_huge_scores_pick_the_highest_key(q_value, sign, device, dtype):
     assert_same_bits(check_attention(q, k, v)[0], v[:, 170:171].expand(-1, 3, -1, -1))
 
 
+@pytest.mark.parametrize("step", [-30.0, -3.0, 0.75, 3.0, 30.0])
+def test_scores_that_keep_rising_or_falling(step, device, dtype):
+    """Whichever way a kernel walks the keys, its softmax must keep changing its reference."""
+    q, k, v = inputs(1, 40, 1200, 1, 1, 64, device=device, dtype=dtype)
+    q, k = q.round(), k.round()  # so that the products are exact
+    q[..., 0] = 8
+    k[0, :, 0, 0] = (torch.arange(1200) // 64 - 9) * step
+    check_attention(q, k, v)
+
+
 @every_alignment
 def test_views_have_the_bits_of_packed_copies(causal, device, dtype):
     qkv = randn(2, 200, 3, 4, 64, device=device, dtype=dtype)
@@ -144,26 +123,6 @@ def test_views_have_the_bits_of_packed_copies(causal, device, dtype):
     assert_same_bits(
         sk.attention(*heads_first, causal=causal, out=torch.empty_like(heads_first[0])), expected
     )
-
-
-@given(
-    q_length=st.integers(1, 300),
-    k_length=st.integers(1, 300),
-    heads=st.sampled_from([(1, 1), (3, 1), (4, 2), (18, 1)]),
-    size=st.sampled_from([5, 16, 64, 96, 128, 200]),
-    causal=st.booleans(),
-    data=st.data(),
-)
-def test_any_mix_of_shapes_lengths_and_layouts(q_length, k_length, heads, size, causal, data, device, dtype):
-    q, k, v = inputs(2, q_length, k_length, *heads, size, device=device, dtype=dtype)
-    options = {}
-    if data.draw(st.booleans()):
-        options["q_lens"] = data.draw(st.tuples(*[st.integers(0, q_length)] * 2))
-        options["kv_lens"] = data.draw(st.tuples(*[st.integers(0, k_length)] * 2))
-        q, k, v = with_nan_past(q, options["q_lens"]), *(with_nan_past(x, options["kv_lens"]) for x in (k, v))
-    if data.draw(st.booleans()):
-        q, k, v = (data.draw(st.sampled_from(LAYOUTS))(tensor) for tensor in (q, k, v))
-    check_attention(q, k, v, causal=causal, q_offset=data.draw(st.none() | st.integers(-310, 310)), **options)
 
 
 def test_keys_may_be_shared_by_the_batch(device, dtype):
@@ -191,6 +150,31 @@ def test_offsets_past_32_bits(large_gpu):
         assert_same_bits(out[ends], sk.attention(x[ends], x[ends], x[ends], causal=True))
 
 
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32], ids=str)
+def test_a_long_causal_call_needs_no_more_memory_than_its_output(kind, cuda):
+    q, k, v = (torch.randn(1, 131072, 1, 64, device=cuda, dtype=kind) for _ in range(3))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = sk.attention(q, k, v, causal=True)
+    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + 512
+    assert_close(
+        out[:, -3:],
+        reference("attention", q[:, -3:], k, v, causal=True),
+        atol=max(torch.finfo(kind).eps / 16, 1e-7),
+    )
+
+
+def test_a_long_call_on_the_cpu_needs_no_array_of_scores():
+    code = """
+        import resource, numpy as np, surekern as sk
+        x = np.ones((1, 32768, 1, 8), np.float32)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        assert np.allclose(sk.attention(x, x, x, causal=True), 1)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    """
+    assert int(run_python(code)) < 16 * 1024  # KiB; the scores would be 4 GiB
+
+
 def test_eight_threads_each_get_the_bits_they_get_alone(device):
     shapes = [(384, 32), (100, 64), (384, 64), (385, 16), (500, 128), (640, 256), (400, 80), (77, 32)]
     calls = []
@@ -211,14 +195,15 @@ def test_eight_threads_each_get_the_bits_they_get_alone(device):
             future.result()
 
 
-@pytest.mark.parametrize("name", ["q_lens", "kv_lens"])
+@pytest.mark.parametrize("name", ["q_lens", "kv_lens", "kv_starts"])
 @pytest.mark.parametrize("length", [-5, 100, 2**32 + 4])
 def test_a_length_out_of_range(name, length, device, dtype):
     q, k, v = inputs(3, 8, 8, 2, 2, 64, device=device, dtype=dtype)
     message = rf"^attention: {name}\[1\] is {length}, but must be from 0 to 8$"
     with pytest.raises(ValueError, match=message):
         sk.attention(q, k, v, **{name: [8, length, 8]})
-    in_array = {name: torch.tensor([8, length, 8], device=device)}
+    whole = 0 if name == "kv_starts" else 8
+    in_array = {name: torch.tensor([whole, length, whole], device=device)}
     if device == "cpu":
         with pytest.raises(ValueError, match=message):
             sk.attention(q, k, v, **in_array)

@@ -23,6 +23,13 @@ CONFIGS = {
     "mistral": lambda: transformers.MistralConfig(**SMALL, sliding_window=4),
     "qwen3": lambda: transformers.Qwen3Config(**SMALL),
     "gemma": lambda: transformers.GemmaConfig(**SMALL),
+    # Only the eager attention of these two has their soft cap and sinks.
+    "gemma2": lambda: transformers.Gemma2Config(
+        **SMALL, attn_logit_softcapping=0.1, sliding_window=4, attn_implementation="eager"
+    ),
+    "gpt_oss": lambda: transformers.GptOssConfig(
+        **SMALL, num_local_experts=2, num_experts_per_tok=1, sliding_window=4, attn_implementation="eager"
+    ),
     "gpt2": lambda: transformers.GPT2Config(vocab_size=100, n_embd=64, n_layer=2, n_head=4),
 }
 
@@ -76,10 +83,6 @@ def test_a_position_bias_joins_the_mask(device):
 
 
 def test_what_cannot_be_done_exactly_is_left_alone():
-    with pytest.warns(UserWarning, match="left attention alone"):
-        replaced = patch(random_model(transformers.Gemma2Config(**SMALL), "cpu"))
-    assert set(replaced.values()) == {"rms_norm"}
-
     class ShiftedRMSNorm(torch.nn.RMSNorm):
         def forward(self, x):
             return super().forward(x) + 1

@@ -67,7 +67,8 @@ def test_a_graph_replays_with_new_contents(case, cuda):
     with torch.cuda.graph(graph):
         results = case.call(args, kwargs)
     for container, key in array_arguments(args, kwargs):
-        container[key].copy_(container[key].flip(0))
+        backwards = container[key].flip(0)
+        container[key].copy_(backwards[0] - backwards if str(key).startswith("cu_seqlens") else backwards)
     graph.replay()
     assert_same_bits(results, case.call(args, kwargs))
 

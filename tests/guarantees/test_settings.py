@@ -105,6 +105,24 @@ def test_the_instruction_set_can_be_capped():
         chosen("sse9")
 
 
+def test_the_attention_kernel_can_be_capped(cuda):
+    code = """
+        import torch, surekern as sk
+        q = torch.ones(1, 8, 1, 64, device="cuda", dtype=torch.float16)
+        with torch.profiler.profile() as profile:
+            sk.attention(q, q, q).cpu()
+        print([event.name for event in profile.events()])
+    """
+    fastest = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "portable"
+    for cap in ("", "portable", "general"):
+        assert f"attention_{cap or fastest}_kernel" in run_python(code, SUREKERN_ATTENTION=cap)
+
+
+def test_an_unknown_attention_kernel_is_refused():
+    with pytest.raises(AssertionError, match="SUREKERN_ATTENTION is 'fast', but must be portable or general"):
+        run_python("import surekern", SUREKERN_ATTENTION="fast")
+
+
 def test_checked_mode_raises_for_values_on_the_gpu(cuda):
     code = """
         import torch, surekern as sk

@@ -149,4 +149,19 @@ Status check_each(const char* name, const Array& array, Accepts accepts, Parts..
   return {};
 }
 
+/// Checks the offsets of packed sequences in a host array, against the tokens of the array that they divide.
+inline Status check_offsets(const char* name, const Array& offsets, const char* packed_name, int64_t tokens) {
+  int64_t previous = 0;
+  for (int64_t number = 0; offsets && number < offsets.shape[0]; ++number) {
+    const int64_t offset = load_integer(offsets.data, offsets.dtype, number * offsets.strides[0]);
+    if (number == 0 && offset != 0) return wrong_value(name, "[0] is ", offset, ", but must be 0");
+    if (offset < previous || offset > tokens) {
+      return wrong_value(name, "[", number, "] is ", offset, ", but must be from the offset before it, ",
+                         previous, ", to ", packed_name, "'s number of tokens, ", tokens);
+    }
+    previous = offset;
+  }
+  return {};
+}
+
 }  // namespace surekern::detail

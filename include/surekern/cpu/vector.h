@@ -111,6 +111,17 @@ inline Floats power_of_two(Floats x) {
   return series * Floats((Words(shifted) + 127) << 23);
 }
 
+/// Within 1e-6 (relative).
+inline Floats hyperbolic_tangent(Floats x) {
+  // Near 0 the exponential form cancels, and Taylor's series takes over.
+  const Floats square = x * x;
+  Floats series = broadcast(21844.0f / 6081075);
+  for (float term : {-1382.0f / 155925, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) {
+    series = multiply_add(series, square, broadcast(term));
+  }
+  return square < 0.25f ? series * x : 1 - 2 / (power_of_two(x * (2 * kLog2E)) + 1);
+}
+
 template <class T>
 Floats load_vector(const T* from) {
   Floats values{};

@@ -19,6 +19,13 @@ SUREKERN_DEVICE float fast_reciprocal(float x) {
   return result;
 }
 
+/// Within 2^-11 (relative).
+SUREKERN_DEVICE float fast_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 /// NaN if either operand is.
 SUREKERN_DEVICE float max_or_nan(float a, float b) {
   float result;

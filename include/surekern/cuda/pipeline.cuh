@@ -37,12 +37,22 @@ class Barrier {
   uint64_t state_;
 };
 
-/// Slots that a producer fills and consumers empty in turn. Both sides number their uses from 0.
+/// A place in a ring of `kStages` slots. The producer and each consumer have their own.
+template <int kStages>
+struct Cursor {
+  uint32_t stage = 0, lap = 0;
+
+  SUREKERN_DEVICE void advance() {
+    if (++stage < kStages) return;
+    stage = 0;
+    lap ^= 1;
+  }
+};
+
+/// The barriers of slots that a producer fills and consumers empty in turn.
 template <int kStages>
 class Ring {
  public:
-  static_assert((kStages & (kStages - 1)) == 0, "so that a use's number may wrap");
-
   SUREKERN_DEVICE void init(int consumer_arrivals) {
     for (int stage = 0; stage < kStages; ++stage) {
       full_[stage].init(1);
@@ -50,12 +60,10 @@ class Ring {
     }
   }
 
-  static SUREKERN_DEVICE uint32_t stage(uint32_t use) { return use % kStages; }
-
-  SUREKERN_DEVICE void wait_until_empty(uint32_t use) { empty_[stage(use)].wait((use / kStages + 1) % 2); }
-  SUREKERN_DEVICE Barrier& full(uint32_t use) { return full_[stage(use)]; }
-  SUREKERN_DEVICE void wait_until_full(uint32_t use) { full(use).wait(use / kStages % 2); }
-  SUREKERN_DEVICE void release(uint32_t use) { empty_[stage(use)].arrive(); }
+  SUREKERN_DEVICE void wait_until_empty(Cursor<kStages> at) { empty_[at.stage].wait(at.lap ^ 1); }
+  SUREKERN_DEVICE Barrier& full(Cursor<kStages> at) { return full_[at.stage]; }
+  SUREKERN_DEVICE void wait_until_full(Cursor<kStages> at) { full(at).wait(at.lap); }
+  SUREKERN_DEVICE void release(Cursor<kStages> at) { empty_[at.stage].arrive(); }
 
  private:
   Barrier full_[kStages], empty_[kStages];

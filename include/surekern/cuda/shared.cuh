@@ -17,6 +17,15 @@ SUREKERN_DEVICE void start_copy(void* shared, const void* global) {
                : "memory");
 }
 
+/// Reads nothing, and writes zeros, unless `reads`.
+SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global, bool reads) {
+  asm volatile(
+      "{\n.reg .pred skips;\nsetp.eq.b32 skips, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, skips;\n}" ::"r"(shared),
+      "l"(global), "r"(int(reads))
+      : "memory");
+}
+
 /// Waits for this thread's copies; other threads see them after a barrier.
 SUREKERN_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

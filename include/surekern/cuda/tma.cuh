@@ -1,4 +1,4 @@
-// Tiles of 16-bit elements in shared memory, and loading them with Hopper's tensor memory accelerator.
+// Loading tiles with Hopper's tensor memory accelerator.
 #pragma once
 
 #include <cuda.h>
@@ -6,21 +6,9 @@
 #include "surekern/core/strided.h"
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/pipeline.cuh"
+#include "surekern/cuda/tile.cuh"
 
 namespace surekern::detail {
-
-inline constexpr int kPanelColumns = 64;
-
-/// Panels of 64 columns, so that a row is 128 bytes, with each row's eight chunks permuted by its number:
-/// the 128-byte swizzle that TMA writes and wgmma reads without bank conflicts.
-template <int kRows, int kColumns>
-struct alignas(1024) Tile {
-  static constexpr int kPanels = kColumns / kPanelColumns;
-  static constexpr int kPanelBytes = kRows * 128;
-  uint4 chunks[kPanels][kRows][8];
-
-  SUREKERN_DEVICE uint4& chunk(int row, int number) { return chunks[number >> 3][row][(number ^ row) & 7]; }
-};
 
 /// Describes a (batch, length, heads, columns) array, to be read in panels of `rows` rows of one head.
 inline Status make_tensor_map(CUtensorMap& map, const Strided<4>& array, const Dims& shape, int rows) {
@@ -62,20 +50,40 @@ inline Status make_tensor_map(CUtensorMap& map, const Strided<4>& array, const D
                  int(result));
 }
 
+/// Where a tile begins in a (batch, length, heads, columns) array.
+struct TileCorner {
+  int index, row, head;
+};
+
 /// By one thread. The barrier's phase ends when the tile has landed. What lies past the array's edge reads as
 /// 0.
 template <int kRows, int kColumns>
-SUREKERN_DEVICE void start_tile_load(Tile<kRows, kColumns>& tile, const CUtensorMap& map, int index, int head,
-                                     int first_row, Barrier& barrier) {
+SUREKERN_DEVICE void start_tile_load(SwizzledTile<kRows, kColumns>& tile, const CUtensorMap& map,
+                                     TileCorner corner, Barrier& barrier) {
   barrier.arrive_expecting(sizeof tile);
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.chunks[panel])),
-        "l"(&map), "r"(panel * kPanelColumns), "r"(first_row), "r"(head), "r"(index), "r"(barrier.address())
+        "l"(&map), "r"(panel * kPanelColumns), "r"(corner.row), "r"(corner.head), "r"(corner.index),
+        "r"(barrier.address())
         : "memory");
   }
+}
+
+/// By one thread. Brings a tile into L2.
+template <class Tile>
+SUREKERN_DEVICE void prefetch_tile(const CUtensorMap& map, TileCorner corner) {
+#pragma unroll
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                 "r"(panel * kPanelColumns), "r"(corner.row), "r"(corner.head), "r"(corner.index));
+  }
+}
+
+SUREKERN_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 }  // namespace surekern::detail

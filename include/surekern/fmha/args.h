@@ -1,64 +1,100 @@
-// The arguments of attention, their checks, and the form in which kernels get them.
+// The arguments of attention and varlen_attention, and their checks.
 #pragma once
 
+#include <cfloat>
 #include <optional>
 
 #include "surekern/core/checks.h"
-#include "surekern/core/strided.h"
+#include "surekern/fmha/problem.h"
 
 namespace surekern {
 
-/// `T` is the type of q, k, v and out, as for NormArgs.
+/// A query at position p sees the keys from p - left to p + right. A negative side is unbounded.
+struct Window {
+  int64_t left = -1, right = -1;
+};
+
+/// The fastest kind of GPU kernel that a call may use, to compare one with another.
+enum class AttentionKernel { any, portable, general };
+
+/// `T` is the type of q, k, v and out, as for NormArgs. For varlen_attention, the batch and length axes of
+/// every array are one axis of tokens.
 template <class T = void>
 struct AttentionArgs {
   View<const T> q;  ///< (batch, Lq, H, D), D from 1 to 512
   View<const T> k;  ///< (batch, Lk, Hk, D); Hk divides H.
   View<const T> v;  ///< (batch, Lk, Hk, Dv), Dv from 1 to 512
-  /// Optional: (batch), int32 or int64. Each sequence's length in a right-padded batch.
+  /// Optional, not packed: (batch), int32 or int64. Each sequence's length in a right-padded batch.
   AnyInput q_lens, kv_lens;
-  /// Query i stands at key position i + q_offset. By default kv_len - q_len.
+  /// Not packed: query i stands at key position i + q_offset. By default kv_len - q_len.
   PerRow<int64_t> q_offset;
-  /// Optional: boolean (true attends) or additive, broadcasting to (batch, H, Lq, Lk).
+  /// Optional, not packed: boolean (true attends) or additive, broadcasting to (batch, H, Lq, Lk).
   AnyInput mask;
   bool causal = false;
   std::optional<float> scale;  ///< By default 1 / sqrt(D).
   View<T> out;                 ///< (batch, Lq, H, Dv)
   AnyOutput lse;               ///< Optional: (batch, Lq, H), float32. The natural log of the denominator.
   Workspace workspace;         ///< At least `workspace_bytes(args, device)`.
+
+  AnyInput kv_starts;  ///< Optional, not packed: (batch). Each sequence's first key in a left-padded batch.
+  /// Packed: (sequences + 1), rising from 0. Each sequence's first token. Those of k are by default q's.
+  AnyInput cu_seqlens_q, cu_seqlens_k;
+  int64_t max_seqlen_q = 0;  ///< Packed: a hint for speed, or 0.
+  Window window;
+  float softcap = 0;      ///< If not 0, a score becomes softcap * tanh(score / softcap).
+  AnyInput alibi_slopes;  ///< Optional: (H). A score loses the slope times the key's distance.
+  AnyInput sinks;         ///< Optional: (H). One more logit in each denominator.
+  /// A query's bits then depend only on itself, its position and the keys that it sees.
+  bool batch_invariant = false;
+  AttentionKernel kernel = AttentionKernel::any;
 };
-
-template <class T>
-size_t workspace_bytes(const AttentionArgs<T>&, Cpu) {
-  return 0;
-}
-
-/// Depends on shapes and options, never on addresses, strides or contents.
-template <class T>
-size_t workspace_bytes(const AttentionArgs<T>& args, Cuda) {
-  // Tiles of unequal cost are handed out through a counter.
-  const bool uneven = args.causal || args.q_lens || args.kv_lens;
-  return uneven && args.q.dtype != DType::float32 ? 16 : 0;
-}
 
 namespace detail {
 
 inline constexpr int kMaxHeadSize = 512;
-inline constexpr const char* kAttentionName = "attention";
+inline constexpr int kMaxTensorCoreHeadSize = 256;
+/// The workspace holds a counter, then this much for each row of the mask.
+inline constexpr size_t kWorkspaceUnit = 16;
 
-inline Status check_heads(const char* name, const Array& array, const Array& q) {
+struct AttentionKind {
+  const char* name;
+  bool packed;
+};
+
+inline constexpr AttentionKind kAttention{"attention", false};
+inline constexpr AttentionKind kVarlenAttention{"varlen_attention", true};
+
+template <class T>
+bool positions_matter(const AttentionArgs<T>& args) {
+  return args.causal || args.window.left >= 0 || args.window.right >= 0 || args.alibi_slopes;
+}
+
+inline Status check_heads(const char* name, const Array& array, const Array& q, bool packed) {
   SUREKERN_TRY(check_given(name, array));
   SUREKERN_TRY(check_float(name, array));
   SUREKERN_TRY(check_same_type(name, array, "q", q));
-  SUREKERN_TRY(check_axes(name, array, array.rank() == 4, "(batch, length, heads, head size)"));
-  if (array.shape[3] >= 1 && array.shape[3] <= kMaxHeadSize) return {};
+  SUREKERN_TRY(check_axes(name, array, array.rank() == (packed ? 3 : 4),
+                          packed ? "(tokens, heads, head size)" : "(batch, length, heads, head size)"));
+  if (array.shape.back() >= 1 && array.shape.back() <= kMaxHeadSize) return {};
   return wrong_value(name, " has shape ", array.shape, ", but its head size must be from 1 to ",
                      kMaxHeadSize);
+}
+
+/// As (batch, length, heads, head size).
+inline Dims padded_shape(const Dims& shape) {
+  return shape.rank() == 3 ? Dims{1, shape[0], shape[1], shape[2]} : shape;
 }
 
 inline Status check_one_a_sequence(const char* name, const Array& array, int64_t batch) {
   SUREKERN_TRY(check_integer(name, array));
   if (!array || array.shape == Dims{batch}) return {};
   return wrong_value(name, " has shape ", array.shape, ", but the batch has ", batch, " sequences");
+}
+
+inline Status check_one_a_head(const char* name, const Array& array, int64_t heads) {
+  SUREKERN_TRY(check_float(name, array));
+  if (!array || array.shape == Dims{heads}) return {};
+  return wrong_value(name, " has shape ", array.shape, ", but q has ", heads, " heads");
 }
 
 inline Status check_mask(const Array& mask, const Dims& scores) {
@@ -75,140 +111,185 @@ inline Status check_mask(const Array& mask, const Dims& scores) {
 }
 
 template <class T>
-Status check_shapes(const AttentionArgs<T>& args) {
-  SUREKERN_TRY(check_heads("q", args.q, args.q));
-  SUREKERN_TRY(check_heads("k", args.k, args.q));
-  SUREKERN_TRY(check_heads("v", args.v, args.q));
-  const Dims &q = args.q.shape, &k = args.k.shape, &v = args.v.shape;
-  if (k[0] != q[0] || k[3] != q[3]) {
-    return wrong_value("k has shape ", k, ", but q's batch is ", q[0], " and its head size is ", q[3]);
+Status check_padding(const AttentionArgs<T>& args) {
+  if (args.cu_seqlens_q || args.cu_seqlens_k) {
+    return wrong_value("cu_seqlens_q and cu_seqlens_k belong to varlen_attention");
   }
-  if (k[2] == 0 ? q[2] != 0 : q[2] % k[2] != 0) {
-    return wrong_value("k has ", k[2], " heads, but that must divide q's ", q[2],
-                       " (the axes are batch, length, heads, head size)");
-  }
-  if (without_last(v) != without_last(k)) {
-    return wrong_value("v has shape ", v, ", but k's batch, length and heads are ", without_last(k));
-  }
-
+  const Dims &q = args.q.shape, &k = args.k.shape;
   SUREKERN_TRY(check_one_a_sequence("q_lens", args.q_lens, q[0]));
   SUREKERN_TRY(check_one_a_sequence("kv_lens", args.kv_lens, q[0]));
+  SUREKERN_TRY(check_one_a_sequence("kv_starts", args.kv_starts, q[0]));
   const Array& offsets = args.q_offset.array;
   SUREKERN_TRY(offsets.rank() == 0 ? check_integer("q_offset", offsets)
                                    : check_one_a_sequence("q_offset", offsets, q[0]));
-  if (args.causal && args.kv_lens && !args.q_lens && !args.q_offset.given && q[1] == k[1] && q[1] > 1) {
-    return wrong_value("kv_lens alone is ambiguous when causal and q and k have one length, ", q[1],
+  if (positions_matter(args) && args.kv_lens && !args.q_lens && !args.q_offset.given && q[1] == k[1] &&
+      q[1] > 1) {
+    return wrong_value("kv_lens alone is ambiguous when positions matter and q and k have one length, ", q[1],
                        "; add q_lens=kv_lens for a right-padded batch, or give q_offset");
   }
-  SUREKERN_TRY(check_mask(args.mask, {q[0], q[2], q[1], k[1]}));
-  if (args.scale) SUREKERN_TRY(check_finite("scale", *args.scale));
+  return check_mask(args.mask, {q[0], q[2], q[1], k[1]});
+}
 
+template <class T>
+Status check_packing(const AttentionArgs<T>& args) {
+  if (args.q_lens || args.kv_lens || args.kv_starts || args.q_offset.given || args.mask) {
+    return wrong_value("q_lens, kv_lens, kv_starts, q_offset and mask belong to attention");
+  }
+  const Array& bounds = args.cu_seqlens_q;
+  SUREKERN_TRY(check_given("cu_seqlens_q", bounds));
+  SUREKERN_TRY(check_integer("cu_seqlens_q", bounds));
+  SUREKERN_TRY(
+      check_axes("cu_seqlens_q", bounds, bounds.rank() == 1 && bounds.shape[0] >= 1, "(sequences + 1,)"));
+  SUREKERN_TRY(check_integer("cu_seqlens_k", args.cu_seqlens_k));
+  SUREKERN_TRY(check_shape("cu_seqlens_k", args.cu_seqlens_k, bounds.shape, "cu_seqlens_q's shape"));
+  if (args.max_seqlen_q >= 0) return {};
+  return wrong_value("max_seqlen_q is ", args.max_seqlen_q, ", but must be at least 0");
+}
+
+template <class T>
+Status check_shapes(const AttentionArgs<T>& args, AttentionKind kind) {
+  SUREKERN_TRY(check_heads("q", args.q, args.q, kind.packed));
+  SUREKERN_TRY(check_heads("k", args.k, args.q, kind.packed));
+  SUREKERN_TRY(check_heads("v", args.v, args.q, kind.packed));
+  const Dims q = padded_shape(args.q.shape), k = padded_shape(args.k.shape);
+  if (k[0] != q[0]) return wrong_value("k has shape ", k, ", but q's batch is ", q[0]);
+  if (k[3] != q[3]) return wrong_value("k has shape ", args.k.shape, ", but q's head size is ", q[3]);
+  if (k[2] == 0 ? q[2] != 0 : q[2] % k[2] != 0) {
+    return wrong_value("k has ", k[2], " heads, but that must divide q's ", q[2], " (the axes are ",
+                       kind.packed ? "tokens" : "batch, length", ", heads, head size)");
+  }
+  if (without_last(args.v.shape) != without_last(args.k.shape)) {
+    return wrong_value("v has shape ", args.v.shape, ", but k's leading axes are ",
+                       without_last(args.k.shape));
+  }
+
+  SUREKERN_TRY(kind.packed ? check_packing(args) : check_padding(args));
+  if (args.scale) SUREKERN_TRY(check_finite("scale", *args.scale));
+  if (!(args.softcap >= 0 && args.softcap < kInfinity)) {
+    return wrong_value("softcap is ", args.softcap, ", but must be finite and at least 0");
+  }
+  SUREKERN_TRY(check_one_a_head("alibi_slopes", args.alibi_slopes, q[2]));
+  SUREKERN_TRY(check_one_a_head("sinks", args.sinks, q[2]));
+
+  const Dims rows = without_last(args.q.shape);
+  Dims results = rows;
+  results.push_back(args.v.shape.back());
   SUREKERN_TRY(check_given("out", args.out));
   SUREKERN_TRY(check_same_type("out", args.out, "q", args.q));
-  SUREKERN_TRY(check_shape("out", args.out, {q[0], q[1], q[2], v[3]}, "(batch, Lq, H, Dv)"));
+  SUREKERN_TRY(check_shape("out", args.out, results, kind.packed ? "(tokens, H, Dv)" : "(batch, Lq, H, Dv)"));
   SUREKERN_TRY(check_type("lse", args.lse, args.lse.dtype == DType::float32, "float32"));
-  return check_shape("lse", args.lse, without_last(q), "(batch, Lq, H)");
+  return check_shape("lse", args.lse, rows, kind.packed ? "(tokens, H)" : "(batch, Lq, H)");
 }
 
 template <class T, class OnHost>
 Status check_values(const AttentionArgs<T>& args, OnHost on_host) {
+  const int64_t queries = padded_shape(args.q.shape)[1], keys = padded_shape(args.k.shape)[1];
   const auto check_lengths = [&](const char* name, const Array& lengths, int64_t most) {
     const auto accepts = [most](int64_t length) { return length >= 0 && length <= most; };
     return check_each<int64_t>(name, on_host(lengths), accepts, "from 0 to ", most);
   };
-  SUREKERN_TRY(check_lengths("q_lens", args.q_lens, args.q.shape[1]));
-  return check_lengths("kv_lens", args.kv_lens, args.k.shape[1]);
+  SUREKERN_TRY(check_lengths("q_lens", args.q_lens, queries));
+  SUREKERN_TRY(check_lengths("kv_lens", args.kv_lens, keys));
+  SUREKERN_TRY(check_lengths("kv_starts", args.kv_starts, keys));
+  SUREKERN_TRY(check_offsets("cu_seqlens_q", on_host(args.cu_seqlens_q), "q", queries));
+  return args.cu_seqlens_k ? check_offsets("cu_seqlens_k", on_host(args.cu_seqlens_k), "k", keys)
+                           : check_offsets("cu_seqlens_q", on_host(args.cu_seqlens_q), "k", keys);
 }
 
-/// One sequence of the batch: the definition of which keys a query sees, for every kernel.
-struct Sequence {
-  int64_t queries;
-  /// No query sees a key from here on. Such keys may hold anything, NaN included.
-  int64_t key_end;
-  /// Query 0 sees the keys before this, and each later query one more, up to `key_end`.
-  int64_t first_query_end;
-  /// False if a length is out of range. The sequence then has no queries, and its results are NaN.
-  bool valid;
-
-  SUREKERN_HOST_DEVICE int64_t visible_end(int64_t query) const {
-    return query < queries ? lesser(key_end, greater<int64_t>(first_query_end + query, 0)) : 0;
+template <class T>
+AttentionProblem describe_problem(const AttentionArgs<T>& args) {
+  const Dims q = padded_shape(args.q.shape), k = padded_shape(args.k.shape);
+  AttentionProblem problem{};
+  problem.q = Strided<4>(args.q);
+  problem.k = Strided<4>(args.k);
+  problem.v = Strided<4>(args.v);
+  problem.out = Strided<4>(args.out);
+  problem.mask = Strided<4>(args.mask);
+  problem.lse = Strided<3>(args.lse);
+  problem.q_lens = Strided<1>(args.q_lens);
+  problem.kv_lens = Strided<1>(args.kv_lens);
+  problem.kv_starts = Strided<1>(args.kv_starts);
+  problem.q_offsets = Strided<1>(args.q_offset.array);
+  problem.q_bounds = Strided<1>(args.cu_seqlens_q);
+  problem.k_bounds = Strided<1>(args.cu_seqlens_k ? args.cu_seqlens_k : args.cu_seqlens_q);
+  problem.slopes = Strided<1>(args.alibi_slopes);
+  problem.sinks = Strided<1>(args.sinks);
+  problem.batch = q[0];
+  problem.q_length = problem.usual_queries = q[1];
+  problem.k_length = k[1];
+  problem.heads = q[2];
+  problem.kv_heads = k[2];
+  if (problem.is_packed()) {
+    problem.packed_sequences = args.cu_seqlens_q.shape[0] - 1;
+    problem.may_be_longer = args.max_seqlen_q == 0;
+    problem.usual_queries = args.max_seqlen_q > 0
+                                ? lesser(args.max_seqlen_q, q[1])
+                                : ceil_div(q[1], greater<int64_t>(problem.packed_sequences, 1));
   }
+  problem.head_size = int(q[3]);
+  problem.value_size = int(args.v.shape.back());
 
-  /// The furthest that any query in [first, first + count) sees.
-  SUREKERN_HOST_DEVICE int64_t visible_end(int64_t first, int64_t count) const {
-    return first < queries ? visible_end(lesser(first + count, queries) - 1) : 0;
+  const float scale = args.scale.value_or(float(1 / std::sqrt(double(q[3]))));
+  problem.score = {false, 0, scale};
+  if (args.softcap > 0) {
+    problem.score = {true, greater(lesser(scale / args.softcap, FLT_MAX), -FLT_MAX), args.softcap};
   }
-};
+  problem.left = args.window.left;
+  problem.right = args.causal ? 0 : args.window.right;
+  problem.q_offset = args.q_offset.number;
+  problem.has_q_offset = args.q_offset.given;
+  problem.batch_invariant = args.batch_invariant;
+  return problem;
+}
 
-struct AttentionProblem {
-  Strided<4> q, k, v, out, mask;
-  Strided<3> lse;
-  Strided<1> q_lens, kv_lens, q_offsets;
-  int64_t batch, q_length, k_length, heads, kv_heads;
-  int head_size, value_size;
-  float scale;
-  bool causal, has_q_offset;
-  int64_t q_offset;
+}  // namespace detail
 
-  SUREKERN_HOST_DEVICE Sequence sequence(int64_t index) const {
-    const int64_t queries = q_lens ? q_lens.integer(index) : q_length;
-    const int64_t keys = kv_lens ? kv_lens.integer(index) : k_length;
-    if (queries < 0 || queries > q_length || keys < 0 || keys > k_length) return {0, 0, 0, false};
-    if (!causal) return {queries, keys, keys, true};
-    const int64_t offset = q_offsets ? q_offsets.integer(index) : has_q_offset ? q_offset : keys - queries;
-    // An offset beyond these bounds hides every key, or none, just as the bound does.
-    const int64_t bounded = greater(lesser(offset, keys), -queries);
-    return {queries, lesser(keys, bounded + queries), bounded + 1, true};
-  }
+template <class T>
+size_t workspace_bytes(const AttentionArgs<T>&, Cpu) {
+  return 0;
+}
 
-  /// A visible key's score, with the mask applied.
-  SUREKERN_HOST_DEVICE float masked(float score, int64_t index, int64_t head, int64_t query,
-                                    int64_t key) const {
-    if (mask.dtype != DType::boolean) return score + mask.real(index, head, query, key);
-    return *mask.at<const uint8_t>(index, head, query, key) ? score : -kInfinity;
-  }
-};
+/// Depends on shapes and options, never on addresses, strides or contents.
+template <class T>
+size_t workspace_bytes(const AttentionArgs<T>& args, Cuda) {
+  // Tiles of unequal cost are handed out through a counter.
+  const bool uneven = args.causal || args.window.left >= 0 || args.window.right >= 0 || args.q_lens ||
+                      args.kv_lens || args.kv_starts || args.cu_seqlens_q || args.mask;
+  const auto is_wide = [](const detail::Array& heads) {
+    return heads.rank() > 0 && heads.shape.back() > detail::kMaxTensorCoreHeadSize;
+  };
+  if (!uneven || args.q.dtype == DType::float32 || is_wide(args.q) || is_wide(args.v)) return 0;
+  const int64_t mask_rows = args.mask ? detail::count_of(detail::without_last(args.mask.shape)) : 0;
+  return detail::kWorkspaceUnit * size_t(1 + mask_rows);
+}
+
+namespace detail {
 
 /// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{})`.
 template <class T, class Device, class Run>
-Status run_checked(const AttentionArgs<T>& args, Device device, Run run) {
+Status run_checked(const AttentionArgs<T>& args, AttentionKind kind, Device device, Run run) {
   const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args));
+    SUREKERN_TRY(check_shapes(args, kind));
     SUREKERN_TRY(check_memory({{"q", args.q},
                                {"k", args.k},
                                {"v", args.v},
                                {"q_lens", args.q_lens},
                                {"kv_lens", args.kv_lens},
+                               {"kv_starts", args.kv_starts},
                                {"q_offset", args.q_offset.array},
-                               {"mask", args.mask}},
+                               {"cu_seqlens_q", args.cu_seqlens_q},
+                               {"cu_seqlens_k", args.cu_seqlens_k},
+                               {"mask", args.mask},
+                               {"alibi_slopes", args.alibi_slopes},
+                               {"sinks", args.sinks}},
                               {{"out", args.out}, {"lse", args.lse}}));
     SUREKERN_TRY(check_workspace(args.workspace, workspace_bytes(args, device)));
     if (std::is_same_v<Device, Cpu>) SUREKERN_TRY(check_values(args, already_on_host));
     if (args.out.empty()) return {};
-    const Dims &q = args.q.shape, &k = args.k.shape;
-    const AttentionProblem problem{Strided<4>(args.q),
-                                   Strided<4>(args.k),
-                                   Strided<4>(args.v),
-                                   Strided<4>(args.out),
-                                   Strided<4>(args.mask),
-                                   Strided<3>(args.lse),
-                                   Strided<1>(args.q_lens),
-                                   Strided<1>(args.kv_lens),
-                                   Strided<1>(args.q_offset.array),
-                                   q[0],
-                                   q[1],
-                                   k[1],
-                                   q[2],
-                                   k[2],
-                                   int(q[3]),
-                                   int(args.v.shape[3]),
-                                   args.scale.value_or(float(1 / std::sqrt(double(q[3])))),
-                                   args.causal,
-                                   args.q_offset.given,
-                                   args.q_offset.number};
+    const AttentionProblem problem = describe_problem(args);
     return dispatch_float<T>(args.q.dtype, [&](auto type) { return run(problem, type); });
   };
-  return named(kAttentionName, check_and_run());
+  return named(kind.name, check_and_run());
 }
 
 }  // namespace detail

@@ -48,7 +48,7 @@ void multiply(FloatMatrix a, const float* b, float* c, const Floats* c_scales, i
 }
 
 /// Up to `kRows` pairs of a query and a head, against all their keys.
-template <class T, int kVectors>
+template <class T, int kVectors, class KeyRows>
 class QueryBlock {
  public:
   static constexpr int kRows = kVectors * kLanes;
@@ -58,39 +58,43 @@ class QueryBlock {
     return (problem.head_size + problem.value_size + kKeys) * kRows + kKeys * tile_pitch(problem);
   }
 
-  QueryBlock(const AttentionProblem& problem, int64_t index, int64_t kv_head, int64_t first_row,
+  /// `place` is of a block that has rows.
+  QueryBlock(const AttentionProblem& problem, const AttentionProblem::TilePlace& place, int64_t kv_head,
              float* scratch)
       : problem_(problem),
-        sequence_(problem.sequence(index)),
-        index_(index),
-        kv_head_(kv_head),
+        sequence_(place.sequence),
+        keys_(problem.k, sequence_.index, kv_head),
+        values_(problem.v, sequence_.index, kv_head),
         queries_(scratch),
         outputs_(queries_ + problem.head_size * kRows),
         scores_(outputs_ + problem.value_size * kRows),
         tile_(scores_ + kKeys * kRows) {
     const int64_t group = problem.heads / problem.kv_heads;
-    rows_ = int(lesser<int64_t>(kRows, problem.q_length * group - first_row));
+    rows_ = int(lesser<int64_t>(kRows, sequence_.rows * group - place.first_row));
     for (int row = 0; row < rows_; ++row) {
-      const Division place = divide(first_row + row, group);
-      query_of_[row] = place.quotient;
-      head_of_[row] = kv_head * group + place.remainder;
-      end_of_[row] = sequence_.visible_end(place.quotient);
+      const Division pair = divide(place.first_row + row, group);
+      query_of_[row] = pair.quotient;
+      head_of_[row] = kv_head * group + pair.remainder;
+      visible_to_[row] = sequence_.visible(pair.quotient);
     }
   }
 
   void run() {
     load_queries();
     for (int i = 0; i < kVectors; ++i) highest_[i] = broadcast(-kInfinity);
-    const int64_t key_end = sequence_.visible_end(query_of_[0], query_of_[rows_ - 1] - query_of_[0] + 1);
+    const KeyRange<int64_t> seen = sequence_.visible(query_of_[0], query_of_[rows_ - 1] - query_of_[0] + 1);
     constexpr int kRegisterRows = kVectors == 1 ? 8 : 6;
-    for (int64_t first = 0; first < key_end; first += kKeys) {
-      const int keys = int(lesser<int64_t>(kKeys, key_end - first));
-      multiply<kVectors, kRegisterRows>(as_floats(problem_.k, first, keys, problem_.head_size), queries_,
-                                        scores_, nullptr, 0, keys, problem_.head_size);
-      scale_and_mask(first, keys);
+    for (int64_t first = seen.begin, end; first < seen.end; first = end) {
+      end = lesser(sequence_.tile_start(first, kKeys) + kKeys, seen.end);
+      const int keys = int(end - first);
+      if (problem_.mask && is_masked_out(first, keys)) continue;
+      multiply<kVectors, kRegisterRows>(as_floats(keys_, first, keys, problem_.head_size), queries_, scores_,
+                                        nullptr, 0, keys, problem_.head_size);
+      for (int i = 0; i < kVectors; ++i) finish_scores(i, first, keys);
+      if (problem_.mask) add_mask(first, keys);
       Floats rescale[kVectors];
       for (int i = 0; i < kVectors; ++i) rescale[i] = advance_softmax(i, keys);
-      multiply<kVectors, kRegisterRows>(as_floats(problem_.v, first, keys, problem_.value_size).transposed(),
+      multiply<kVectors, kRegisterRows>(as_floats(values_, first, keys, problem_.value_size).transposed(),
                                         scores_, outputs_, rescale, 0, problem_.value_size, keys);
     }
     store_results();
@@ -105,41 +109,84 @@ class QueryBlock {
   void load_queries() {
     std::memset(queries_, 0, size_t(problem_.head_size + problem_.value_size) * kRows * sizeof(float));
     for (int row = 0; row < rows_ && query_of_[row] < sequence_.queries; ++row) {
-      const Line<const T> query{problem_.q.at<const T>(index_, query_of_[row], head_of_[row]),
-                                problem_.q.strides[3]};
+      const Line<const T> query{
+          problem_.q.at<const T>(sequence_.index, sequence_.first_row + query_of_[row], head_of_[row]),
+          problem_.q.strides[3]};
       copy_as_floats(query, problem_.head_size, tile_);
       for (int column = 0; column < problem_.head_size; ++column)
         queries_[column * kRows + row] = tile_[column];
     }
   }
 
-  FloatMatrix as_floats(const Strided<4>& from, int64_t first, int keys, int size) {
+  FloatMatrix as_floats(const KeyRows& from, int64_t first, int keys, int size) {
     const int pitch = tile_pitch(problem_);
     for (int key = 0; key < keys; ++key) {
-      copy_as_floats(Line<const T>{from.at<const T>(index_, first + key, kv_head_), from.strides[3]}, size,
-                     tile_ + key * pitch);
+      copy_as_floats(Line<const T>{from.row(first + key), from.column_stride()}, size, tile_ + key * pitch);
     }
     return {tile_, pitch, 1};
   }
 
-  void scale_and_mask(int64_t first, int keys) {
-    for (int i = 0; i < kVectors; ++i) {
-      Ints visible;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        visible[lane] =
-            int32_t(lesser<int64_t>(greater<int64_t>(end_of_[i * kLanes + lane] - first, 0), keys));
-      }
-      for (int key = 0; key < keys; ++key) {
-        float* scores = scores_ + key * kRows + i * kLanes;
-        store_vector(scores, key < visible ? load_vector(scores) * problem_.scale : broadcast(-kInfinity));
-      }
+  /// One vector's products become scores, but for the mask.
+  void finish_scores(int vector, int64_t first, int keys) {
+    const auto change = [&](auto step) {
+      float* scores = scores_ + vector * kLanes;
+      for (int key = 0; key < keys; ++key, scores += kRows)
+        store_vector(scores, step(load_vector(scores), key));
+    };
+    const ScoreRule rule = problem_.score;
+    if (rule.caps)
+      change([&](Floats products, int) { return hyperbolic_tangent(products * rule.cap_factor); });
+
+    Ints begin{}, end{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const KeyRange<int> visible = in_tile(visible_to_[vector * kLanes + lane], first, keys);
+      begin[lane] = visible.begin;
+      end[lane] = visible.end;
     }
-    for (int row = 0; problem_.mask && row < rows_; ++row) {
-      for (int64_t key = first; key < lesser(first + keys, end_of_[row]); ++key) {
-        float& score = scores_[(key - first) * kRows + row];
-        score = problem_.masked(score, index_, head_of_[row], query_of_[row], key);
-      }
+    change([&](Floats products, int key) {
+      return (key >= begin) & (key < end) ? products * rule.unit : broadcast(-kInfinity);
+    });
+    if (!problem_.slopes) return;
+
+    // From the tile's fixed start, so that far distances round alike in any batch.
+    const int64_t start = sequence_.tile_start(first, kKeys);
+    Floats slopes{}, distances{};
+    for (int lane = 0, row = vector * kLanes; lane < kLanes; ++lane, ++row) {
+      slopes[lane] = problem_.slope(head_of_[row]);
+      distances[lane] = float(sequence_.position + query_of_[row] - start);
     }
+    change([&](Floats scores, int key) {
+      return ScoreRule::with_alibi(scores, slopes, distances - float(first - start + key));
+    });
+  }
+
+  /// Calls `body(score, term)` with the mask's term for each visible score, while it returns true.
+  template <class Body>
+  bool for_each_mask_term(int64_t first, int keys, Body body) {
+    return dispatch_mask(problem_.mask.dtype, [&](auto type) {
+      using Entry = typename decltype(type)::type;
+      const int64_t stride = problem_.mask.strides[3];
+      for (int row = 0; row < rows_; ++row) {
+        const Entry* entries =
+            problem_.mask.at<const Entry>(sequence_.index, head_of_[row], query_of_[row], first);
+        const KeyRange<int> visible = in_tile(visible_to_[row], first, keys);
+        for (int key = visible.begin; key < visible.end; ++key) {
+          if (!body(scores_[key * kRows + row], ScoreRule::mask_term(entries[key * stride]))) return false;
+        }
+      }
+      return true;
+    });
+  }
+
+  bool is_masked_out(int64_t first, int keys) {
+    return for_each_mask_term(first, keys, [](float&, float term) { return term == -kInfinity; });
+  }
+
+  void add_mask(int64_t first, int keys) {
+    for_each_mask_term(first, keys, [](float& score, float term) {
+      score = ScoreRule::with_mask(score, term);
+      return true;
+    });
   }
 
   /// Turns one vector's scores into weights. Returns the factor for what was summed before.
@@ -162,25 +209,26 @@ class QueryBlock {
 
   void store_results() {
     for (int row = 0; row < rows_; ++row) {
-      const float sum = sums_[row / kLanes][row % kLanes], inverse = 1 / sum;
+      const int64_t query = sequence_.first_row + query_of_[row], head = head_of_[row];
+      RowTotal total{highest_[row / kLanes][row % kLanes], sums_[row / kLanes][row % kLanes]};
+      if (problem_.sinks && query_of_[row] < sequence_.queries) total.add_sink(problem_.sink(head));
+      const float factor = total.factor();
       for (int column = 0; column < problem_.value_size; ++column)
         tile_[column] = outputs_[column * kRows + row];
-      const Line<T> out{problem_.out.at<T>(index_, query_of_[row], head_of_[row]), problem_.out.strides[3]};
+      const Line<T> out{problem_.out.at<T>(sequence_.index, query, head), problem_.out.strides[3]};
       for_each_vector(problem_.value_size, [&](int64_t first, int count) {
-        out.store(first, count, sum == 0 ? Floats{} : load_vector(tile_ + first) * inverse);
+        out.store(first, count, factor == 0 ? Floats{} : load_vector(tile_ + first) * factor);
       });
-      if (problem_.lse) {
-        *problem_.lse.at<float>(index_, query_of_[row], head_of_[row]) =
-            highest_[row / kLanes][row % kLanes] + std::log(sum);
-      }
+      if (problem_.lse) *problem_.lse.at<float>(sequence_.index, query, head) = total.lse();
     }
   }
 
   const AttentionProblem& problem_;
   Sequence sequence_;
-  int64_t index_, kv_head_;
+  KeyRows keys_, values_;
   int rows_;
-  int64_t query_of_[kRows] = {}, head_of_[kRows] = {}, end_of_[kRows] = {};
+  int64_t query_of_[kRows] = {}, head_of_[kRows] = {};
+  KeyRange<int64_t> visible_to_[kRows] = {};
   // Each has one row for a column or a key, and the block's rows along it.
   float *queries_, *outputs_, *scores_;
   float* tile_;  // keys or values, as floats
@@ -188,22 +236,26 @@ class QueryBlock {
 };
 
 template <class T>
-Status attend(const AttentionArgs<T>& args, Cpu cpu) {
-  return run_checked(args, cpu, [cpu](const AttentionProblem& problem, auto type) {
-    const int64_t rows = problem.q_length * (problem.heads / problem.kv_heads);
+Status attend(const AttentionArgs<T>& args, AttentionKind kind, Cpu cpu) {
+  return run_checked(args, kind, cpu, [cpu](const AttentionProblem& problem, auto type) {
+    using Element = typename decltype(type)::type;
+    const int64_t group = problem.heads / problem.kv_heads;
     // As many vectors as leave registers for six rows of sums; one when decoding.
     constexpr int kMostVectors = kLanes == 16 ? 4 : 2;
-    return dispatch_size<1, kMostVectors>(ceil_div<int64_t>(rows, kLanes), [&](auto vectors) {
-      using Block = QueryBlock<typename decltype(type)::type, decltype(vectors)::value>;
-      const int64_t blocks = ceil_div<int64_t>(rows, Block::kRows);
-      const int64_t cost = (problem.k_length + Block::kRows) * (problem.head_size + problem.value_size);
+    const int64_t usual_vectors = ceil_div<int64_t>(problem.usual_queries * group, kLanes);
+    return dispatch_size<1, kMostVectors>(usual_vectors, [&](auto vectors) {
+      using Block = QueryBlock<Element, decltype(vectors)::value, DenseRows<Element>>;
+      const int64_t blocks = problem.query_tiles(Block::kRows, group);
+      const int64_t cost = (problem.usual_keys() + Block::kRows) * (problem.head_size + problem.value_size);
       const Tasks tasks{problem.batch * problem.kv_heads * blocks, cost, Block::scratch_floats(problem)};
       return parallel_for(cpu, tasks, [&](int64_t task, float* scratch) {
         const Division in_head = divide(task, blocks);
         const Division in_sequence = divide(in_head.quotient, problem.kv_heads);
         // The last queries see the most keys, so they go first.
-        const int64_t first_row = (blocks - 1 - in_head.remainder) * Block::kRows;
-        Block(problem, in_sequence.quotient, in_sequence.remainder, first_row, scratch).run();
+        const auto place =
+            problem.place(in_sequence.quotient, blocks - 1 - in_head.remainder, Block::kRows, group);
+        if (place.first_row >= place.sequence.rows * group) return;
+        Block(problem, place, in_sequence.remainder, scratch).run();
       });
     });
   });

@@ -13,15 +13,17 @@ namespace surekern::detail {
 /// Rows are padded by one 16-byte access, which spreads a column over the banks.
 using GeneralTile = float[kGeneralTile][kGeneralTile + 4];
 
-/// Fills `tile` from `rows` x `columns` elements of an array, and with zeros beyond them.
-template <class T>
-SUREKERN_DEVICE void load_tile(GeneralTile& tile, const Strided<4>& from, int64_t offset, int64_t rows,
-                               int columns) {
+/// Fills `tile` from rows `first` on and `columns` columns from `first_column` on. Rows outside `live` become
+/// 0.
+template <class Source>
+SUREKERN_DEVICE void load_tile(GeneralTile& tile, const Source& source, int64_t first, KeyRange<int64_t> live,
+                               int first_column, int columns) {
   const int column = threadIdx.x % kGeneralTile;
-  const T* first = from.at<const T>() + offset + column * from.strides[3];
+  const int64_t offset = (first_column + column) * source.column_stride();
+  const KeyRange<int> rows = in_tile(live, first, column < columns ? kGeneralTile : 0);
 #pragma unroll 8
   for (int row = threadIdx.x / kGeneralTile; row < kGeneralTile; row += kGeneralThreads / kGeneralTile) {
-    tile[row][column] = row < rows && column < columns ? to_float(first[row * from.strides[1]]) : 0.0f;
+    tile[row][column] = rows.holds(row) ? to_float(source.row(first + row)[offset]) : 0.0f;
   }
 }
 
@@ -47,41 +49,64 @@ SUREKERN_DEVICE void add_scores(float (&scores)[4][4], const GeneralTile& querie
 /// Adds to the outputs of queries `row..row + 3` and columns `4 * lane..4 * lane + 3`.
 SUREKERN_DEVICE void add_values(float (&outputs)[4][4], const GeneralTile& weights, const GeneralTile& values,
                                 int row, int lane) {
+  float sums[4][4] = {};  // a tile's own, because one chain over all keys would round too often
 #pragma unroll 4
   for (int key = 0; key < kGeneralTile; ++key) {
     const float4 v = load_four(values[key][4 * lane]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float weight = weights[row + i][key];
-      outputs[i][0] = fmaf(weight, v.x, outputs[i][0]);
-      outputs[i][1] = fmaf(weight, v.y, outputs[i][1]);
-      outputs[i][2] = fmaf(weight, v.z, outputs[i][2]);
-      outputs[i][3] = fmaf(weight, v.w, outputs[i][3]);
+      sums[i][0] = fmaf(weight, v.x, sums[i][0]);
+      sums[i][1] = fmaf(weight, v.y, sums[i][1]);
+      sums[i][2] = fmaf(weight, v.z, sums[i][2]);
+      sums[i][3] = fmaf(weight, v.w, sums[i][3]);
     }
   }
+#pragma unroll
+  for (int i = 0; i < 16; ++i) outputs[i / 4][i % 4] = __fadd_rn(outputs[i / 4][i % 4], sums[i / 4][i % 4]);
 }
 
-template <class T>
-SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, int64_t index, int64_t head,
-                                 int64_t first_query, int first_column) {
+/// What a block needs to know of its queries, kept in shared memory to spare registers.
+struct GeneralWork {
+  Sequence sequence;
+  int64_t head, kv_head, first_query;
+  KeyRange<int64_t> seen;
+  int first_column;
+};
+
+SUREKERN_DEVICE float score_of(float product, const AttentionProblem& problem, const GeneralWork& work,
+                               int64_t query, int64_t key) {
+  const ScoreRule& rule = problem.score;
+  float score = __fmul_rn(rule.caps ? tanhf(product * rule.cap_factor) : product, rule.unit);
+  if (problem.slopes) {
+    score =
+        ScoreRule::with_alibi(score, problem.slope(work.head), float(work.sequence.position + query - key));
+  }
+  if (!problem.mask) return score;
+  return ScoreRule::with_mask(score, problem.mask_term(work.sequence.index, work.head, query, key));
+}
+
+template <class T, class KeyRows>
+SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, const GeneralWork& work) {
   constexpr int kParts = kGeneralColumns / kGeneralTile;
   alignas(16) __shared__ GeneralTile left, right;
   const int row = threadIdx.x / 16 * 4, lane = threadIdx.x % 16;
-  const int64_t kv_head = head / (problem.heads / problem.kv_heads);
-  const Sequence sequence = problem.sequence(index);
-  const int64_t key_end = sequence.visible_end(first_query, kGeneralTile);
+  const Sequence& sequence = work.sequence;
 
   float highest[4] = {-kInfinity, -kInfinity, -kInfinity, -kInfinity};
   float sums[4] = {}, outputs[kParts][4][4] = {};
-  for (int64_t first_key = 0; first_key < key_end; first_key += kGeneralTile) {
+  for (int64_t first_key = work.seen.empty() ? work.seen.end
+                                             : sequence.tile_start(work.seen.begin, kGeneralTile);
+       first_key < work.seen.end; first_key += kGeneralTile) {
     float scores[4][4] = {};
     for (int column = 0; column < problem.head_size; column += kGeneralTile) {
       const int columns = lesser(kGeneralTile, problem.head_size - column);
       __syncthreads();  // the product before has read both tiles
-      load_tile<T>(left, problem.q, problem.q.offset(index, first_query, head, column),
-                   sequence.queries - first_query, columns);
-      load_tile<T>(right, problem.k, problem.k.offset(index, first_key, kv_head, column), key_end - first_key,
-                   columns);
+      load_tile(left, DenseRows<T>(problem.q, sequence.index, work.head),
+                sequence.first_row + work.first_query, {0, sequence.first_row + sequence.queries}, column,
+                columns);
+      load_tile(right, KeyRows(problem.k, sequence.index, work.kv_head), first_key, work.seen, column,
+                columns);
       __syncthreads();  // Q and K are whole
       add_scores(scores, left, right, row, lane, columns);
     }
@@ -89,15 +114,15 @@ SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, int64_t index,
     __syncthreads();  // Q has been read, so the weights may replace it
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int64_t query = first_query + row + i, visible_end = sequence.visible_end(query);
+      const int64_t query = work.first_query + row + i;
+      const KeyRange<int> visible = in_tile(sequence.visible(query), first_key, kGeneralTile);
       float new_highest = highest[i];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const int64_t key = first_key + lane + 16 * j;
-        float& score = scores[i][j];
-        score = key < visible_end ? __fmul_rn(score, problem.scale) : -kInfinity;
-        if (problem.mask && key < visible_end) score = problem.masked(score, index, head, query, key);
-        new_highest = fmaxf(new_highest, score);
+        const int key = lane + 16 * j;
+        scores[i][j] =
+            visible.holds(key) ? score_of(scores[i][j], problem, work, query, first_key + key) : -kInfinity;
+        new_highest = fmaxf(new_highest, scores[i][j]);
       }
       new_highest = warp_max(new_highest, 16);
       const float reference = new_highest == -kInfinity ? 0.0f : new_highest;
@@ -114,11 +139,11 @@ SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, int64_t index,
 
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const int column = first_column + part * kGeneralTile;
+      const int column = work.first_column + part * kGeneralTile;
       if (column >= problem.value_size) break;
       if (part > 0) __syncthreads();  // the part of V before has been read
-      load_tile<T>(right, problem.v, problem.v.offset(index, first_key, kv_head, column), key_end - first_key,
-                   problem.value_size - column);
+      load_tile(right, KeyRows(problem.v, sequence.index, work.kv_head), first_key, work.seen, column,
+                problem.value_size - column);
       __syncthreads();  // the weights and V are whole
       add_values(outputs[part], left, right, row, lane);
     }
@@ -126,37 +151,61 @@ SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, int64_t index,
 
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int64_t query = first_query + row + i;
-    const float total = warp_sum(sums[i], 16);
-    const float sum = sequence.valid ? total : kNaN, inverse = 1 / sum;
-    if (query >= problem.q_length) continue;
-    T* out = problem.out.at<T>(index, query, head);
+    const int64_t query = work.first_query + row + i;
+    RowTotal total{highest[i], warp_sum(sums[i], 16)};
+    total.add_sink(problem.sink(work.head));
+    if (query >= sequence.queries) total = RowTotal::blank(sequence.valid);
+    if (query >= sequence.rows) continue;
+    T* out = problem.out.at<T>(sequence.index, sequence.first_row + query, work.head);
+    const float factor = total.factor();
 #pragma unroll
     for (int j = 0; j < 4 * kParts; ++j) {
-      const int column = first_column + j / 4 * kGeneralTile + 4 * lane + j % 4;
+      const int column = work.first_column + j / 4 * kGeneralTile + 4 * lane + j % 4;
       if (column >= problem.value_size) break;
       out[column * problem.out.strides[3]] =
-          from_float<T>(sum == 0 ? 0.0f : outputs[j / 4][i][j % 4] * inverse);
+          from_float<T>(factor == 0 ? 0.0f : outputs[j / 4][i][j % 4] * factor);
     }
-    if (problem.lse && lane == 0 && first_column == 0) {
-      *problem.lse.at<float>(index, query, head) = highest[i] + logf(sum);
+    if (problem.lse && lane == 0 && work.first_column == 0) {
+      *problem.lse.at<float>(sequence.index, sequence.first_row + query, work.head) = total.lse();
     }
   }
 }
 
-template <class T>
+SUREKERN_DEVICE GeneralWork describe_general_item(const AttentionProblem& problem, const GeneralPlan& plan,
+                                                  int64_t item) {
+  const Division in_queries = divide(item, plan.column_slices);
+  const Division in_head = divide(in_queries.quotient, plan.query_tiles);
+  const Division in_sequence = divide(in_head.quotient, problem.heads);
+  // The last queries see the most keys, so they go first.
+  const auto [sequence, first_query] =
+      problem.place(in_sequence.quotient, plan.query_tiles - 1 - in_head.remainder, kGeneralTile);
+  const int64_t head = in_sequence.remainder;
+  return {sequence,
+          head,
+          head / (problem.heads / problem.kv_heads),
+          first_query,
+          sequence.visible(first_query, kGeneralTile),
+          int(in_queries.remainder) * kGeneralColumns};
+}
+
+template <class T, class KeyRows>
 __global__ void __launch_bounds__(kGeneralThreads, 2)
     attention_general_kernel(const __grid_constant__ AttentionProblem problem, const GeneralPlan plan) {
+  __shared__ GeneralWork work;
   wait_for_earlier_kernels();
   for (int64_t item = blockIdx.x; item < plan.items; item += gridDim.x) {
-    const Division in_tile = divide(item, plan.column_slices);
-    const Division in_head = divide(in_tile.quotient, plan.query_tiles);
-    const Division in_sequence = divide(in_head.quotient, problem.heads);
-    // The last queries see the most keys, so they go first.
-    attend_tile<T>(problem, in_sequence.quotient, in_sequence.remainder,
-                   (plan.query_tiles - 1 - in_head.remainder) * kGeneralTile,
-                   int(in_tile.remainder) * kGeneralColumns);
+    if (threadIdx.x == 0) work = describe_general_item(problem, plan, item);
+    __syncthreads();  // the work is known
+    attend_tile<T, KeyRows>(problem, work);
+    __syncthreads();  // and no longer needed
   }
+}
+
+template <class T>
+Status launch_general(const AttentionProblem& problem, Cuda cuda) {
+  const GeneralPlan plan = plan_general(problem);
+  return launch<attention_general_kernel<T, DenseRows<T>>>({plan.blocks, kGeneralThreads}, cuda, problem,
+                                                           plan);
 }
 
 }  // namespace surekern::detail

@@ -1,80 +1,130 @@
 // The running softmax of the two rows that a thread holds of a tensor core accumulator.
+//
+// Weights are relative to a reference score that need not be the highest. A tile is weighed without looking
+// for its highest score, and only if a weight then proves too large is the reference raised and the tile
+// weighed again. Most tiles thus skip the maximum and the rescaling, a third of the usual instructions.
+// Whether a row's reference is raised depends on that row alone, so its bits do not depend on its neighbours.
 #pragma once
 
 #include "surekern/cuda/math.cuh"
+#include "surekern/cuda/mma.cuh"
 #include "surekern/cuda/warp.cuh"
+#include "surekern/fmha/problem.h"
 
 namespace surekern::detail {
 
-/// Sets the scores from column `visible[half]` on to -inf. By selection, because they may be NaN.
-template <class Scores>
-SUREKERN_DEVICE void hide_scores(Scores& scores, const int (&visible)[2]) {
-  const int own[2] = {visible[0] - Scores::first_column(), visible[1] - Scores::first_column()};
-#pragma unroll
-  for (int i = 0; i < Scores::kCount; ++i) {
-    if (Scores::column_of(i) >= own[Scores::half_of(i)]) scores.values[i] = -kInfinity;
-  }
-}
+/// Brings the outputs that were summed before a tile to that tile's references.
+struct Rescale {
+  bool is_needed = false;
+  float factors[2] = {1, 1};
 
+  template <class Outputs>
+  SUREKERN_DEVICE void apply(Outputs& outputs) const {
+    if (!is_needed) return;
+#pragma unroll
+    for (int i = 0; i < Outputs::kCount; ++i) outputs.values[i] *= factors[Outputs::half_of(i)];
+  }
+};
+
+/// The whole warp calls each function. `unit` is what the scores still lack, and is positive.
 class RunningSoftmax {
  public:
-  /// `log2_scale` is the scores' scale times log2(e). It is positive.
-  SUREKERN_DEVICE explicit RunningSoftmax(float log2_scale) : log2_scale_(log2_scale) {}
-
-  /// Turns a tile of unscaled scores into weights.
-  template <class Scores>
-  SUREKERN_DEVICE void advance(Scores& scores) {
-    float references[2], offsets[2];
-    float tops[2][2] = {{highest_[0], -kInfinity}, {highest_[1], -kInfinity}};
+  /// May change the scores.
+  template <class Scores, class Weights>
+  SUREKERN_DEVICE Rescale weigh(Scores& scores, float unit, Weights& weights) {
+    const float log2_unit = unit * kLog2E;
+    Rescale rescale;
+    rescale.is_needed = !is_settled_;
+    bool raises[2] = {is_unsettled(0, log2_unit), is_unsettled(1, log2_unit)};
+    float sums[2];
+    while (true) {
+      if (rescale.is_needed) raise(scores, log2_unit, raises, rescale);
+      exponentiate(weights, sums,
+                   [&](int i, float offset) { return fmaf(scores.values[i], log2_unit, offset); });
+      if (!__any_sync(kWholeWarp, fmaxf(sums[0], sums[1]) > kLargestSum)) break;
+      rescale.is_needed = true;
 #pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i) {
-      float& top = tops[Scores::half_of(i)][i % 2];
-      top = fmaxf(top, scores.values[i]);
+      for (int half = 0; half < 2; ++half) raises[half] = warp_max(sums[half], 4) > kLargestSum;
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float highest = warp_max(fmaxf(tops[half][0], tops[half][1]), 4);
-      references[half] = highest == -kInfinity ? 0.0f : highest;
-      offsets[half] = -references[half] * log2_scale_;
-      rescale_[half] = fast_exp2((highest_[half] - references[half]) * log2_scale_);
-      highest_[half] = highest;
-      sums_[half] *= rescale_[half];
-    }
-
-    // One fused instruction scales a score and subtracts the highest, but leaves the rounding error of the
-    // offset in the exponent. Past this size the error would show, so the highest is subtracted first.
-    constexpr float kLargestOffset = 512;
-    if (__any_sync(kWholeWarp, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > kLargestOffset)) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        (fabsf(offsets[half]) > kLargestOffset ? offsets[half] : references[half]) = 0;
-      }
-#pragma unroll
-      for (int i = 0; i < Scores::kCount; ++i) scores.values[i] -= references[Scores::half_of(i)];
-    }
-#pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i) {
-      scores.values[i] = fast_exp2(fmaf(scores.values[i], log2_scale_, offsets[Scores::half_of(i)]));
-      sums_[Scores::half_of(i)] += scores.values[i];
-    }
+    add(sums);
+    return rescale;
   }
 
-  /// Brings what was summed before the last `advance` to the new highest score.
-  template <class Outputs>
-  SUREKERN_DEVICE void rescale(Outputs& outputs) const {
-#pragma unroll
-    for (int i = 0; i < Outputs::kCount; ++i) outputs.values[i] *= rescale_[Outputs::half_of(i)];
+  /// Whether every row has a reference that `try_weighing` can use.
+  SUREKERN_DEVICE bool is_settled() const { return is_settled_; }
+
+  /// One attempt, with weights of 2^exponent(i, offset), after which `holds()` is asked. False, with nothing
+  /// changed, if the tile must go to `weigh` after all.
+  template <class Weights, class Exponent, class Holds>
+  SUREKERN_DEVICE bool try_weighing(Weights& weights, Exponent exponent, Holds holds) {
+    float sums[2];
+    exponentiate(weights, sums, exponent);
+    if (!__all_sync(kWholeWarp, holds() && fmaxf(sums[0], sums[1]) <= kLargestSum)) return false;
+    add(sums);
+    return true;
   }
 
-  /// The row's denominator, relative to its highest score. The whole warp calls it.
-  SUREKERN_DEVICE float sum(int half) const { return warp_sum(sums_[half], 4); }
-  SUREKERN_DEVICE float highest(int half) const { return highest_[half]; }
+  SUREKERN_DEVICE RowTotal total(int half, float unit) const {
+    return {__fmul_rn(references_[half], unit), warp_sum(sums_[half], 4)};
+  }
 
  private:
-  float log2_scale_;
-  float highest_[2] = {-kInfinity, -kInfinity};
+  /// Of a thread's weights in one row of a tile. float16 holds each of them with room to spare.
+  static constexpr float kLargestSum = 1024;
+  /// One fused instruction scales a score and subtracts the reference, but leaves the rounding error of the
+  /// offset in the exponent. Past this size the error would show, so the reference is subtracted first.
+  static constexpr float kLargestOffset = 512;
+
+  /// Such a row has no reference yet, or one too large for an offset, and `raise` must see each of its tiles.
+  SUREKERN_DEVICE bool is_unsettled(int half, float log2_unit) const {
+    return fabsf(references_[half] * log2_unit) > kLargestOffset;
+  }
+
+  template <class Weights, class Exponent>
+  SUREKERN_DEVICE void exponentiate(Weights& weights, float (&sums)[2], Exponent exponent) const {
+    using Layout = Accumulator<4 * Weights::kWords>;
+    weights = Weights::of([&](int i) {
+      const int half = Layout::half_of(i);
+      const float weight = fast_exp2(exponent(i, offsets_[half]));
+      sums[half] = Layout::column_of(i) == 0 ? weight : sums[half] + weight;
+      return weight;
+    });
+  }
+
+  SUREKERN_DEVICE void add(const float (&sums)[2]) {
+    sums_[0] += sums[0];
+    sums_[1] += sums[1];
+  }
+
+  /// Lifts the chosen rows' references to their highest scores.
+  template <class Scores>
+  SUREKERN_DEVICE void raise(Scores& scores, float log2_unit, const bool (&raises)[2], Rescale& rescale) {
+    float tops[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
+#pragma unroll
+    for (int i = 4; i < Scores::kCount; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores.values[i]);
+
+    float subtracted[2] = {0, 0};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float top = warp_max(fmaxf(tops[2 * half], tops[2 * half + 1]), 4), old = references_[half];
+      const float reference = references_[half] = raises[half] ? fmaxf(old, top) : old;
+      const float factor = reference == old ? 1.0f : fast_exp2((old - reference) * log2_unit);
+      const bool has_offset = !is_unsettled(half, log2_unit);
+      offsets_[half] = has_offset ? -reference * log2_unit : 0;
+      if (raises[half] && !has_offset && reference != -kInfinity) subtracted[half] = reference;
+      sums_[half] = __fmul_rn(sums_[half], factor);
+      rescale.factors[half] *= factor;
+    }
+    is_settled_ = !__any_sync(kWholeWarp, is_unsettled(0, log2_unit) || is_unsettled(1, log2_unit));
+    if (is_settled_) return;
+#pragma unroll
+    for (int i = 0; i < Scores::kCount; ++i) scores.values[i] -= subtracted[Scores::half_of(i)];
+  }
+
+  float references_[2] = {-kInfinity, -kInfinity};
+  float offsets_[2] = {0, 0};
   float sums_[2] = {0, 0};  // over this thread's columns
-  float rescale_[2];
+  bool is_settled_ = false;
 };
 
 }  // namespace surekern::detail

@@ -1,15 +1,19 @@
 """Workloads for attention."""
 
+import os
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import surekern
-from surekern._bench.workload import Contender, Workload, doubles, installed, random, relative_error
+from surekern import _core
+from surekern._bench.workload import Contender, Variant, Workload, doubles, installed, random, relative_error
 
 
 class Problem(NamedTuple):
@@ -20,79 +24,198 @@ class Problem(NamedTuple):
     size: int
     causal: bool = False
     decoding: bool = False
+    value_size: int | None = None
+
+    @property
+    def flops(self) -> float:
+        scores = self.batch * self.length * (1 if self.decoding else self.length) / (2 if self.causal else 1)
+        return 2 * scores * self.heads * (self.size + (self.value_size or self.size))
 
 
-PROBLEMS = {
-    "cuda": [
-        Problem(64, 128, 12, 12, 64),
-        Problem(32, 384, 16, 16, 64),
-        Problem(32, 512, 12, 12, 64),
-        Problem(4, 4096, 32, 32, 64),
-        Problem(4, 4096, 32, 32, 64, causal=True),
-        Problem(16, 1024, 32, 8, 128, causal=True),
-        Problem(4, 4096, 32, 8, 128, causal=True),
-        Problem(1, 16384, 32, 8, 128, causal=True),
-        Problem(4, 4096, 16, 16, 128),
-        Problem(1, 16384, 16, 16, 128),
-        Problem(2, 8192, 8, 8, 256, causal=True),
-        Problem(2, 8192, 8, 8, 256),
-    ],
-    "cpu": [
-        Problem(8, 128, 12, 12, 64),
-        Problem(1, 2048, 16, 4, 128, causal=True),
-        Problem(4, 4096, 32, 8, 128, decoding=True),
-    ],
-}
+PROMPT = Problem(4, 4096, 32, 8, 128, causal=True)
+LONG_PROMPT = Problem(1, 16384, 32, 8, 128, causal=True)
+ENCODER = Problem(32, 512, 12, 12, 64)
+GPU_PROBLEMS = [
+    Problem(64, 128, 12, 12, 64),
+    Problem(32, 384, 16, 16, 64),
+    ENCODER,
+    Problem(4, 4096, 32, 32, 64),
+    Problem(4, 4096, 32, 32, 64, causal=True),
+    Problem(16, 1024, 32, 8, 128, causal=True),
+    PROMPT,
+    LONG_PROMPT,
+    Problem(4, 4096, 16, 16, 128),
+    Problem(1, 16384, 16, 16, 128),
+    Problem(2, 8192, 8, 8, 256, causal=True),
+    Problem(2, 8192, 8, 8, 256),
+]
+OTHER_GPU_PROBLEMS = [
+    Problem(256, 32, 12, 12, 64),
+    Problem(128, 64, 12, 12, 64),
+    Problem(64, 256, 12, 12, 32),
+    Problem(4, 2048, 32, 32, 80, causal=True),
+    Problem(4, 4096, 32, 32, 96, causal=True),
+    Problem(4, 4096, 16, 16, 192, causal=True, value_size=128),
+]
+CPU_PROBLEMS = [
+    Problem(8, 128, 12, 12, 64),
+    Problem(1, 2048, 16, 4, 128, causal=True),
+    Problem(4, 4096, 32, 8, 128, decoding=True),
+]
+PACKED_LENGTHS = [3001, 1024, 8192, 1500, 5800, 2048, 7107, 4096]
+WINDOW = 4096
+CHECKED_QUERIES = 200
 
 
 def workloads(device: torch.device) -> list[Workload]:
-    backends: dict[str, SDPBackend | None] = {"SDPA": None}
-    if device.type == "cuda":
-        backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "SDPA flash": SDPBackend.FLASH_ATTENTION}
-    return [_workload(problem, backends, device) for problem in PROBLEMS[device.type]]
+    if device.type == "cpu":
+        return [_beside_16_bit(problem, device) for problem in CPU_PROBLEMS]
+    backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "SDPA flash": SDPBackend.FLASH_ATTENTION}
+    return [
+        *(_beside_other_kernels(_dense(problem, backends, device)) for problem in GPU_PROBLEMS),
+        *(_dense(problem, backends, device) for problem in OTHER_GPU_PROBLEMS),
+        _packed(device),
+        _windowed(device),
+        _with_options("soft cap 50", PROMPT, PROMPT.flops, device, softcap=50.0),
+        *(_masked(problem, causal, device) for problem in (ENCODER, PROMPT) for causal in (False, True)),
+    ]
 
 
 def demo(device: torch.device) -> list[Workload]:
-    problem = (
-        Problem(4, 4096, 32, 8, 128, True) if device.type == "cuda" else Problem(1, 1024, 8, 2, 128, True)
-    )
-    return [_workload(problem, {"SDPA": None}, device)]
+    problem = PROMPT if device.type == "cuda" else Problem(1, 1024, 8, 2, 128, True)
+    return [_dense(problem, {"SDPA": None}, device)]
 
 
 def _sdpa(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, backend: SDPBackend | None, causal: bool
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, backend: SDPBackend | None = None, **options: Any
 ) -> torch.Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     with nullcontext() if backend is None else sdpa_kernel(backend):
         return functional.scaled_dot_product_attention(
-            q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+            q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options
         )
 
 
-def _workload(problem: Problem, backends: dict[str, SDPBackend | None], device: torch.device) -> Workload:
-    batch, length, heads, kv_heads, size, causal, decoding = problem
-    queries = 1 if decoding else length
-    ours = partial(surekern.attention, causal=causal)
+def _error(out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> float:
+    """Of the last queries of the last sequence and head."""
+    last = doubles(q[-1:, -CHECKED_QUERIES:, -1:]), doubles(k[-1:, :, -1:]), doubles(v[-1:, :, -1:])
+    return relative_error(out[-1:, -CHECKED_QUERIES:, -1:], surekern.reference.attention(*last, **options))
 
-    def error(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> float:
-        last = doubles(q[-1:, -200:, -1:]), doubles(k[-1:, :, -1:]), doubles(v[-1:, :, -1:])
-        return relative_error(
-            ours(q, k, v)[-1:, -200:, -1:], surekern.reference.attention(*last, causal=causal)
-        )
 
+def _workload(name: str, problem: Problem, device: torch.device, **options: Any) -> Workload:
+    batch, length, heads, kv_heads, size, causal, decoding, value_size = problem
+    ours = partial(surekern.attention, causal=causal, **options)
+    shapes = (
+        (batch, 1 if decoding else length, heads, size),
+        (batch, length, kv_heads, size),
+        (batch, length, kv_heads, value_size or size),
+    )
+    return Workload(
+        name,
+        f"{batch}, {length}, {heads}/{kv_heads}, {size}" + (f"/{value_size}" if value_size else ""),
+        lambda: tuple(random(device, *shape) for shape in shapes),
+        ours,
+        {},
+        lambda *inputs: _error(ours(*inputs), *inputs, **ours.keywords),
+        flops=problem.flops,
+    )
+
+
+def _dense(problem: Problem, backends: dict[str, Any], device: torch.device) -> Workload:
+    causal = problem.causal
     peers: dict[str, Contender] = {
-        name: partial(_sdpa, backend=backend, causal=causal) for name, backend in backends.items()
+        name: partial(_sdpa, backend=backend, is_causal=causal)
+        for name, backend in backends.items()
+        if backend != SDPBackend.FLASH_ATTENTION or problem.value_size is None  # it needs Dv = D
     }
     peers |= installed(
         "flash_attn", device, lambda peer, *inputs: peer.flash_attn_func(*inputs, causal=causal)
     )
-    shapes = (batch, queries, heads, size), (batch, length, kv_heads, size), (batch, length, kv_heads, size)
-    return Workload(
-        "decoding" if decoding else "causal attention" if causal else "attention",
-        f"{batch}, {length}, {heads}/{kv_heads}, {size}",
-        lambda: tuple(random(device, *shape) for shape in shapes),
-        ours,
-        peers,
-        error,
-        flops=4 * batch * heads * queries * length * size / (2 if causal else 1),
+    name = "decoding" if problem.decoding else "causal attention" if causal else "attention"
+    return replace(_workload(name, problem, device), peers=peers)
+
+
+def _beside_other_kernels(workload: Workload) -> Workload:
+    def portable(*inputs: torch.Tensor) -> Any:
+        _core.set_attention_kernel("portable")
+        try:
+            return workload.ours(*inputs)
+        finally:
+            _core.set_attention_kernel(os.environ.get("SUREKERN_ATTENTION", ""))
+
+    invariant = partial(workload.ours, batch_invariant=True)
+    return replace(workload, variants={"portable": Variant(portable), "invariant": Variant(invariant)})
+
+
+def _beside_16_bit(problem: Problem, device: torch.device) -> Workload:
+    """Each set of inputs holds q, k and v in all three types."""
+    dense = _dense(problem, {"SDPA": None}, device)
+    types = torch.float32, torch.bfloat16, torch.float16
+
+    def make_inputs() -> tuple[torch.Tensor, ...]:
+        inputs = dense.make_inputs()
+        return tuple(tensor.to(dtype) for dtype in types for tensor in inputs)
+
+    def given(number: int, call: Contender) -> Contender:
+        return lambda *inputs: call(*inputs[3 * number : 3 * number + 3])
+
+    return replace(
+        dense,
+        make_inputs=make_inputs,
+        ours=given(0, dense.ours),
+        error=given(0, dense.error),
+        peers={name: given(0, peer) for name, peer in dense.peers.items()},
+        variants={"bfloat16": Variant(given(1, dense.ours)), "float16": Variant(given(2, dense.ours))},
+    )
+
+
+def _with_options(
+    name: str, problem: Problem, flops: float, device: torch.device, **options: Any
+) -> Workload:
+    """Beside the plain causal call, whose time is scaled to the same number of scores."""
+    plain = Variant(partial(surekern.attention, causal=True), flops / problem.flops)
+    return replace(_workload(name, problem, device, **options), flops=flops, variants={"plain": plain})
+
+
+def _windowed(device: torch.device) -> Workload:
+    hidden_share = (1 - WINDOW / LONG_PROMPT.length) ** 2
+    flops = LONG_PROMPT.flops * (1 - hidden_share)
+    return _with_options(f"window {WINDOW}", LONG_PROMPT, flops, device, window=(WINDOW - 1, 0))
+
+
+def _packed(device: torch.device) -> Workload:
+    """The plain call cuts the same tokens into sequences of the last one's length."""
+    even = PROMPT._replace(batch=len(PACKED_LENGTHS), length=PACKED_LENGTHS[-1])
+    offsets = torch.tensor(list(accumulate(PACKED_LENGTHS, initial=0)), device=device, dtype=torch.int32)
+    flops = sum(even._replace(batch=1, length=length).flops for length in PACKED_LENGTHS)
+    heads = f"{even.heads}/{even.kv_heads}, {even.size}"
+
+    def ours(*inputs: torch.Tensor) -> Any:
+        q, k, v = (tensor.flatten(0, 1) for tensor in inputs)
+        return surekern.varlen_attention(q, k, v, offsets, causal=True).view_as(inputs[0])
+
+    return replace(
+        _with_options("packed, causal", even, flops, device),
+        shape=f"{even.batch}, {min(PACKED_LENGTHS)} to {max(PACKED_LENGTHS)}, {heads}",
+        ours=ours,
+        error=lambda *inputs: _error(ours(*inputs), *inputs, causal=True),
+    )
+
+
+def _masked(problem: Problem, causal: bool, device: torch.device) -> Workload:
+    """With a boolean array: causal, or hiding each sequence's padding, which is up to half of it."""
+    problem = problem._replace(causal=False)
+    keys = torch.arange(problem.length, device=device)
+    if causal:
+        mask = (keys <= keys[:, None])[None, None]
+    else:
+        lengths = torch.linspace(problem.length, problem.length // 2, problem.batch, device=device)
+        mask = keys < lengths[:, None, None, None]
+    workload = _workload("causal mask" if causal else "padding mask", problem, device, mask=mask)
+    checked_mask = mask[-1:, :, -CHECKED_QUERIES:].cpu().numpy()
+    return replace(
+        workload,
+        peers={"SDPA": partial(_sdpa, attn_mask=mask)},
+        error=lambda *inputs: _error(workload.ours(*inputs), *inputs, mask=checked_mask),
+        flops=problem.flops * float(mask.float().mean()),
     )

@@ -3,6 +3,7 @@
 import itertools
 import math
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from surekern._bench.workload import Contender, Inputs, Workload
 # Eight times an H100's L2, so that large arrays come from memory.
 ROTATED_BYTES = 400e6
 MOST_SETS = 32
-ROUNDS = 9
+ROUNDS = 15
 # The work in one timing, against which the cost of starting it is small.
 SECONDS_PER_TIMING = {"cuda": 2e-3, "cpu": 2e-2}
 MOST_CALLS = 256
@@ -46,6 +47,7 @@ class Measurement:
     # By how much two timings of the same peer differed, as a fraction.
     noise: float
     flops: float
+    variants_us: dict[str, float]
 
 
 def measure(workload: Workload, device: torch.device) -> Measurement:
@@ -70,6 +72,7 @@ def measure(workload: Workload, device: torch.device) -> Measurement:
         except Exception as failure:  # a peer that cannot run this shape must not end the benchmark
             failed[name] = str(failure).strip().partition("\n")[0]
     peers = [name for name in workload.peers if name not in failed]
+    timers |= {name: make_timer(variant.call, sets) for name, variant in workload.variants.items()}
     twice = peers[0] if peers else "surekern"
     timers["again"] = timers[twice]
     copies = _copy_timers(workload.moved_bytes, device, make_timer)
@@ -86,6 +89,7 @@ def measure(workload: Workload, device: torch.device) -> Measurement:
         failed_peers=failed,
         noise=abs(times["again"] / times[twice] - 1),
         flops=workload.flops,
+        variants_us={name: times[name] * variant.work_ratio for name, variant in workload.variants.items()},
     )
 
 
@@ -128,7 +132,9 @@ def _copy_timers(
 
 
 def _median_microseconds(timers: dict[str, Timer]) -> dict[str, float]:
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
+    # A GPU at its power limit runs faster after a frugal kernel, so each round has another order.
+    shuffled = random.Random(0).sample
+    rounds = [{name: timers[name]() for name in shuffled(list(timers), len(timers))} for _ in range(ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) * 1e6 for name in timers}
 
 

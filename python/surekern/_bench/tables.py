@@ -10,7 +10,8 @@ def family_table(family: str, rows: list[Measurement]) -> Table:
     peers = list(dict.fromkeys(peer for row in rows for peer in (*row.peers_us, *row.failed_peers)))
     has_flops = any(row.flops for row in rows)
     yardstick = ["TFLOP/s"] if has_flops else ["floor", "x floor"]
-    table = _table(["surekern", *yardstick, *peers, "speed-up", "noise"])
+    variants = list(dict.fromkeys(name for row in rows for name in row.variants_us))
+    table = _table(["surekern", *yardstick, *peers, "speed-up", "noise", *variants])
     table.title = f"{family}: microseconds a call; speed-up is over the fastest peer"
     for row in rows:
         if has_flops:
@@ -18,9 +19,11 @@ def family_table(family: str, rows: list[Measurement]) -> Table:
         else:
             against = [_figure(row.floor_us), f"{row.surekern_us / row.floor_us:.2f}" if row.floor_us else ""]
         times = ["failed" if peer in row.failed_peers else _figure(row.peers_us.get(peer)) for peer in peers]
-        table.add_row(
-            *_names(row), _figure(row.surekern_us), *against, *times, _speed_up(row), f"{row.noise:.0%}"
-        )
+        verdict = _speed_up(row), f"{row.noise:.0%}"
+        others = [_figure(row.variants_us.get(name)) for name in variants]
+        table.add_row(*_names(row), _figure(row.surekern_us), *against, *times, *verdict, *others)
+    if variants:
+        table.title += f"; the columns from {variants[0]} on are surekern's too"
     failures = {f"{peer} failed: {message}" for row in rows for peer, message in row.failed_peers.items()}
     table.caption = "\n".join(sorted(failures)).replace("[", r"\[") or None
     return table

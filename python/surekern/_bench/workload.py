@@ -2,15 +2,23 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 Contender = Callable[..., Any]
 Inputs = tuple[Any, ...]
+
+
+class Variant(NamedTuple):
+    """Another call of surekern's, timed beside a workload's own."""
+
+    call: Contender
+    # The workload's work over this call's. Its time is multiplied by this.
+    work_ratio: float = 1
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Workload:
     flops: float = 0
     # Times the host's share of an eager call, not the GPU's work.
     on_host: bool = False
+    variants: dict[str, Variant] = field(default_factory=dict)
 
 
 def value_type(device: torch.device) -> torch.dtype:

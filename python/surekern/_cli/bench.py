@@ -40,7 +40,9 @@ def demo(device_name: str | None) -> None:
     console = _announce(device)
     workloads = [workload for family in FAMILIES.values() for workload in family.demo(device)]
     # Each family's first peer is what PyTorch does without being asked.
-    workloads = [replace(w, peers=dict([next(iter(w.peers.items()))]), moved_bytes=0) for w in workloads]
+    workloads = [
+        replace(w, peers=dict([next(iter(w.peers.items()))]), moved_bytes=0, variants={}) for w in workloads
+    ]
     console.print(demo_table(_measure_all(workloads, device)))
 
 

@@ -22,6 +22,7 @@ _SCHEMAS = {
     Kind.INTEGERS: "Tensor? {name}, SymInt? {name}_number",
     Kind.COUNTERS: "Tensor? {name}, SymInt? {name}_number",
     Kind.REALS: "Tensor? {name}, float? {name}_number",
+    Kind.INTEGER: "SymInt? {name}",
     Kind.REAL: "float? {name}",
     Kind.FLAG: "bool {name}",
     Kind.TEXT: "str? {name}",

@@ -1,3 +1,4 @@
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,35 +13,101 @@ def attention(
     *,
     q_lens: Any = None,
     kv_lens: Any = None,
+    kv_starts: Any = None,
     q_offset: Any = None,
     mask: Any = None,
     causal: bool = False,
     scale: float | None = None,
+    window: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
 ) -> Any:
     q, k, v = doubles(q), doubles(k), doubles(v)
     (batch, q_length, heads, head_size), (_, k_length, kv_heads, _) = q.shape, k.shape
     q_lens = np.broadcast_to(q_length if q_lens is None else q_lens, batch)
     kv_lens = np.broadcast_to(k_length if kv_lens is None else kv_lens, batch)
+    kv_starts = np.broadcast_to(0 if kv_starts is None else kv_starts, batch)
     offsets = np.broadcast_to(kv_lens - q_lens if q_offset is None else q_offset, batch)
     mask = np.asarray(True if mask is None else mask)
     added = np.where(mask, 0, -np.inf) if mask.dtype == bool else doubles(mask)
     added = np.broadcast_to(added, (batch, heads, q_length, k_length))
     scale = head_size**-0.5 if scale is None else scale
+    left, right = (-1 if side is None else int(side) for side in window or (None, None))
+    right = 0 if causal else right
+    slopes = np.zeros(heads) if alibi_slopes is None else doubles(alibi_slopes)
+    sinks = np.full(heads, -np.inf) if sinks is None else doubles(sinks)
 
     out, lse = np.zeros((*q.shape[:-1], v.shape[-1])), np.full(q.shape[:-1], -np.inf)
-    for b, h in np.ndindex(batch, heads):
-        queries, keys, shared = q_lens[b], kv_lens[b], h // (heads // kv_heads)
-        if causal:  # no query sees the keys after the last one's position
-            keys = min(max(int(offsets[b]) + int(queries), 0), keys)
-        scores = scale * q[b, :queries, h] @ k[b, :keys, shared].T + added[b, h, :queries, :keys]
-        if causal:
-            scores[np.arange(keys) - np.arange(queries)[:, None] > offsets[b]] = -np.inf
+    for b in range(batch):
+        queries, offset, keys = q_lens[b], int(offsets[b]), np.arange(kv_starts[b], kv_lens[b])
+        ahead = keys - np.arange(queries)[:, None]  # of each query's position, but for the offset
+        visible = ((ahead >= offset - left) | (left < 0)) & ((ahead <= offset + right) | (right < 0))
+        seen = visible.any(axis=0)  # other keys may be NaN
+        keys, ahead, visible = keys[seen], ahead[:, seen], visible[:, seen]
 
-        highest = scores.max(axis=-1, keepdims=True, initial=-np.inf)
-        has_keys = highest != -np.inf
-        weights = np.exp(scores - np.where(has_keys, highest, 0))
-        total = np.where(has_keys, weights.sum(axis=-1, keepdims=True), 1)
-        out[b, :queries, h] = weights @ v[b, :keys, shared] / total
-        lse[b, :queries, h] = (highest + np.log(total))[:, 0]
+        for h in range(heads):
+            shared = h // (heads // kv_heads)
+            scores = scale * q[b, :queries, h] @ k[b, keys, shared].T
+            if softcap:
+                scores = softcap * np.tanh(scores / softcap)
+            if slopes[h]:
+                scores -= slopes[h] * np.abs(ahead - float(offset))
+            scores = np.where(visible, scores + added[b, h][:queries, keys], -np.inf)
+            weights, lse[b, :queries, h] = _softmax(np.column_stack([scores, np.full(queries, sinks[h])]))
+            out[b, :queries, h] = weights[:, :-1] @ v[b, keys, shared]
     return (out, lse) if return_lse else out
+
+
+def varlen_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any = None,
+    *,
+    max_seqlen_q: int | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    q, k, v = doubles(q), doubles(k), doubles(v)
+    out, lse = np.zeros((*q.shape[:-1], v.shape[-1])), np.full(q.shape[:-1], -np.inf)
+    key_bounds = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+    for query_range, key_range in zip(pairwise(cu_seqlens_q), pairwise(key_bounds), strict=True):
+        rows, keys = slice(*query_range), slice(*key_range)
+        out[None, rows], lse[None, rows] = attention(
+            q[None, rows],
+            k[None, keys],
+            v[None, keys],
+            causal=causal,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            sinks=sinks,
+            return_lse=True,
+        )
+    return (out, lse) if return_lse else out
+
+
+def merge_attention(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> tuple[Any, Any]:
+    shares, lse = _softmax(np.stack([doubles(lse_a), doubles(lse_b)], axis=-1))
+    parts, shares = np.stack([doubles(out_a), doubles(out_b)], axis=-1), shares[..., None, :]
+    return (np.where(shares == 0, 0, parts) * shares).sum(axis=-1), lse
+
+
+def _softmax(scores: Any) -> tuple[Any, Any]:
+    """Over the last axis, with the log of the denominator. Scores that are all -inf give zeros."""
+    highest = scores.max(axis=-1, keepdims=True)
+    is_empty = highest == -np.inf
+    weights = np.exp(scores - np.where(is_empty, 0, highest))
+    total = np.where(is_empty, 1, weights.sum(axis=-1, keepdims=True))
+    return weights / total, (highest + np.log(total))[..., 0]

@@ -1,0 +1,78 @@
+// Tiles of 16-bit elements in shared memory, in chunks of eight, and filling them from rows of any layout.
+#pragma once
+
+#include "surekern/cuda/shared.cuh"
+
+namespace surekern::detail {
+
+inline constexpr int kPanelColumns = 64;
+
+/// Panels of 64 columns, so that a row is 128 bytes, with each row's eight chunks permuted by its number:
+/// the 128-byte swizzle that TMA writes, and that ldmatrix and wgmma read without bank conflicts.
+template <int kRowCount, int kColumns>
+struct alignas(1024) SwizzledTile {
+  static constexpr int kRows = kRowCount;
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
+  static constexpr int kPanelBytes = kRows * 128;
+  uint4 chunks[kPanels][kRows][8];
+
+  /// A chunk's shared memory address, from which others are one instruction away.
+  struct Place {
+    uint32_t address;
+
+    /// Neither step may have a bit in common with this place's row or chunk among their lowest three.
+    SUREKERN_DEVICE uint32_t plus(int rows, int chunks) const {
+      return (address ^ ((rows ^ chunks) & 7) * 16) + chunks / 8 * kPanelBytes + rows * 128;
+    }
+  };
+
+  SUREKERN_DEVICE uint4& chunk(int row, int number) { return chunks[number >> 3][row][(number ^ row) & 7]; }
+  SUREKERN_DEVICE Place place(int row, int number) { return {shared_address(&chunk(row, number))}; }
+};
+
+/// The part of a tile that has data. The rest becomes 0, and is not read.
+struct TileExtent {
+  int first_row, end_row, columns;
+};
+
+/// Starts to fill a tile from `source.row(first)` on, whose rows are whole chunks on 16-byte boundaries.
+/// `kThreads` threads call it, each with its number, and later `finish_copies`.
+template <int kThreads, bool kUnrolls, class Tile, class Source>
+SUREKERN_DEVICE void start_copying_rows(Tile& tile, const Source& source, int first, TileExtent extent,
+                                        unsigned thread) {
+  constexpr int kRowsAtOnce = kThreads / 8;
+  const int own_row = thread / 8, own_chunk = thread % 8;
+  const auto to = tile.place(own_row, own_chunk);
+  const int first_step = extent.first_row - own_row, end_step = extent.end_row - own_row;
+  const auto* from = source.row(first + own_row) + 8 * own_chunk;
+#pragma unroll(kUnrolls ? Tile::kRows / kRowsAtOnce : 2)
+  for (int step = 0; step < Tile::kRows; step += kRowsAtOnce) {
+    const bool has_data = step >= first_step && step < end_step;
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      start_copy(to.plus(step, 8 * panel), from + kPanelColumns * panel,
+                 has_data && kPanelColumns * panel < extent.columns - 8 * own_chunk);
+    }
+    from += source.distance(first + own_row + step, kRowsAtOnce);
+  }
+}
+
+/// The same for any strides and alignment, an element at a time.
+template <int kThreads, class Tile, class Source>
+SUREKERN_DEVICE void gather_rows(Tile& tile, const Source& source, int first, TileExtent extent, int thread) {
+  constexpr int kChunks = 8 * Tile::kPanels;
+#pragma unroll 1
+  for (int number = thread; number < Tile::kRows * kChunks; number += kThreads) {
+    const int row = number / kChunks, chunk = number % kChunks;
+    const int count = row >= extent.first_row && row < extent.end_row ? extent.columns - 8 * chunk : 0;
+    const auto* from = source.row(first + row) + 8 * chunk * source.column_stride();
+    uint32_t words[4] = {};
+#pragma unroll
+    for (int column = 0; column < 8; ++column, from += source.column_stride()) {
+      if (column < count) words[column / 2] |= uint32_t{from->bits} << column % 2 * 16;
+    }
+    tile.chunk(row, chunk) = {words[0], words[1], words[2], words[3]};
+  }
+}
+
+}  // namespace surekern::detail

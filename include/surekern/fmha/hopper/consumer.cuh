@@ -1,0 +1,188 @@
+// One multiplying warpgroup of the Hopper kernel, which owns 64 queries of each item.
+//
+// In each step it starts one tile's scores and the output of the tile before, then computes the softmax while
+// another warpgroup's products are on the tensor cores. The steps run on from one item into the next.
+// A step is one chain of dependent work, so every branch in it costs about a percent.
+#pragma once
+
+#include "surekern/cuda/wgmma.cuh"
+#include "surekern/fmha/hopper/shared.cuh"
+#include "surekern/fmha/results.cuh"
+#include "surekern/fmha/scores.cuh"
+
+namespace surekern::detail {
+
+template <class T, class Tiles>
+class HopperConsumer {
+ public:
+  SUREKERN_DEVICE HopperConsumer(const HopperParams& params, HopperShared<Tiles>& shared, int number)
+      : params_(params.common),
+        cap_series_(params.cap_series),
+        shared_(shared),
+        number_(number),
+        first_row_(uniform(64 * number + int(threadIdx.x) % 128 / 32 * 16)) {}
+
+  SUREKERN_DEVICE void run() {
+    if (number_ == Tiles::kConsumers - 1) pass_turn();
+    if (begin_item()) work_through_items();
+    if (number_ == 0) wait_for_turn();  // leaves the barrier as it was found
+  }
+
+ private:
+  using Weights = Operand16<T, Tiles::kKeys>;
+  using WorkSlot = Cursor<HopperShared<Tiles>::kWorkStages>;
+
+  SUREKERN_DEVICE void work_through_items() {
+    start_scores();
+    pass_turn();
+    take_scores<0>();
+    weigh(weights_);
+
+    WorkSlot finished;
+    RowTotal totals[2];
+    bool has_outputs = false;
+    while (true) {
+      const bool ends_item = tiles_left_ == 0;
+      if (ends_item) {
+        finished = work_slot_;
+        work_slot_.advance();
+        if (!begin_item()) break;
+      }
+      start_scores();
+      start_outputs(has_outputs);
+      pass_turn();
+      if (ends_item) end_softmax(totals);
+      take_scores<1>();
+      Rescale rescale;
+      if constexpr (Tiles::kOverlapsSoftmax) {
+        Weights next;
+        rescale = weigh(next);
+        take_outputs();
+        weights_ = next;
+      } else {
+        take_outputs();
+        rescale = weigh(weights_);
+      }
+      has_outputs = !ends_item;
+      if (ends_item) {
+        end_item(finished, totals);
+      } else {
+        rescale.apply(outputs_);
+      }
+    }
+    start_outputs(has_outputs);
+    end_softmax(totals);
+    take_outputs();
+    end_item(finished, totals);
+  }
+
+  /// False if there is none left.
+  SUREKERN_DEVICE bool begin_item() {
+    shared_.work_ring.wait_until_full(work_slot_);
+    const QueryTile& work = shared_.work[work_slot_.stage];
+    tiles_left_ = uniform(work.key_tiles);
+    if (tiles_left_ == 0) return false;
+    first_key_ = uniform(work.last_tile_key);
+    open_ = uniform(work.visible_to_all(first_row_, 16));
+    if constexpr (Tiles::kOptions) {
+      // What padding holds must not decide how its neighbours round.
+      const bool may_use_series = cap_series_.applies() && uniform(work.queries) >= first_row_ + 16;
+      by_series_ = may_use_series ? open_.within(uniform(work.clear)) : KeyRange<int>{};
+    }
+    shared_.q_rings[number_].wait_until_full(q_slot_);
+    return true;
+  }
+
+  SUREKERN_DEVICE void start_scores() {
+    shared_.k_ring.wait_until_full(k_slot_);
+    wait_for_turn();
+    start_product_transposed<T>(scores_, shared_.q[number_][q_slot_.stage], shared_.k[k_slot_.stage]);
+  }
+
+  template <int kLaterProducts>
+  SUREKERN_DEVICE void take_scores() {
+    wait_for_products<kLaterProducts>();
+    pin(scores_);
+    release(shared_.k_ring, k_slot_);
+    if (--tiles_left_ == 0) release(shared_.q_rings[number_], q_slot_);
+  }
+
+  SUREKERN_DEVICE Rescale weigh(Weights& weights) {
+    const int first_key = first_key_;
+    first_key_ -= Tiles::kKeys;
+    if constexpr (Tiles::kOptions) {
+      if (by_series_.covers({first_key, first_key + Tiles::kKeys}) && softmax_.is_settled()) {
+        if (cap_series_.try_weighing(scores_, softmax_, weights)) return {};
+        by_series_ = {};  // the item's other tiles would probably fail too
+      }
+    }
+    finish_scores<Tiles::kOptions>(scores_, params_, shared_.work[work_slot_.stage], first_row_, first_key,
+                                   open_);
+    return softmax_.weigh(scores_, unit(), weights);
+  }
+
+  SUREKERN_DEVICE void start_outputs(bool adds) {
+    shared_.v_ring.wait_until_full(v_slot_);
+    start_product<T>(outputs_, weights_, shared_.v[v_slot_.stage], adds);
+  }
+
+  SUREKERN_DEVICE void take_outputs() {
+    wait_for_products<0>();
+    pin(outputs_);
+    pin(weights_);
+    release(shared_.v_ring, v_slot_);
+  }
+
+  SUREKERN_DEVICE void end_softmax(RowTotal (&totals)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) totals[half] = softmax_.total(half, unit());
+    softmax_ = {};
+  }
+
+  SUREKERN_DEVICE void end_item(WorkSlot slot, RowTotal (&totals)[2]) {
+    store_results<T, Tiles::kOptions>(params_, shared_.work[slot.stage], first_row_, totals, outputs_);
+    shared_.work_ring.release(slot);
+  }
+
+  // Warpgroups start their products in turn, so that one's softmax runs under the next one's products.
+  SUREKERN_DEVICE void wait_for_turn() const { wait_at(1 + number_, 256); }
+  SUREKERN_DEVICE void pass_turn() const {
+    arrive_at(number_ + 1 == Tiles::kConsumers ? 1 : 2 + number_, 256);
+  }
+
+  template <int kStages>
+  static SUREKERN_DEVICE void release(Ring<kStages>& ring, Cursor<kStages>& slot) {
+    if (threadIdx.x % 32 == 0) ring.release(slot);
+    slot.advance();
+  }
+
+  SUREKERN_DEVICE float unit() const {
+    return Tiles::kOptions ? params_.softmax_unit() : params_.problem.score.unit;
+  }
+
+  /// Through a shuffle, the compiler knows that the warp agrees on a value.
+  static SUREKERN_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+  static SUREKERN_DEVICE KeyRange<int> uniform(KeyRange<int> keys) {
+    return {uniform(keys.begin), uniform(keys.end)};
+  }
+
+  const TensorCoreParams& params_;
+  const CapSeries& cap_series_;
+  HopperShared<Tiles>& shared_;
+  int number_;
+  int first_row_;  // this warp's, in the item
+
+  WorkSlot work_slot_;
+  Cursor<Tiles::kQueryStages> q_slot_;
+  Cursor<Tiles::kStages> k_slot_, v_slot_;
+  int tiles_left_, first_key_;
+  KeyRange<int> open_;       // all of the warp's queries see these keys
+  KeyRange<int> by_series_;  // and these may be soft-capped by the polynomial
+
+  Accumulator<Tiles::kKeys> scores_;
+  Weights weights_;
+  Accumulator<Tiles::kValueSize> outputs_;
+  RunningSoftmax softmax_;
+};
+
+}  // namespace surekern::detail

@@ -1,0 +1,93 @@
+// The attention kernel for Hopper: 16-bit types, head sizes up to 256.
+//
+// One block stays on each multiprocessor and works through tiles of queries. Three warps load Q, K and V by
+// TMA, and two or three warpgroups multiply. The design follows the FlashAttention-3 paper (Shah et al.,
+// 2024).
+#pragma once
+
+#include "surekern/fmha/hopper/consumer.cuh"
+#include "surekern/fmha/hopper/loaders.cuh"
+
+namespace surekern::detail {
+
+/// For any target but sm_90a this kernel is empty. Its launch bound of one thread tells the host so.
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+inline constexpr bool kBuildsHopper = false;
+#else
+inline constexpr bool kBuildsHopper = true;
+#endif
+
+template <class T, class Tiles, class KeyRows>
+__global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
+    attention_hopper_kernel([[maybe_unused]] const __grid_constant__ HopperParams params) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ unsigned char hopper_memory[];
+  auto& shared =
+      *reinterpret_cast<HopperShared<Tiles>*>(hopper_memory + (0 - shared_address(hopper_memory)) % 1024);
+  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 32 && !Tiles::kOptions) {
+    prefetch_tensor_map(params.q_map);
+    prefetch_tensor_map(params.k_map);
+    prefetch_tensor_map(params.v_map);
+  }
+  __syncthreads();  // the barriers exist
+  wait_for_earlier_kernels();
+
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  if (warp < 4) {
+    give_up_registers<Tiles::kProducerRegisters>();
+    HopperLoader<T, Tiles, KeyRows> loader(params, shared);
+    if (warp == 0) {
+      loader.schedule_and_load_keys();
+    } else if (warp == 1) {
+      loader.load_queries();
+    } else if (warp == 2) {
+      loader.load_values();
+    }
+  } else {
+    take_registers<Tiles::kConsumerRegisters>();
+    HopperConsumer<T, Tiles>(params, shared, warp / 4 - 1).run();
+  }
+#endif
+}
+
+/// Does nothing, and leaves `served` false, on other GPUs and in programs that were not built for sm_90a.
+template <class T, class Tiles>
+Status launch_hopper_tiles(const AttentionProblem& problem, void* workspace, Cuda cuda, bool& served) {
+  constexpr auto kKernel = attention_hopper_kernel<T, Tiles, DenseRows<T>>;
+  KernelFacts facts;
+  SUREKERN_TRY(kernel_facts<kKernel>(facts));
+  served = facts.max_threads >= Tiles::kThreads;
+  if (!served) return {};
+
+  const WideAccess wide = hopper_access(problem);
+  const ItemOrder order = order_items(problem, Tiles::kQueries, facts.gpu);
+  HopperParams params{{}, {}, {}, {problem, order, {}, wide, folds_unit(problem)}, CapSeries(problem)};
+  const int64_t batch = problem.batch, keys = problem.k_length, kv_heads = problem.kv_heads;
+  if (wide.q) {
+    SUREKERN_TRY(make_tensor_map(params.q_map, problem.q,
+                                 {batch, problem.q_length, problem.heads, problem.head_size}, 64));
+  }
+  if (wide.k) {
+    SUREKERN_TRY(
+        make_tensor_map(params.k_map, problem.k, {batch, keys, kv_heads, problem.head_size}, Tiles::kKeys));
+  }
+  if (wide.v) {
+    SUREKERN_TRY(
+        make_tensor_map(params.v_map, problem.v, {batch, keys, kv_heads, problem.value_size}, Tiles::kKeys));
+  }
+  const int blocks = lesser(order.items, facts.gpu.multiprocessors);
+  SUREKERN_TRY(fill_workspace(problem, workspace, order.items > blocks, cuda, params.common.scratch));
+  return launch<kKernel>({blocks, Tiles::kThreads, HopperShared<Tiles>::bytes()}, cuda, params);
+}
+
+template <class T>
+Status launch_hopper(const AttentionProblem& problem, void* workspace, Cuda cuda, bool& served) {
+  const auto launch_tiles = [&](auto tiles) {
+    return launch_hopper_tiles<T, typename decltype(tiles)::type>(problem, workspace, cuda, served);
+  };
+  return needs_options(problem, hopper_access(problem)) ? dispatch_hopper_tiles<true>(problem, launch_tiles)
+                                                        : dispatch_hopper_tiles<false>(problem, launch_tiles);
+}
+
+}  // namespace surekern::detail

@@ -1,0 +1,161 @@
+// The Hopper kernel's three loading warps. The first also chooses the block's work.
+#pragma once
+
+#include "surekern/fmha/hopper/shared.cuh"
+#include "surekern/fmha/results.cuh"
+
+namespace surekern::detail {
+
+/// Each public function is the whole life of one warp.
+template <class T, class Tiles, class KeyRows>
+class HopperLoader {
+ public:
+  SUREKERN_DEVICE HopperLoader(const HopperParams& params, HopperShared<Tiles>& shared)
+      : params_(params), problem_(params.common.problem), shared_(shared) {}
+
+  /// An item is taken only when the last one's keys are on their way, so the soonest free block gets it.
+  SUREKERN_DEVICE void schedule_and_load_keys() {
+    Cursor<Tiles::kStages> slot;
+    for (int item = blockIdx.x; item < params_.common.order.items; item = next_item(item)) {
+      const QueryTile described = describe_item<Tiles>(params_.common, item);
+      if (described.key_tiles == 0) {
+        store_blank<T>(params_.common, described, 0, Tiles::kQueries);
+        continue;
+      }
+      const QueryTile& work = publish(described);
+      for_each_key_tile(work, [&](int first_key) {
+        auto& tile = shared_.k[slot.stage];
+        Barrier& full = claim(shared_.k_ring, slot);
+        if (!Tiles::kOptions || params_.common.wide.k) {
+          if (leads()) start_tile_load(tile, params_.k_map, {work.index, first_key, work.kv_head}, full);
+        } else {
+          gather_rows<32>(tile, KeyRows(problem_.k, work.index, work.kv_head), first_key,
+                          work.key_extent(first_key, problem_.head_size), lane());
+          hand_over(full);
+        }
+        slot.advance();
+      });
+    }
+    publish({});
+  }
+
+  SUREKERN_DEVICE void load_queries() {
+    Cursor<Tiles::kQueryStages> slot;
+    for_each_work([&](const QueryTile& work) {
+      const bool is_mapped = !Tiles::kOptions || params_.common.wide.q;
+      const auto corner = [&](int consumer) {
+        return TileCorner{work.index, work.first_row + 64 * consumer, work.head};
+      };
+      // With one slot, a load starts only just before it is needed.
+      if (Tiles::kQueryStages == 1 && is_mapped && leads()) {
+#pragma unroll
+        for (int consumer = 0; consumer < Tiles::kConsumers; ++consumer) {
+          prefetch_tile<SwizzledTile<64, Tiles::kHeadSize>>(params_.q_map, corner(consumer));
+        }
+      }
+#pragma unroll 1
+      for (int consumer = 0; consumer < Tiles::kConsumers; ++consumer) {
+        auto& tile = shared_.q[consumer][slot.stage];
+        Barrier& full = claim(shared_.q_rings[consumer], slot);
+        if (is_mapped) {
+          if (leads()) start_tile_load(tile, params_.q_map, corner(consumer), full);
+        } else {
+          gather_rows<32>(tile, DenseRows<T>(problem_.q, work.index, work.head), corner(consumer).row,
+                          {0, work.queries - 64 * consumer, problem_.head_size}, lane());
+          hand_over(full);
+        }
+      }
+      slot.advance();
+    });
+  }
+
+  /// TMA fills with zeros past the array's edge, but not past a sequence's. Those rows of V may be NaN, which
+  /// a weight of 0 would not hide, so the warp copies such a tile itself.
+  SUREKERN_DEVICE void load_values() {
+    Cursor<Tiles::kStages> slot;
+    for_each_work([&](const QueryTile& work) {
+      for_each_key_tile(work, [&](int first_key) {
+        auto& tile = shared_.v[slot.stage];
+        Barrier& full = claim(shared_.v_ring, slot);
+        const bool is_mapped = !Tiles::kOptions || params_.common.wide.v;
+        const int end_key = lesser(first_key + Tiles::kKeys, int(problem_.k_length));
+        if (is_mapped && work.keys.covers({first_key, end_key})) {
+          if (leads()) start_tile_load(tile, params_.v_map, {work.index, first_key, work.kv_head}, full);
+        } else {
+          const KeyRows values(problem_.v, work.index, work.kv_head);
+          const TileExtent extent = work.key_extent(first_key, problem_.value_size);
+          if (is_mapped) {
+            start_copying_rows<32, false>(tile, values, first_key, extent, lane());
+            finish_copies();
+          } else {
+            gather_rows<32>(tile, values, first_key, extent, lane());
+          }
+          hand_over(full);
+        }
+        slot.advance();
+      });
+    });
+  }
+
+ private:
+  static SUREKERN_DEVICE int lane() { return threadIdx.x % 32; }
+  static SUREKERN_DEVICE bool leads() { return lane() == 0; }
+
+  SUREKERN_DEVICE int next_item(int item) const {
+    int* counter = params_.common.scratch.counter;
+    if (counter && leads()) item = atomicAdd(counter, 1);
+    return __shfl_sync(kWholeWarp, item, 0) + gridDim.x;
+  }
+
+  /// Waits for a slot, and returns the barrier that says when it is full.
+  template <int kStages>
+  static SUREKERN_DEVICE Barrier& claim(Ring<kStages>& ring, Cursor<kStages> slot) {
+    ring.wait_until_empty(slot);
+    __syncwarp();  // no lane still waits when the first lets the barrier move on
+    return ring.full(slot);
+  }
+
+  /// For a tile that the lanes have written themselves.
+  static SUREKERN_DEVICE void hand_over(Barrier& full) {
+    publish_to_async_units();
+    __syncwarp();  // every lane's part is there
+    if (leads()) full.arrive();
+  }
+
+  SUREKERN_DEVICE const QueryTile& publish(const QueryTile& described) {
+    QueryTile& work = shared_.work[work_slot_.stage];
+    Barrier& full = claim(shared_.work_ring, work_slot_);
+    if (leads()) {
+      work = described;
+      full.arrive();
+    }
+    __syncwarp();  // this warp reads it too
+    work_slot_.advance();
+    return work;
+  }
+
+  template <class Body>
+  SUREKERN_DEVICE void for_each_work(Body body) {
+    for (;; work_slot_.advance()) {
+      shared_.work_ring.wait_until_full(work_slot_);
+      const QueryTile& work = shared_.work[work_slot_.stage];
+      if (work.key_tiles == 0) return;
+      body(work);
+      shared_.work_ring.release(work_slot_);
+    }
+  }
+
+  template <class Body>
+  static SUREKERN_DEVICE void for_each_key_tile(const QueryTile& work, Body body) {
+#pragma unroll 1
+    for (int left = work.key_tiles, key = work.last_tile_key; left > 0; --left, key -= Tiles::kKeys)
+      body(key);
+  }
+
+  const HopperParams& params_;
+  const AttentionProblem& problem_;
+  HopperShared<Tiles>& shared_;
+  Cursor<HopperShared<Tiles>::kWorkStages> work_slot_;
+};
+
+}  // namespace surekern::detail

@@ -1,0 +1,42 @@
+// What the Hopper kernel's loading warps and multiplying warpgroups share.
+#pragma once
+
+#include "surekern/cuda/tma.cuh"
+#include "surekern/fmha/hopper/cap_series.cuh"
+#include "surekern/fmha/query_tile.cuh"
+
+namespace surekern::detail {
+
+struct HopperParams {
+  CUtensorMap q_map, k_map, v_map;
+  TensorCoreParams common;
+  CapSeries cap_series;
+};
+
+template <class Tiles>
+struct HopperShared {
+  /// A consumer holds two at a time, and the rest let the loaders run ahead.
+  static constexpr int kWorkStages = 8;
+
+  SwizzledTile<64, Tiles::kHeadSize> q[Tiles::kConsumers][Tiles::kQueryStages];
+  SwizzledTile<Tiles::kKeys, Tiles::kHeadSize> k[Tiles::kStages];
+  SwizzledTile<Tiles::kKeys, Tiles::kValueSize> v[Tiles::kStages];
+  QueryTile work[kWorkStages];  ///< One without key tiles ends the block's work.
+  Ring<Tiles::kQueryStages> q_rings[Tiles::kConsumers];
+  Ring<Tiles::kStages> k_ring, v_ring;
+  Ring<kWorkStages> work_ring;
+
+  /// With room to align it.
+  static constexpr int bytes() { return sizeof(HopperShared) + 1024; }
+
+  /// By one thread. Tiles are released by one lane of each warp, and work by every thread that reads it.
+  SUREKERN_DEVICE void init() {
+    for (auto& ring : q_rings) ring.init(4);
+    k_ring.init(4 * Tiles::kConsumers);
+    v_ring.init(4 * Tiles::kConsumers);
+    work_ring.init(128 * Tiles::kConsumers + 2 * 32);
+    publish_to_async_units();
+  }
+};
+
+}  // namespace surekern::detail

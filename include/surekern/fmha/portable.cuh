@@ -1,0 +1,178 @@
+// The attention kernel for every GPU from sm_80 on, on mma.sync: 16-bit types, head sizes up to 256.
+//
+// A block takes one tile of queries, and each warp owns 16 or 32 of them. V loads under the scores' product,
+// and the next K under the softmax and the output's, as in the FlashAttention-2 paper (Dao, 2023).
+#pragma once
+
+#include "surekern/fmha/results.cuh"
+#include "surekern/fmha/scores.cuh"
+#include "surekern/fmha/softmax.cuh"
+
+namespace surekern::detail {
+
+template <class Tiles>
+struct PortableShared {
+  SwizzledTile<Tiles::kQueries, Tiles::kHeadSize> q;
+  SwizzledTile<Tiles::kKeys, Tiles::kHeadSize> k;
+  SwizzledTile<Tiles::kKeys, Tiles::kValueSize> v;
+  QueryTile work;
+};
+
+template <class T, class Tiles, class KeyRows>
+class PortableBlock {
+ public:
+  SUREKERN_DEVICE PortableBlock(const TensorCoreParams& params, PortableShared<Tiles>& shared)
+      : params_(params), problem_(params.problem), shared_(shared), work_(shared.work) {}
+
+  SUREKERN_DEVICE void run() {
+    int first_key = work_.last_tile_key;
+    start_load(shared_.q, DenseRows<T>(problem_.q, work_.index, work_.head), params_.wide.q, work_.first_row,
+               {0, work_.queries, problem_.head_size});
+    start_keys(first_key);
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) outputs_[block].clear();
+#pragma unroll 1
+    for (int tiles_left = work_.key_tiles; tiles_left > 0; --tiles_left, first_key -= Tiles::kKeys) {
+      finish_copies();
+      __syncthreads();  // K is whole, and the last V has been read
+      start_values(first_key);
+      Scores scores[kBlocks];
+      add_scores(scores);
+      finish_copies();
+      __syncthreads();  // V is whole, and K has been read
+      if (tiles_left > 1) start_keys(first_key - Tiles::kKeys);
+
+      const KeyRange<int> open = work_.visible_to_all(first_row(0), 16 * kBlocks);
+      Weights weights[kBlocks];
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        finish_scores<Tiles::kOptions>(scores[block], params_, work_, first_row(block), first_key, open);
+        softmax_[block].weigh(scores[block], params_.softmax_unit(), weights[block]).apply(outputs_[block]);
+      }
+      add_values(weights);
+    }
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const float unit = params_.softmax_unit();
+      RowTotal totals[] = {softmax_[block].total(0, unit), softmax_[block].total(1, unit)};
+      store_results<T, Tiles::kOptions>(params_, work_, first_row(block), totals, outputs_[block]);
+    }
+  }
+
+ private:
+  static constexpr int kBlocks = Tiles::kRowBlocks;
+  using Scores = Accumulator<Tiles::kKeys>;
+  using Weights = Operand16<T, Tiles::kKeys>;
+
+  static SUREKERN_DEVICE int first_row(int block) { return 16 * (threadIdx.x / 32 * kBlocks + block); }
+
+  template <class Tile, class Source>
+  static SUREKERN_DEVICE void start_load(Tile& tile, const Source& source, bool is_wide, int first,
+                                         TileExtent extent) {
+    unsigned thread;  // read afresh, or what follows from it would be kept in registers that the loop needs
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    if (!Tiles::kOptions || is_wide) {
+      start_copying_rows<Tiles::kThreads, true>(tile, source, first, extent, thread);
+    } else {
+      gather_rows<Tiles::kThreads>(tile, source, first, extent, thread);
+    }
+  }
+
+  SUREKERN_DEVICE void start_keys(int first_key) {
+    start_load(shared_.k, KeyRows(problem_.k, work_.index, work_.kv_head), params_.wide.k, first_key,
+               work_.key_extent(first_key, problem_.head_size));
+  }
+
+  SUREKERN_DEVICE void start_values(int first_key) {
+    start_load(shared_.v, KeyRows(problem_.v, work_.index, work_.kv_head), params_.wide.v, first_key,
+               work_.key_extent(first_key, problem_.value_size));
+  }
+
+  SUREKERN_DEVICE void add_scores(Scores (&scores)[kBlocks]) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) scores[block].clear();
+#pragma unroll
+    for (int column = 0; column < Tiles::kHeadSize; column += 16) {
+      uint32_t queries[kBlocks][4], keys[4];
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block)
+        load_left(queries[block], shared_.q, first_row(0), 16 * block, column);
+#pragma unroll
+      for (int key = 0; key < Tiles::kKeys; key += 16) {
+        load_right_transposed(keys, shared_.k, key, column);
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          add_product<T>(scores[block].values + key / 2, queries[block], keys);
+        }
+      }
+    }
+  }
+
+  SUREKERN_DEVICE void add_values(const Weights (&weights)[kBlocks]) {
+#pragma unroll
+    for (int key = 0; key < Tiles::kKeys; key += 16) {
+#pragma unroll
+      for (int column = 0; column < Tiles::kValueSize; column += 16) {
+        uint32_t values[4];
+        load_right(values, shared_.v, key, column);
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          add_product<T>(outputs_[block].values + column / 2, weights[block].words + key / 4, values);
+        }
+      }
+    }
+  }
+
+  const TensorCoreParams& params_;
+  const AttentionProblem& problem_;
+  PortableShared<Tiles>& shared_;
+  const QueryTile& work_;
+  Accumulator<Tiles::kValueSize> outputs_[kBlocks];
+  RunningSoftmax softmax_[kBlocks];
+};
+
+template <class T, class Tiles, class KeyRows>
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
+    attention_portable_kernel(const __grid_constant__ TensorCoreParams params) {
+  alignas(1024) extern __shared__ unsigned char portable_memory[];
+  auto& shared = *reinterpret_cast<PortableShared<Tiles>*>(portable_memory);
+  wait_for_earlier_kernels();
+  if (threadIdx.x < 32) {
+    const QueryTile work = describe_item<Tiles>(params, blockIdx.x);
+    if (threadIdx.x == 0) shared.work = work;
+  }
+  __syncthreads();  // the work is known
+  if (shared.work.key_tiles == 0) {
+    constexpr int kWarpRows = 16 * Tiles::kRowBlocks;
+    const int first = threadIdx.x / 32 * kWarpRows;
+    store_blank<T>(params, shared.work, first, first + kWarpRows);
+  } else {
+    PortableBlock<T, Tiles, KeyRows>(params, shared).run();
+  }
+}
+
+template <class T, class Tiles>
+Status launch_portable_tiles(const AttentionProblem& problem, void* workspace, Cuda cuda) {
+  constexpr auto kKernel = attention_portable_kernel<T, Tiles, DenseRows<T>>;
+  KernelFacts facts;
+  SUREKERN_TRY(kernel_facts<kKernel>(facts));
+  TensorCoreParams params{problem,
+                          order_items(problem, Tiles::kQueries, facts.gpu),
+                          {},
+                          portable_access(problem),
+                          folds_unit(problem)};
+  SUREKERN_TRY(fill_workspace(problem, workspace, false, cuda, params.scratch));
+  return launch<kKernel>({params.order.items, Tiles::kThreads, sizeof(PortableShared<Tiles>)}, cuda, params);
+}
+
+template <class T>
+Status launch_portable(const AttentionProblem& problem, void* workspace, Cuda cuda) {
+  const auto launch_tiles = [&](auto tiles) {
+    return launch_portable_tiles<T, typename decltype(tiles)::type>(problem, workspace, cuda);
+  };
+  return needs_options(problem, portable_access(problem))
+             ? dispatch_portable_tiles<true>(problem, launch_tiles)
+             : dispatch_portable_tiles<false>(problem, launch_tiles);
+}
+
+}  // namespace surekern::detail

@@ -1,0 +1,266 @@
+// What attention computes, for every kernel: which keys a query sees, their scores, and a row's total.
+#pragma once
+
+#include <cmath>
+
+#include "surekern/core/strided.h"
+
+namespace surekern::detail {
+
+/// Rows [begin, end) of k and v. Empty if `end` is not above `begin`.
+template <class Int>
+struct KeyRange {
+  Int begin, end;
+
+  SUREKERN_HOST_DEVICE bool empty() const { return end <= begin; }
+  SUREKERN_HOST_DEVICE bool holds(Int key) const { return key >= begin && key < end; }
+  SUREKERN_HOST_DEVICE bool covers(KeyRange other) const { return begin <= other.begin && end >= other.end; }
+  SUREKERN_HOST_DEVICE KeyRange shifted(Int by) const { return {begin + by, end + by}; }
+  SUREKERN_HOST_DEVICE KeyRange within(KeyRange other) const {
+    return {greater(begin, other.begin), lesser(end, other.end)};
+  }
+};
+
+/// The part of a range that lies in a tile of `count` from `first` on, counted from `first`.
+SUREKERN_HOST_DEVICE KeyRange<int> in_tile(KeyRange<int64_t> range, int64_t first, int count) {
+  const auto clamped = [&](int64_t key) {
+    return int(greater<int64_t>(lesser<int64_t>(key - first, count), 0));
+  };
+  return {clamped(range.begin), clamped(range.end)};
+}
+
+/// One sequence of a padded or a packed batch.
+struct Sequence {
+  int64_t index;      ///< On the batch axis, which packed sequences do not use.
+  int64_t first_row;  ///< Of q and the results.
+  int64_t rows;       ///< That get a result: the queries, then padding.
+  int64_t queries;
+  /// The first key. Tiles count from here, so that a query meets the same tiles however it is batched.
+  int64_t origin;
+  /// The keys that some query sees. The others may hold anything, NaN included.
+  KeyRange<int64_t> keys;
+  /// Query 0's window. Each later query's is one key further on.
+  KeyRange<int64_t> reach;
+  int64_t position;  ///< Query 0's, as a row of k.
+  /// False if a length is out of range. The sequence then has no queries, and its results are NaN.
+  bool valid;
+
+  SUREKERN_HOST_DEVICE KeyRange<int64_t> visible(int64_t query) const { return visible(query, 1); }
+
+  /// To any query in [first, first + count).
+  SUREKERN_HOST_DEVICE KeyRange<int64_t> visible(int64_t first, int64_t count) const {
+    if (first >= queries) return {0, 0};
+    return keys.within({reach.begin + first, reach.end + lesser(first + count, queries) - 1});
+  }
+
+  /// The first key of the tile that holds `key`.
+  SUREKERN_HOST_DEVICE int64_t tile_start(int64_t key, int tile_keys) const {
+    return key - int64_t(uint64_t(key - origin) % unsigned(tile_keys));
+  }
+};
+
+/// The steps from a product q.k to its score, in this order. `Number` is a float or a vector of them.
+struct ScoreRule {
+  /// If so, the product first becomes the tanh of itself times `cap_factor`.
+  bool caps;
+  float cap_factor;
+  /// Then it is multiplied by this: the scale, or the soft cap.
+  float unit;
+
+  /// Then ALiBi.
+  SUREKERN_EITHER_SIDE
+  template <class Number>
+  static SUREKERN_HOST_DEVICE Number with_alibi(Number score, Number slope, Number distance) {
+    if constexpr (std::is_same_v<Number, float>) {
+      return fmaf(-slope, fabsf(distance), score);
+    } else {
+      return score - slope * (distance < 0 ? -distance : distance);
+    }
+  }
+
+  /// Then the mask's entry is added.
+  template <class Entry>
+  static SUREKERN_HOST_DEVICE float mask_term(Entry entry) {
+    if constexpr (std::is_same_v<Entry, uint8_t>) {
+      return entry ? 0.0f : -kInfinity;
+    } else {
+      return to_float(entry);
+    }
+  }
+
+  /// By selection where it hides, because a hidden key's score may have overflowed.
+  static SUREKERN_HOST_DEVICE float with_mask(float score, float term) {
+    return term == -kInfinity ? term : score + term;
+  }
+};
+
+/// Calls `body(Type<Entry>{})` with the type of a mask's entries.
+SUREKERN_EITHER_SIDE
+template <class Body>
+SUREKERN_HOST_DEVICE auto dispatch_mask(DType dtype, Body body) {
+  if (dtype == DType::boolean) return body(Type<uint8_t>{});
+  if (dtype == DType::bfloat16) return body(Type<BFloat16>{});
+  if (dtype == DType::float16) return body(Type<Float16>{});
+  return body(Type<float>{});
+}
+
+/// A query's denominator, `sum * exp(reference)`.
+struct RowTotal {
+  float reference, sum;
+  /// What the weights must be multiplied by, now that `reference` has moved.
+  float share = 1;
+
+  /// For a row that is no query: padding, or a row of a bad sequence.
+  static SUREKERN_HOST_DEVICE RowTotal blank(bool valid) { return {-kInfinity, valid ? 0 : kNaN}; }
+
+  /// One more logit, which has no value.
+  SUREKERN_HOST_DEVICE void add_sink(float sink) {
+    const float top = fmaxf(reference, sink);
+    share = reference == top ? 1 : exp_of(reference - top);
+    sum = sum * share + (sink == -kInfinity ? 0 : sink == top ? 1 : exp_of(sink - top));
+    reference = top;
+  }
+
+  /// From the weighted sum of values to the output. 0 for a query with no key.
+  SUREKERN_HOST_DEVICE float factor() const { return sum == 0 ? 0 : quotient(share, sum); }
+  SUREKERN_HOST_DEVICE float lse() const { return reference + log_of(sum); }
+
+ private:
+#ifdef __CUDA_ARCH__
+  static SUREKERN_DEVICE float exp_of(float x) { return __expf(x); }
+  static SUREKERN_DEVICE float log_of(float x) { return __logf(x); }
+  static SUREKERN_DEVICE float quotient(float a, float b) { return __fdividef(a, b); }
+#else
+  static SUREKERN_HOST_DEVICE float exp_of(float x) { return expf(x); }
+  static SUREKERN_HOST_DEVICE float log_of(float x) { return logf(x); }
+  static SUREKERN_HOST_DEVICE float quotient(float a, float b) { return a / b; }
+#endif
+};
+
+/// Packed arrays have a batch axis of size 1 here.
+struct AttentionProblem {
+  Strided<4> q, k, v, out, mask;
+  Strided<3> lse;
+  Strided<1> q_lens, kv_lens, kv_starts, q_offsets, q_bounds, k_bounds, slopes, sinks;
+  int64_t batch, q_length, k_length, heads, kv_heads;
+  /// Between `q_bounds`, and 0 in a padded batch.
+  int64_t packed_sequences;
+  /// The caller's guess at the most queries in a sequence, or else the mean.
+  int64_t usual_queries;
+  bool may_be_longer;  ///< It is the mean.
+  int head_size, value_size;
+  ScoreRule score;
+  /// How far a query sees on each side of its position. Negative is unbounded.
+  int64_t left, right;
+  int64_t q_offset;
+  bool has_q_offset, batch_invariant;
+
+  SUREKERN_HOST_DEVICE bool is_packed() const { return bool(q_bounds); }
+  /// In a sequence that has `usual_queries`.
+  int64_t usual_keys() const { return int64_t(double(k_length) * double(usual_queries) / double(q_length)); }
+
+  /// In a packed batch, the rows after the last sequence count as one more, which has no queries.
+  SUREKERN_HOST_DEVICE Sequence sequence(int64_t number) const {
+    if (is_packed()) {
+      const bool is_rest = number == packed_sequences;
+      const int64_t first = q_bound(number), rows = (is_rest ? q_length : q_bound(number + 1)) - first;
+      if (is_rest || rows <= 0) return {0, first, rows, 0, 0, {}, {}, 0, true};
+      const KeyRange<int64_t> keys{k_bounds.integer(number), k_bounds.integer(number + 1)};
+      if (keys.begin < 0 || keys.end < keys.begin || keys.end > k_length) {
+        return {0, first, rows, 0, 0, {}, {}, 0, false};
+      }
+      return placed(0, first, rows, rows, keys, keys.end - rows);
+    }
+    const int64_t queries = q_lens ? q_lens.integer(number) : q_length;
+    const KeyRange<int64_t> keys{kv_starts ? kv_starts.integer(number) : 0,
+                                 kv_lens ? kv_lens.integer(number) : k_length};
+    if (uint64_t(queries) > uint64_t(q_length) ||
+        greater<uint64_t>(keys.begin, keys.end) > uint64_t(k_length)) {
+      return {number, 0, q_length, 0, 0, {}, {}, 0, false};
+    }
+    const int64_t position =
+        q_offsets ? q_offsets.integer(number) : (has_q_offset ? q_offset : keys.end - queries);
+    return placed(number, 0, q_length, queries, keys, position);
+  }
+
+  /// Tiles of `tile_rows` rows, with `group` rows a query, are numbered without knowing the lengths: each
+  /// packed sequence gets room for one tile more than its share. Some numbers therefore name no rows.
+  SUREKERN_HOST_DEVICE int64_t query_tiles(int tile_rows, int64_t group = 1) const {
+    return is_packed() ? q_length * group / tile_rows + packed_sequences + 1
+                       : ceil_div<int64_t>(q_length * group, tile_rows);
+  }
+
+  struct TilePlace {
+    Sequence sequence;
+    int64_t first_row;  ///< In the sequence, and possibly past its end.
+  };
+
+  SUREKERN_HOST_DEVICE TilePlace place(int64_t index, int64_t tile, int tile_rows, int64_t group = 1) const {
+    if (is_packed()) {
+      int64_t first_tile = 0;
+      SUREKERN_KEEP_ROLLED
+      for (int64_t last = packed_sequences; index < last;) {
+        const int64_t middle = (index + last + 1) >> 1;
+        const int64_t start = int64_t(uint64_t(q_bound(middle) * group) / unsigned(tile_rows)) + middle;
+        if (start > tile) {
+          last = middle - 1;
+        } else {
+          index = middle;
+          first_tile = start;
+        }
+      }
+      tile -= first_tile;
+    }
+    return {sequence(index), tile * tile_rows};
+  }
+
+  /// What the mask adds to a score.
+  SUREKERN_HOST_DEVICE float mask_term(int64_t index, int64_t head, int64_t query, int64_t key) const {
+    const int64_t offset = mask.offset(index, head, query, key);
+    return dispatch_mask(mask.dtype, [&](auto type) {
+      return ScoreRule::mask_term(mask.at<const typename decltype(type)::type>()[offset]);
+    });
+  }
+
+  SUREKERN_HOST_DEVICE float sink(int64_t head) const { return sinks ? sinks.real(head) : -kInfinity; }
+  SUREKERN_HOST_DEVICE float slope(int64_t head) const { return slopes ? slopes.real(head) : 0.0f; }
+
+ private:
+  SUREKERN_HOST_DEVICE int64_t q_bound(int64_t number) const {
+    return greater<int64_t>(lesser(q_bounds.integer(number), q_length), 0);
+  }
+
+  SUREKERN_HOST_DEVICE Sequence placed(int64_t index, int64_t first_row, int64_t rows, int64_t queries,
+                                       KeyRange<int64_t> keys, int64_t position) const {
+    // An edge beyond [-queries, keys.end] hides what an edge there does. Clamped first, nothing overflows.
+    const KeyRange<int64_t> reach{
+        left < 0 ? -queries : lesser(greater(position, left - queries) - left, keys.end),
+        right < 0 ? keys.end : greater(lesser(position, keys.end - right) + right, -queries) + 1};
+    constexpr int64_t kFar = int64_t{1} << 62;
+    return {index,      first_row,
+            rows,       queries,
+            keys.begin, keys.within({reach.begin, reach.end + queries - 1}),
+            reach,      greater(lesser(position, kFar), -kFar),
+            true};
+  }
+};
+
+/// One head of one sequence in an array whose rows lie at one stride. Every kernel finds its keys and values
+/// through a parameter with this interface, so another layout of the cache needs no other kernel.
+template <class T>
+class DenseRows {
+ public:
+  SUREKERN_HOST_DEVICE DenseRows(const Strided<4>& array, int64_t index, int64_t head)
+      : first_(array.at<const T>(index, 0, head)), array_(array) {}
+
+  SUREKERN_HOST_DEVICE const T* row(int64_t number) const { return first_ + number * array_.strides[1]; }
+  /// In elements, from one row to the one that is `rows` further on.
+  SUREKERN_HOST_DEVICE int64_t distance(int64_t, int rows) const { return rows * array_.strides[1]; }
+  SUREKERN_HOST_DEVICE int64_t column_stride() const { return array_.strides[3]; }
+
+ private:
+  const T* first_;
+  const Strided<4>& array_;
+};
+
+}  // namespace surekern::detail

@@ -1,0 +1,102 @@
+// A tile of queries for one head: the unit of work of the Hopper and portable kernels.
+#pragma once
+
+#include "surekern/cuda/tile.cuh"
+#include "surekern/fmha/tuning.h"
+#include "surekern/fmha/workspace.cuh"
+
+namespace surekern::detail {
+
+/// What both kernels are launched with.
+struct TensorCoreParams {
+  AttentionProblem problem;
+  ItemOrder order;
+  AttentionScratch scratch;
+  WideAccess wide;
+  bool folds_unit;
+
+  /// What the softmax still has to multiply its scores by.
+  SUREKERN_DEVICE float softmax_unit() const { return folds_unit ? problem.score.unit : 1.0f; }
+};
+
+/// A `Sequence` as seen from the tile's first query, in 32 bits. Keys are taken last to first, so that the
+/// nearest, which tend to score highest, set the softmax's reference.
+struct alignas(16) QueryTile {
+  int index, head, kv_head, first_row;
+  int rows, queries;  ///< From here to the end of the sequence.
+  int last_tile_key, key_tiles;
+  KeyRange<int> keys, reach;
+  KeyRange<int> clear;  ///< For these keys the mask need not be read.
+  int64_t position;
+  void* out;  ///< The first row's.
+  float* lse;
+  float sink, slope;
+  bool valid;
+
+  /// Rows past `queries` see keys too, but their results are dropped.
+  SUREKERN_DEVICE KeyRange<int> visible(int row) const { return keys.within(reach.shifted(row)); }
+
+  SUREKERN_DEVICE KeyRange<int> visible_to_all(int row, int count) const {
+    return keys.within({reach.begin + row + count - 1, reach.end + row});
+  }
+
+  SUREKERN_DEVICE TileExtent key_extent(int first_key, int columns) const {
+    return {keys.begin - first_key, keys.end - first_key, columns};
+  }
+};
+
+/// By a whole warp. The union of what `count` queries see, and the intersection of what they have clear.
+SUREKERN_DEVICE MaskSpan join_spans(const Strided<3>& spans, const QueryTile& tile, int count) {
+  MaskSpan joined{{INT32_MAX, 0}, {0, INT32_MAX}};
+#pragma unroll 2
+  for (int row = threadIdx.x % 32; row < count; row += 32) {
+    const MaskSpan span = *spans.at<const MaskSpan>(tile.index, tile.head, tile.first_row + row);
+    joined = {{lesser(joined.seen.begin, span.seen.begin), greater(joined.seen.end, span.seen.end)},
+              joined.clear.within(span.clear)};
+  }
+  return {
+      {__reduce_min_sync(kWholeWarp, joined.seen.begin), __reduce_max_sync(kWholeWarp, joined.seen.end)},
+      {__reduce_max_sync(kWholeWarp, joined.clear.begin), __reduce_min_sync(kWholeWarp, joined.clear.end)}};
+}
+
+/// By a whole warp.
+template <class Tiles>
+SUREKERN_DEVICE QueryTile describe_item(const TensorCoreParams& params, int number) {
+  const AttentionProblem& problem = params.problem;
+  const ItemOrder::Item item = params.order.item(number);
+  const unsigned heads = unsigned(problem.heads), index = item.flat_head / heads;
+  const auto [sequence, first] = problem.place(index, item.query_tile, Tiles::kQueries);
+
+  QueryTile tile;
+  tile.index = int(sequence.index);
+  tile.head = int(item.flat_head - index * heads);
+  tile.kv_head = int(tile.head / (heads / unsigned(problem.kv_heads)));
+  tile.first_row = int(sequence.first_row + first);
+  tile.rows = int(greater<int64_t>(sequence.rows - first, 0));
+  tile.queries = int(greater<int64_t>(sequence.queries - first, 0));
+  tile.keys = {int(sequence.keys.begin), int(sequence.keys.end)};
+  tile.reach = {int(lesser(sequence.reach.begin + first, sequence.keys.end)),
+                int(lesser(sequence.reach.end + first, sequence.keys.end))};
+  tile.clear = {0, INT32_MAX};
+  tile.position = sequence.position + first;
+  tile.out = problem.out.at<uint16_t>(tile.index, tile.first_row, tile.head);
+  tile.lse = problem.lse.at<float>(tile.index, tile.first_row, tile.head);
+  tile.sink = problem.sink(tile.head);
+  tile.slope = Tiles::kOptions ? problem.slope(tile.head) : 0.0f;
+  tile.valid = sequence.valid;
+
+  const KeyRange<int64_t> visible = sequence.visible(first, Tiles::kQueries);
+  KeyRange<int> seen{int(visible.begin), int(visible.end)};
+  if (Tiles::kOptions && problem.mask) {
+    const MaskSpan span = join_spans(params.scratch.spans, tile, lesser(tile.queries, Tiles::kQueries));
+    seen = seen.within(span.seen);
+    tile.clear = span.clear;
+    // Padding is one run that all rows share, and then even its edge needs no reading.
+    if (span.clear.covers(span.seen)) tile.keys = tile.keys.within(span.seen);
+  }
+  tile.last_tile_key = int(sequence.tile_start(seen.end - 1, Tiles::kKeys));
+  tile.key_tiles = seen.empty() ? 0 : ceil_div(tile.last_tile_key - seen.begin + Tiles::kKeys, Tiles::kKeys);
+  return tile;
+}
+
+}  // namespace surekern::detail

@@ -1,0 +1,107 @@
+// Writing a tile's outputs and lse, straight from the accumulators.
+#pragma once
+
+#include "surekern/cuda/mma.cuh"
+#include "surekern/fmha/query_tile.cuh"
+
+namespace surekern::detail {
+
+/// Without a branch, which would keep one store's shuffle from overlapping the next one's.
+SUREKERN_DEVICE void store_if(bool condition, void* to, uint32_t low, uint32_t high) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v2.b32 [%1], {%2, %3};\n}" ::"r"(int(condition)),
+      "l"(to), "r"(low), "r"(high)
+      : "memory");
+}
+
+/// `word(n)` is the thread's two columns of the row's n-th eight. Lanes swap words with a neighbour, so that
+/// the four of a row write one whole 32-byte sector.
+template <int kColumns, class T, class Word>
+SUREKERN_DEVICE void store_row_wide(T* to, int columns, Word word) {
+  const bool is_odd = threadIdx.x % 2;
+  const int own = (is_odd ? 8 : 0) + threadIdx.x % 4 / 2 * 4;
+  to += own;
+  columns -= own;
+  asm("" : "+l"(to), "+r"(columns));  // or the compiler computes each address afresh
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 16) {
+    const uint32_t low = word(column / 8), high = word(column / 8 + 1);
+    const uint32_t other = __shfl_xor_sync(kWholeWarp, is_odd ? low : high, 1);
+    store_if(column < columns, to + column, is_odd ? other : low, is_odd ? high : other);
+  }
+}
+
+template <int kColumns, class T, class Word>
+SUREKERN_DEVICE void store_row_narrow(T* to, int64_t stride, int columns, Word word) {
+  const int own = Accumulator<kColumns>::first_column();
+  to += own * stride;
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 8, to += 8 * stride) {
+    const uint32_t pair = word(column / 8);
+    if (column < columns - own) to[0].bits = uint16_t(pair);
+    if (column + 1 < columns - own) to[stride].bits = uint16_t(pair >> 16);
+  }
+}
+
+/// By a whole warp, for the rows in [first, end) that see no key or are no queries.
+template <class T>
+SUREKERN_DEVICE void store_blank(const TensorCoreParams& params, const QueryTile& tile, int first, int end) {
+  const AttentionProblem& problem = params.problem;
+  const int lane = threadIdx.x % 32;
+  const auto blank = Pack<T, 4>::filled(tile.valid ? 0 : kNaN);
+  end = lesser(end, tile.rows);
+#pragma unroll 1
+  for (int row = first + lane / 16; row < end; row += 2) {
+    T* to = static_cast<T*>(tile.out) + row * problem.out.strides[1];
+    if (params.wide.out) {
+#pragma unroll 1
+      for (int column = lane % 16 * 4; column < problem.value_size; column += 64) blank.store(to + column);
+    } else {
+#pragma unroll 1
+      for (int column = lane % 16; column < problem.value_size; column += 16) {
+        to[column * problem.out.strides[3]] = blank.element(0);
+      }
+    }
+  }
+#pragma unroll 1
+  for (int row = first + lane; problem.lse && row < end; row += 32) {
+    tile.lse[row * problem.lse.strides[1]] =
+        row < tile.queries ? tile.sink : RowTotal::blank(tile.valid).lse();
+  }
+  __syncwarp();  // lanes leave these loops at different times
+}
+
+/// By a whole warp, for its 16 rows from `first` on.
+template <class T, bool kOptions, class Outputs>
+SUREKERN_DEVICE void store_results(const TensorCoreParams& params, const QueryTile& tile, int first,
+                                   RowTotal (&totals)[2], const Outputs& outputs) {
+  const AttentionProblem& problem = params.problem;
+  const int queries = tile.queries, padding = tile.rows - queries;
+  T* const out = static_cast<T*>(tile.out);
+  if (problem.sinks) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) totals[half].add_sink(tile.sink);
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first + Outputs::row(half), columns = row < queries ? problem.value_size : 0;
+    const auto word = [&, factor = totals[half].factor()](int eight) {
+      const int i = 4 * eight + 2 * half;
+      return pack_pair<T>(outputs.values[i] * factor, outputs.values[i + 1] * factor);
+    };
+    T* to = out + row * problem.out.strides[1];
+    if (!kOptions || params.wide.out) {
+      store_row_wide<Outputs::kColumns>(to, columns, word);
+    } else {
+      store_row_narrow<Outputs::kColumns>(to, problem.out.strides[3], columns, word);
+    }
+  }
+  if (problem.lse) {
+    const int half = threadIdx.x % 2, row = first + Outputs::row(half);
+    const float lse = half ? totals[1].lse() : totals[0].lse();
+    if (threadIdx.x % 4 < 2 && row < queries) tile.lse[row * problem.lse.strides[1]] = lse;
+  }
+  if (__any_sync(kWholeWarp, padding > 0)) store_blank<T>(params, tile, greater(first, queries), first + 16);
+}
+
+}  // namespace surekern::detail

@@ -1,0 +1,113 @@
+// Fills the workspace before a tensor core kernel: it clears the counter and summarises each row of the mask.
+//
+// Padding, causal and window masks hide all but one run of keys. From the summary, attention skips the tiles
+// outside that run, and reads the mask only at its ends.
+#pragma once
+
+#include "surekern/cuda/launch.cuh"
+#include "surekern/cuda/warp.cuh"
+#include "surekern/fmha/args.h"
+
+namespace surekern::detail {
+
+struct alignas(16) MaskSpan {
+  KeyRange<int> seen;   ///< Every other key is hidden.
+  KeyRange<int> clear;  ///< The mask leaves these scores as they are.
+};
+static_assert(sizeof(MaskSpan) == kWorkspaceUnit);
+
+/// Where the workspace's parts are. Either may be null.
+struct AttentionScratch {
+  int* counter = nullptr;
+  /// (batch, H, Lq), broadcast as the mask is.
+  Strided<3> spans;
+  int64_t span_count = 0;
+};
+
+/// By a whole warp.
+template <class Entry>
+SUREKERN_DEVICE MaskSpan summarise_mask_row(const Entry* row, int64_t stride, int keys) {
+  constexpr int kRun = 16 / sizeof(Entry);
+  const bool is_wide = stride == 1 && reinterpret_cast<uintptr_t>(row) % 16 == 0;
+  MaskSpan span{{keys, 0}, {keys, 0}};
+  int clear_count = 0;
+  const auto include = [](KeyRange<int>& range, int first, uint32_t bits) {
+    if (bits) range = {lesser(range.begin, first + __ffs(bits) - 1), first + 32 - __clz(bits)};
+  };
+#pragma unroll 2
+  for (int first = threadIdx.x % 32 * kRun; first < keys; first += 32 * kRun) {
+    Entry entries[kRun];
+    if (is_wide && first + kRun <= keys) {
+      const uint4 chunk = *reinterpret_cast<const uint4*>(row + first);
+      __builtin_memcpy(entries, &chunk, sizeof chunk);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) entries[i] = row[lesser(first + i, keys - 1) * stride];
+    }
+    uint32_t seen = 0, clear = 0;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const float term = ScoreRule::mask_term(entries[i]);
+      seen |= uint32_t{term != -kInfinity} << i;
+      clear |= uint32_t{term == 0} << i;
+    }
+    const uint32_t in_row = (1u << lesser(keys - first, kRun)) - 1;
+    include(span.seen, first, seen & in_row);
+    include(span.clear, first, clear & in_row);
+    clear_count += __popc(clear & in_row);
+  }
+  for (KeyRange<int>* range : {&span.seen, &span.clear}) {
+    *range = {__reduce_min_sync(kWholeWarp, range->begin), __reduce_max_sync(kWholeWarp, range->end)};
+  }
+  if (__reduce_add_sync(kWholeWarp, clear_count) != span.clear.end - span.clear.begin) span.clear = {};
+  return span;
+}
+
+inline constexpr int kSpansPerBlock = 4;
+
+/// A template only so that several units may define it.
+template <int kWarps>
+__global__ void __launch_bounds__(32 * kWarps, 8)
+    fill_workspace_kernel(const AttentionScratch scratch, const Strided<4> mask, int keys) {
+  wait_for_earlier_kernels();
+  if (blockIdx.x == 0 && threadIdx.x == 0) *scratch.counter = 0;
+  for (int64_t number = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; number < scratch.span_count;
+       number += int64_t{gridDim.x} * kWarps) {
+    int64_t offset = 0, rest = number;
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      if (scratch.spans.strides[axis] == 0) continue;
+      const Division place = divide(rest, scratch.spans.strides[axis]);
+      offset += place.quotient * mask.strides[axis];
+      rest = place.remainder;
+    }
+    const MaskSpan span = dispatch_mask(mask.dtype, [&](auto type) {
+      return summarise_mask_row(mask.at<const typename decltype(type)::type>() + offset, mask.strides[3],
+                                keys);
+    });
+    if (threadIdx.x % 32 == 0) scratch.spans.at<MaskSpan>()[number] = span;
+  }
+}
+
+/// Launches nothing unless there is a mask, or the kernel `counts` its items.
+template <int kWarps = kSpansPerBlock>
+Status fill_workspace(const AttentionProblem& problem, void* workspace, bool counts, Cuda cuda,
+                      AttentionScratch& scratch) {
+  if (!workspace || !(counts || problem.mask)) return {};
+  scratch.counter = static_cast<int*>(workspace);
+  if (problem.mask) {
+    scratch.spans.data = static_cast<MaskSpan*>(workspace) + 1;
+    scratch.span_count = 1;
+    const int64_t sizes[] = {problem.batch, problem.heads, problem.q_length};
+    for (int axis = 2; axis >= 0; --axis) {
+      if (problem.mask.strides[axis] == 0) continue;
+      scratch.spans.strides[axis] = scratch.span_count;
+      scratch.span_count *= sizes[axis];
+    }
+  }
+  const int64_t blocks = lesser(scratch.span_count / kWarps + 1, kMaxGridBlocks);
+  return launch<fill_workspace_kernel<kWarps>>({blocks, 32 * kWarps}, cuda, scratch, problem.mask,
+                                               int(problem.k_length));
+}
+
+}  // namespace surekern::detail
