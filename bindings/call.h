@@ -62,7 +62,17 @@ class Call {
   std::optional<int64_t> optional_integer(const char* name, nb::handle value) const;
   bool flag(const char* name, nb::handle value) const;
 
+  /// For a call without an array to decide the device.
+  void run_on(const char* name, DeviceNumber device) { settle_device({function_, name}, device, nullptr); }
+
   bool on_cpu() const { return device_ == kCpu; }
+  DeviceNumber device() const { return device_; }
+  Cuda cuda() const { return cuda_; }
+  bool is_dry() const { return is_dry_; }
+  bool is_capturing() const;
+
+  /// For a status that does not name the function yet.
+  void require(Status status) const { raise_if_failed(detail::named(function_, std::move(status))); }
 
   /// Runs `check()` if the call has no data or holds values on the host, which the entry point cannot see.
   template <class Check>
@@ -105,15 +115,11 @@ class Call {
     if (!status) raise(status);
   }
 
-  /// For a status that does not name the function yet.
-  void require(Status status) const { raise_if_failed(detail::named(function_, std::move(status))); }
-
   AnyOutput import(const char* name, nb::handle value, bool writes);
   Imported import_array(Argument argument, nb::handle array);
   void settle_device(Argument argument, DeviceNumber device, const DLPackExchangeAPI* table);
   uint64_t integer(const char* name, nb::handle value, bool wraps) const;
   nb::handle unless_capturing(const char* name, nb::handle value) const;
-  bool is_capturing() const;
   bool waits_and_checks() const { return backends().checks_gpu_values && !is_capturing(); }
   void* scratch(size_t bytes);
   void download(const char* name, const detail::Array& array);

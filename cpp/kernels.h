@@ -5,7 +5,7 @@
 #include "surekern/fmha/args.h"
 #include "surekern/fmha/merge/args.h"
 #include "surekern/norm/args.h"
-#include "surekern/topp/args.h"
+#include "surekern/topp/sampler.h"
 
 namespace surekern::compiled {
 
@@ -19,6 +19,8 @@ struct Kernels {
   Entry<Conv1dUpdateArgs<>> causal_conv1d_update;
   Entry<SampleArgs<>> sample;
   Entry<FilteredProbsArgs<>> filtered_probs;
+  Entry<SetupArgs> setup_slots;
+  Entry<SampleSlotsArgs<>> sample_slots;
   Entry<AttentionArgs<>> attention, varlen_attention;
   Entry<MergeAttentionArgs<>> merge_attention;
 };

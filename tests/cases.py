@@ -50,11 +50,15 @@ class Case:
 
     def assert_right(self, results, args, kwargs):
         if self.name == "sample":  # any token that the filters keep
-            filters = {name: value for name, value in kwargs.items() if name not in ("seed", "step")}
+            filters = {
+                name: value for name, value in kwargs.items() if name not in ("seed", "step", "logprobs")
+            }
             probs = reference("filtered_probs", *args, **filters)
             tokens = to_numpy(results[0])
             assert (tokens >= 0).all()
-            assert (np.take_along_axis(probs, tokens[..., None], -1) > 0).all()
+            drawn = np.take_along_axis(probs, tokens[..., None], -1)[..., 0]
+            assert (drawn > 0).all()
+            assert_close(results[1], np.log(drawn))
             return
         atol = 4e-6 + self.atol_in_eps * torch.finfo(args[0].dtype).eps
         for actual, expected in zip(results, as_tuple(reference(self.name, *args, **kwargs)), strict=True):
@@ -85,7 +89,7 @@ def _filters(values, array):
 
 def _sample(values, array):
     args, settings = _filters(values, array)
-    return args, {**settings, "seed": array([5, 6, 7, 8]), "step": 2**40 + 3}
+    return args, {**settings, "seed": array([5, 6, 7, 8]), "step": 2**40 + 3, "logprobs": "filtered"}
 
 
 def _attention(values, array):

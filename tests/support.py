@@ -108,7 +108,7 @@ def output_keywords(name, arrays):
     """How a function takes an array for each of its results."""
     if len(arrays) == 1:
         return {"out": arrays[0]}
-    if name.endswith("attention"):
+    if name.endswith(("attention", "sample")):
         return {"out": tuple(arrays)}
     return {"out": arrays[0], "state_out" if name == "causal_conv1d" else "residual_out": arrays[1]}
 

@@ -24,5 +24,12 @@ Status wait_for(Cuda) { return no_cuda(); }
 Status copy_bytes(void*, const void*, size_t, Cuda) { return no_cuda(); }
 Status allocate(void*&, size_t, Cuda) { return no_cuda(); }
 void release(void*, Cuda) {}
+Status wait_for_device() { return no_cuda(); }
+Status allocate_zeros(void*&, size_t) { return no_cuda(); }
+Status release_when_idle(void*) { return no_cuda(); }
+Event::~Event() = default;
+Status Event::record(Cuda) { return no_cuda(); }
+Status Event::hold_back(Cuda) const { return {}; }
+Status Event::wait() const { return {}; }
 
 }  // namespace surekern::compiled

@@ -35,6 +35,8 @@ Status wait_for(Cuda cuda) {
   return cuda_status(cudaStreamSynchronize(cuda.stream), "waiting for the stream");
 }
 
+Status wait_for_device() { return cuda_status(cudaDeviceSynchronize(), "waiting for the device"); }
+
 Status copy_bytes(void* to, const void* from, size_t bytes, Cuda cuda) {
   return cuda_status(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cuda.stream), "copying values");
 }
@@ -44,5 +46,53 @@ Status allocate(void*& memory, size_t bytes, Cuda cuda) {
 }
 
 void release(void* memory, Cuda cuda) { cudaFreeAsync(memory, cuda.stream); }
+
+namespace {
+
+/// Without this, an allocation on any thread would end a capture, and Python frees objects at any time.
+class BesideCapture {
+ public:
+  BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace
+
+Status allocate_zeros(void*& memory, size_t bytes) {
+  const BesideCapture beside;
+  cudaStream_t stream;
+  SUREKERN_TRY(cuda_status(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
+  cudaError_t error = cudaMalloc(&memory, bytes);
+  if (error == cudaSuccess) error = cudaMemsetAsync(memory, 0, bytes, stream);
+  if (error == cudaSuccess) error = cudaStreamSynchronize(stream);
+  cudaStreamDestroy(stream);
+  return cuda_status(error, "allocating memory");
+}
+
+Status release_when_idle(void* memory) {
+  const BesideCapture beside;
+  return cuda_status(cudaFree(memory), "freeing memory");
+}
+
+Event::~Event() {
+  if (event_) cudaEventDestroy(event_);
+}
+
+Status Event::record(Cuda cuda) {
+  if (!event_)
+    SUREKERN_TRY(cuda_status(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "creating an event"));
+  return cuda_status(cudaEventRecord(event_, cuda.stream), "recording an event");
+}
+
+Status Event::hold_back(Cuda cuda) const {
+  return event_ ? cuda_status(cudaStreamWaitEvent(cuda.stream, event_), "ordering two streams") : Status{};
+}
+
+Status Event::wait() const {
+  return event_ ? cuda_status(cudaEventSynchronize(event_), "waiting for an event") : Status{};
+}
 
 }  // namespace surekern::compiled

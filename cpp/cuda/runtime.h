@@ -6,6 +6,8 @@
 
 #include "kernels.h"
 
+struct CUevent_st;
+
 namespace surekern::compiled {
 
 // One unit a family, so that they build in parallel.
@@ -26,6 +28,7 @@ std::vector<GpuDescription> visible_gpus();
 Status switch_device(int device, int& previous);
 Status is_capturing(Cuda cuda, bool& capturing);
 Status wait_for(Cuda cuda);
+Status wait_for_device();
 
 /// In either direction. Host memory may be freed as soon as this returns.
 Status copy_bytes(void* to, const void* from, size_t bytes, Cuda cuda);
@@ -33,5 +36,25 @@ Status copy_bytes(void* to, const void* from, size_t bytes, Cuda cuda);
 /// Stream-ordered memory, for arrays whose framework has no allocator that we know.
 Status allocate(void*& memory, size_t bytes, Cuda cuda);
 void release(void* memory, Cuda cuda);
+
+/// Memory that belongs to no stream. Both wait for the device, and leave a capture in progress alone.
+Status allocate_zeros(void*& memory, size_t bytes);
+Status release_when_idle(void* memory);
+
+/// A point in a stream. Until it is recorded, nothing waits for it.
+class Event {
+ public:
+  Event() = default;
+  Event(const Event&) = delete;
+  ~Event();
+
+  Status record(Cuda cuda);
+  /// Makes a stream wait for it.
+  Status hold_back(Cuda cuda) const;
+  Status wait() const;
+
+ private:
+  CUevent_st* event_ = nullptr;
+};
 
 }  // namespace surekern::compiled

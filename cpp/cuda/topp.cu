@@ -4,4 +4,6 @@
 void surekern::compiled::fill_topp(Kernels<Cuda>& kernels) {
   kernels.sample = sample;
   kernels.filtered_probs = filtered_probs;
+  kernels.setup_slots = setup_slots;
+  kernels.sample_slots = sample_slots;
 }

@@ -7,9 +7,11 @@ from surekern._streams import stream
 from surekern.conv1d import causal_conv1d, causal_conv1d_update
 from surekern.fmha import attention, merge_attention, varlen_attention
 from surekern.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from surekern.sampler import Sampler
 from surekern.topp import filtered_probs, sample
 
 __all__ = [
+    "Sampler",
     "__version__",
     "add_layer_norm",
     "add_rms_norm",

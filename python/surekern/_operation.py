@@ -26,6 +26,8 @@ class Kind(Enum):
     REAL = auto()
     FLAG = auto()
     TEXT = auto()
+    # An object of the binding's that the call changes, which no tracer can follow:
+    STATE = auto()
 
 
 PER_ROW = (Kind.INTEGERS, Kind.COUNTERS, Kind.REALS)
@@ -54,7 +56,17 @@ class Output:
     wanted_if: str | None = None
 
 
+def output_pair(function: str, out: Any, rule: str) -> tuple[Any, Any]:
+    """`out=` for a function with two results. `rule` ends the error for anything else."""
+    if out is None:
+        return None, None
+    if isinstance(out, (tuple, list)) and len(out) == 2:
+        return out[0], out[1]
+    raise TypeError(f"{function}: out is not a pair, but {rule}")
+
+
 OPERATIONS: list["Operation"] = []
+"""Those that can be traced."""
 
 
 class Operation:
@@ -70,7 +82,7 @@ class Operation:
         differentiable: bool = True,
     ) -> None:
         self.name = name
-        self.kernel: Callable[..., int] = getattr(_core, name)
+        self.kernel: Callable[..., int] = getattr(_core, name.replace(".", "_"))
         self.kinds = tuple(inputs.values())
         self.outputs = tuple(outputs)
         self.names = (*inputs, *(output.name for output in outputs))
@@ -78,7 +90,9 @@ class Operation:
         self.updated = tuple(i for i, kind in enumerate(self.kinds) if kind is Kind.UPDATED_ARRAY)
         self.autocast = tuple(self.position[name] for name in autocast)
         self.differentiable = differentiable
-        OPERATIONS.append(self)
+        self.has_state = Kind.STATE in self.kinds
+        if not self.has_state:
+            OPERATIONS.append(self)
 
     def wants(self, output: Output, inputs: Sequence[Any]) -> bool:
         return output.wanted_if is None or bool(inputs[self.position[output.wanted_if]])
@@ -101,6 +115,12 @@ class Operation:
         if value is None or (hasattr(value, "shape") and hasattr(value, "dtype")):
             return value
         return _core.describe(self.name, name, value)
+
+    def untraceable(self) -> TypeError:
+        return TypeError(
+            f"{self.name}: a sampler changes its own state, so it cannot be traced, and needs plain arrays; "
+            "call it outside the traced function, or use sk.sample with a step array"
+        )
 
     def no_gradient(self) -> NotImplementedError:
         return NotImplementedError(

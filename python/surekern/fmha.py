@@ -9,6 +9,7 @@ from surekern._operation import Array, Integers
 from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
+from surekern._operation import output_pair as _pair
 
 __all__ = ["attention", "merge_attention", "varlen_attention"]
 
@@ -168,23 +169,15 @@ def merge_attention(
 
     >>> o, lse = sk.merge_attention(*over_prefix, *over_suffix)
     """
-    outs = _pair("merge_attention", out, "it must be")
+    outs = _pair("merge_attention", out, "it must be (out, lse)")
     o, lse = _run(_MERGE_ATTENTION, (out_a, lse_a, out_b, lse_b), outs)
     return o, lse
 
 
 def _attend(operation: _Operation, inputs: tuple[Any, ...], return_lse: bool, out: Any) -> Any:
-    outs = _pair(operation.name, out, "with return_lse it must be") if return_lse else (out, None)
+    outs = _pair(operation.name, out, "with return_lse it must be (out, lse)") if return_lse else (out, None)
     o, lse = _run(operation, (*inputs, return_lse), outs)
     return (o, lse) if return_lse else o
-
-
-def _pair(function: str, out: Any, rule: str) -> tuple[Any, Any]:
-    if out is None:
-        return None, None
-    if isinstance(out, (tuple, list)) and len(out) == 2:
-        return out[0], out[1]
-    raise TypeError(f"{function}: out is not a pair, but {rule} (out, lse)")
 
 
 def _sides(function: str, window: Any) -> tuple[Any, Any]:

@@ -1,5 +1,9 @@
 """Exact sampling from raw logits."""
 
+from typing import Any
+
+from surekern._draws import DRAWS as _DRAWS
+from surekern._draws import run_draws as _run_draws
 from surekern._frameworks import run as _run
 from surekern._operation import Array, Integers, Reals
 from surekern._operation import Kind as _Kind
@@ -18,8 +22,8 @@ _FILTERS = {
 }
 _SAMPLE = _Operation(
     "sample",
-    {**_FILTERS, "seed": _Kind.COUNTERS, "step": _Kind.COUNTERS},
-    [_Output("out", lambda logits: logits[:-1], ("logits",), dtype="int64")],
+    {**_FILTERS, "seed": _Kind.COUNTERS, "step": _Kind.COUNTERS, "logprobs_kind": _Kind.TEXT},
+    _DRAWS,
     differentiable=False,
 )
 _FILTERED_PROBS = _Operation("filtered_probs", _FILTERS, [_Output("out", dtype="float32")])
@@ -34,8 +38,9 @@ def sample(
     min_p: Reals = 0.0,
     seed: Integers | None = None,
     step: Integers = 0,
-    out: Array | None = None,
-) -> Array:
+    logprobs: str | None = None,
+    out: Array | tuple[Array, Array] | None = None,
+) -> Any:
     """Draw one token from each row of `logits`, (..., vocabulary), by the distribution of `filtered_probs`.
 
     Randomness is a function of `seed` and `step`, so in a loop change one of them. With one seed a row, a
@@ -44,12 +49,16 @@ def sample(
 
     Tokens are int64 (int32 in JAX; `out` may be either). A row with a NaN, or with only -inf, gives -1.
 
+    `logprobs="raw"` returns `(tokens, logprobs)`, with each token's log-softmax of the logits as given, and
+    `"filtered"` with its log-probability in the distribution that it was drawn from. They are float32, and
+    carry no gradient. `out` is then a pair.
+
     >>> token = sk.sample(logits, temperature=0.8, top_p=0.9, seed=7, step=t)
     """
     if seed is None:
         greedy = _is(temperature, 0) or _is(top_p, 0) or _is(top_k, 1)
         seed = 0 if greedy else _Placeholder.FRESH_SEED
-    return _run(_SAMPLE, (logits, temperature, top_k, top_p, min_p, seed, step), (out,))[0]
+    return _run_draws(_SAMPLE, (logits, temperature, top_k, top_p, min_p, seed, step), logprobs, out)
 
 
 def filtered_probs(

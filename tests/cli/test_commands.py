@@ -50,7 +50,7 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
         assert f"{row['family']}: microseconds" in printed
         assert row["shape"] in printed
         assert row["failed_peers"] == {}
-        assert min(row["surekern_us"], *row["peers_us"].values(), *row["variants_us"].values()) > 0
+        assert min([row["surekern_us"], *row["peers_us"].values(), *row["variants_us"].values()]) > 0
 
 
 @pytest.mark.usefixtures("tiny_benchmarks")

@@ -7,6 +7,7 @@
 #include "surekern/core/philox.h"
 #include "surekern/fmha/tuning.h"
 #include "surekern/norm/tuning.h"
+#include "surekern/topp.cuh"
 #include "surekern/topp/tuning.h"
 
 using namespace surekern;
@@ -16,8 +17,8 @@ static int failures = 0;
 #define EXPECT(...) \
   (void)((__VA_ARGS__) || (std::printf("line %d: %s\n", __LINE__, #__VA_ARGS__), ++failures))
 
-constexpr GpuFacts kH100{132, 218 << 10, 50 << 20, true};
-constexpr GpuFacts kAda{128, 90 << 10, 72 << 20, false};
+constexpr GpuFacts kH100{132, 212 << 10, 50 << 20, true};
+constexpr GpuFacts kAda{128, 84 << 10, 72 << 20, false};
 
 /// Plans look at addresses and never through them. These are too far apart to overlap.
 static BFloat16* address(int array, int elements = 0) {
@@ -74,20 +75,49 @@ static void test_convolution_plans() {
 
 static void test_sampling_plans() {
   SamplingProblem problem{};
+  problem.state.slots = 1;  // so that any top-k may come
   for (const GpuFacts& gpu : {kH100, kAda}) {
     for (int64_t vocabulary = 0; vocabulary <= kMaxVocabulary; vocabulary += 1 + vocabulary / 9) {
       for (int64_t rows : {1, 20, 1000}) {
         problem.vocabulary = int32_t(vocabulary);
         problem.rows.count = rows;
         const SamplingPlan plan = plan_sampling(problem, gpu);
-        const int64_t covered = int64_t{plan.blocks_per_row} * kSamplingThreads * plan.thread_chunks * 4;
-        EXPECT(covered >= vocabulary && covered < INT32_MAX);
-        EXPECT(plan.thread_chunks % 2 == 1 && plan.shared_bytes <= gpu.shared_bytes_per_block);
+        const int64_t covered =
+            int64_t{plan.blocks_per_row} * plan.rounds_per_block * plan.sheets_per_round * kSheet;
+        EXPECT(covered >= vocabulary && covered < INT32_MAX && plan.rounds_per_block <= kMaxRounds);
+        EXPECT(plan.spare_arrays >= kShortlistArrays && plan.shared_bytes() <= gpu.shared_bytes_per_block);
         EXPECT(plan.blocks_per_row <= (gpu.has_clusters ? kSamplingMaxBlocks : 1));
-        EXPECT(!gpu.has_clusters || vocabulary > 262144 || plan.shared_bytes > 0);
       }
     }
   }
+}
+
+/// Under AddressSanitizer, which sees a read past lists of exactly this length.
+static void test_setup_reads_only_the_values_given() {
+  std::vector<uint64_t> memory(ceil_div<size_t>(SamplerState::bytes(256), 8));
+  for (int count : {1, 3, 8}) {
+    std::fill(memory.begin(), memory.end(), 0);
+    std::vector<int32_t> slots(count);
+    for (int i = 0; i < count; ++i) slots[i] = 255 - 31 * i;
+    const std::vector<float> decays(count, 0.5f);
+    SetupArgs args;
+    args.state = SamplerState::in(memory.data(), 256);
+    args.slots = {slots.data(), {count}};
+    args.top_p_decay = args.top_p_min = {decays.data(), {count}};
+    args.top_p_reset_id = args.slots;
+    args.seed = 1;
+    EXPECT(setup_slots(args, Cpu{}));
+    EXPECT(std::count(args.state.is_set, args.state.is_set + 256, 1) == count);
+    EXPECT(args.state.top_p_decay[slots.back()] == 0.5f && args.state.top_p_reset_id[255] == 255);
+  }
+}
+
+static void test_extreme_random_words_pick_kept_tokens() {
+  std::vector<float> logits(1001, -kInfinity), scratch(CpuRow::scratch_floats(1001));
+  logits[5] = logits[998] = 0;
+  CpuRow row(Line<const float>{logits.data(), 1}, 1001, 1, scratch.data());
+  const Mass mass = row.weigh(kKeepAll);
+  EXPECT(id_at(row.pick(uniform_below(0, mass))) == 5 && id_at(row.pick(uniform_below(~0ull, mass))) == 998);
 }
 
 static AttentionProblem attention_problem(int64_t batch, int64_t length, int size, int misalignment = 0) {
@@ -164,6 +194,8 @@ int main() {
   test_norm_plans();
   test_convolution_plans();
   test_sampling_plans();
+  test_setup_reads_only_the_values_given();
+  test_extreme_random_words_pick_kept_tokens();
   test_attention_kernel_choice();
   test_attention_items_cover_every_tile_once();
   test_long_interleaved_views_are_disjoint();

@@ -15,6 +15,7 @@ USER_PROGRAM_PRINTS = [
     "layer_norm: weight has shape (3,), but x's last axis is 64",
     f"causal_conv1d {2 * (197 + 198 + 199 + 200)}",
     "sample 77777",
+    "sample_slots 77777 at step 1 with top_p 0.25",
     "attention 100.5",
     "varlen_attention 198.5",
     "merge_attention 99.25",
@@ -30,7 +31,7 @@ def run(*command):
 
 
 def test_launch_plans_and_random_bits(tmp_path):
-    flags = ["-std=c++17", "-fsanitize=undefined", "-fno-sanitize-recover", f"-I{sk.get_include()}"]
+    flags = ["-std=c++17", "-fsanitize=address,undefined", "-fno-sanitize-recover", f"-I{sk.get_include()}"]
     run("g++", *flags, HERE / "core_test.cpp", "-o", tmp_path / "test")
     assert run(tmp_path / "test") == []
 

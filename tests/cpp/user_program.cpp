@@ -80,6 +80,23 @@ int main() {
   finish(surekern::sample(sampling, device));
   std::printf("sample %d\n", int(*token));
 
+  surekern::SetupArgs setup;
+  const int32_t slot = 0;
+  setup.state =
+      surekern::SamplerState::in(filled<char>(surekern::SamplerState::bytes(4), [](int) { return 0; }), 4);
+  setup.slots = {&slot, {1}};
+  setup.top_p = setup.top_p_decay = 0.5f;
+  setup.seed = 7;
+  finish(surekern::setup_slots(setup, device));
+  surekern::SampleSlotsArgs<float> slots;
+  slots.state = setup.state;
+  slots.logits = sampling.logits;
+  slots.out = sampling.out;
+  *token = -1;
+  finish(surekern::sample_slots(slots, device));
+  std::printf("sample_slots %d at step %d with top_p %g\n", int(*token), int(*setup.state.step),
+              *setup.state.top_p);
+
   surekern::AttentionArgs<Half> attention;
   attention.q = {zeros, {1, kRows, 1, kWidth}};
   attention.k = attention.v = {x, {1, kRows, 1, kWidth}};

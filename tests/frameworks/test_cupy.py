@@ -72,3 +72,12 @@ def test_no_seed_follows_cupys_generator():
     first, second = sk.sample(logits), sk.sample(logits, top_p=[1.0] * 4)
     cupy.random.seed(1)
     assert sk.sample(logits).tolist() == first.tolist() != second.tolist()
+
+
+def test_a_sampler_takes_logits_from_any_framework():
+    logits, sampler = torch.randn(2, 1000, device="cuda"), sk.Sampler(2, cupy.cuda.Device())
+    arrays = to_cupy(logits)
+    with cupy.cuda.Stream(non_blocking=True):
+        sampler.setup([0, 1], seed=[4, 5])
+        assert_as_with_torch(sampler.sample(arrays), sk.sample(logits, seed=[4, 5]))
+    assert sampler.sample(logits).tolist() == sk.sample(logits, seed=[4, 5], step=1).tolist()

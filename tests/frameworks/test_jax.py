@@ -76,3 +76,16 @@ def test_refusals(to_jax, device):
             sk.rms_norm(first, out=x)
     with pytest.raises(ValueError, match="pass return_state=True"):
         sk.causal_conv1d_update(x, x[..., None], x.T)
+
+
+def test_a_sampler_works_eagerly_and_refuses_tracing(to_jax, device):
+    logits = randn(2, 1000, device=device)
+    array = to_jax(logits)
+    sampler = sk.Sampler(4, next(iter(array.devices())))
+    for seed in (1, 2):
+        sampler.setup([3, 1], seed=seed)
+        for step in range(3):
+            expected = sk.sample(logits, seed=[seed] * 2, step=step)
+            assert sampler.sample(array, [3, 1]).tolist() == expected.tolist()
+    with pytest.raises(TypeError, match="a sampler changes its own state, so it cannot be traced"):
+        jax.jit(lambda: sampler.sample(array, [3, 1]))()

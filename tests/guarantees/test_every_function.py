@@ -175,6 +175,8 @@ def test_a_wrong_output_is_refused(case, spoil, error, message, device):
     for spoilt in range(len(results) - (case.updates is not None)):
         outs = [Poisoned(result).array for result in results]
         given = [spoil(out) if number == spoilt else out for number, out in enumerate(outs)]
-        with pytest.raises(error, match=f"^{case.name}: (out|residual_out|state_out|lse) .*{message}"):
+        with pytest.raises(
+            error, match=f"^{case.name}: (out|residual_out|state_out|lse|logprobs) .*{message}"
+        ):
             case.function(*args, **kwargs, **case.out_keywords(given))
         assert all(is_poison(out) for out in outs)

@@ -7,54 +7,104 @@ import surekern as sk
 from support import assert_same_bits, randn, reference, to_numpy
 
 
-def assert_drawn_from(tokens, probs):
+def fits(tokens, probs):
+    """No draw outside the distribution, and counts that pass Pearson's test."""
     counts = np.bincount(to_numpy(tokens), minlength=len(probs))
-    assert not counts[probs == 0].any()
-    # Pearson's test needs a few expected draws in each class, so rare tokens share one.
+    # The test needs a few expected draws in each class, so rare tokens share one.
     classes = np.where(probs * len(tokens) >= 10, np.arange(len(probs)), probs.argmax())
     observed, expected = np.bincount(classes, counts), np.bincount(classes, probs) * len(tokens)
-    assert stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-4
+    if counts[probs == 0].any() or (counts[probs * len(tokens) >= 15] == 0).any():
+        return False
+    return stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-4
+
+
+def assert_drawn_exactly(tokens, logits, **settings):
+    """Also that these draws would have exposed a cut one token off, either way."""
+    probs = reference("filtered_probs", logits, **settings)
+    assert fits(tokens, probs)
+    kept, temperature = np.count_nonzero(probs), settings.get("temperature", 1)
+    if kept < len(probs):
+        for moved in (kept - 1, kept + 1):
+            assert not fits(tokens, reference("filtered_probs", logits, temperature=temperature, top_k=moved))
+
+
+FILTERS = [
+    {},
+    {"top_p": 0.9},
+    {"top_k": 17},
+    {"min_p": 0.04},
+    {"top_p": 0.6, "temperature": 1.5},
+    {"top_k": 30, "top_p": 0.95},
+    {"top_k": 400, "top_p": 0.8},
+    {"top_k": 25, "min_p": 0.01},
+    {"top_p": 0.9, "min_p": 0.02},
+    {"top_k": 200, "top_p": 0.85, "min_p": 0.005},
+]
 
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {},
-        {"top_p": 0.9},
-        {"top_p": 0.3, "temperature": 1.5},
-        {"top_p": 0.004, "temperature": 30.0},  # so narrow that most draws end in selection
-        {"top_k": 17},
-        {"top_k": 200, "top_p": 0.7, "min_p": 0.05},
-    ],
+    # The last is so narrow that most draws end in selection.
+    [*FILTERS, {"top_p": 0.03, "temperature": 30.0}],
     ids=str,
 )
-def test_draws_follow_the_filtered_distribution(settings, device):
-    logits = randn(1000, device=device, dtype=torch.bfloat16)
-    tokens = sk.sample(logits.expand(1_000_000 if device == "cuda" else 40_000, -1), **settings, seed=11)
-    assert_drawn_from(tokens, reference("filtered_probs", logits, **settings))
+def test_a_million_draws_follow_the_filtered_distribution(settings, device):
+    vocabulary = 1000 if device == "cuda" else 420 if settings.get("top_k", 0) > 100 else 100
+    logits = (randn(vocabulary, device=device) * 6).round().bfloat16() / 4  # with heavy ties
+    assert_drawn_exactly(sk.sample(logits.expand(1_000_000, -1), **settings, seed=11), logits, **settings)
 
 
-def test_draws_from_a_real_sized_vocabulary(device):
-    logits = (-1.5 * torch.arange(1, 128257).log())[torch.randperm(128256)].to(device)
-    steps = torch.arange(20_000 if device == "cuda" else 4000, device=device)
-    tokens = sk.sample(logits.expand(len(steps), -1), top_p=0.9, seed=torch.full_like(steps, 5), step=steps)
-    assert_drawn_from(tokens, reference("filtered_probs", logits, top_p=0.9))
+@pytest.mark.parametrize("settings", FILTERS, ids=str)
+def test_draws_from_a_real_sized_vocabulary(settings, device):
+    logits = (-1.5 * torch.arange(1, 128257).log())[torch.randperm(128256)].to(device, torch.bfloat16)
+    if settings.get("temperature"):
+        logits *= settings["temperature"]
+    probs = reference("filtered_probs", logits, **settings)
+    assert not settings or probs[probs > 0].min() >= 1e-3
+    steps = torch.arange(20_000, device=device)
+    tokens = sk.sample(logits.expand(len(steps), -1), **settings, seed=torch.full_like(steps, 5), step=steps)
+    assert_drawn_exactly(tokens, logits, **settings)
+
+
+@pytest.mark.parametrize("vocabulary", [50000, 600000])
+def test_a_flat_row_is_drawn_evenly(vocabulary, device):
+    draws, kept = 20_000 if device == "cuda" else 1000, vocabulary // 4 * 3
+    tokens = sk.sample(torch.zeros(vocabulary, device=device).expand(draws, -1), top_p=0.75, seed=3).cpu()
+    assert 0 <= tokens.min() <= tokens.max() < kept
+    for classes in (tokens * 20 // kept, tokens % 20):
+        assert fits(classes, np.full(20, 0.05))
 
 
 def test_the_reference_draws_from_its_distribution():
     logits = torch.randn(12)
     tokens = reference("sample", logits.expand(3000, -1), top_p=0.8, seed=1)
-    assert_drawn_from(tokens, reference("filtered_probs", logits, top_p=0.8))
+    assert_drawn_exactly(tokens, logits, top_p=0.8)
 
 
-@pytest.mark.parametrize("vocabulary", [300, 32000])
-def test_tokens_move_with_their_rows_and_seeds(vocabulary, device, dtype):
-    logits, seeds = randn(200, vocabulary, device=device, dtype=dtype), torch.arange(200, device=device) * 977
-    tokens = sk.sample(logits, top_p=0.6, seed=seeds, step=9)
-    order = torch.randperm(200)[:40].to(device)
-    assert_same_bits(sk.sample(logits[order], top_p=0.6, seed=seeds[order], step=9), tokens[order])
-    for row in (0, 7, 199):
-        assert sk.sample(logits[row], top_p=0.6, seed=row * 977, step=9) == tokens[row]
+@pytest.mark.parametrize("vocabulary", [300, 140000])
+@pytest.mark.parametrize("top_k", [0, 50, 3000])
+def test_tokens_move_with_their_rows_and_seeds(vocabulary, top_k, device, dtype):
+    """On a GPU these batches share a row among 1, 2, 4 and 8 blocks."""
+    logits, seeds = randn(100, vocabulary, device=device, dtype=dtype), torch.arange(100, device=device) * 977
+    settings = {"top_k": top_k, "top_p": 0.6, "step": 9, "logprobs": "raw"}
+    tokens, logprobs = sk.sample(logits, **settings, seed=seeds)
+    for size in (60, 25, 9):
+        order = torch.randperm(100)[:size].to(device)
+        assert_same_bits(
+            sk.sample(logits[order], **settings, seed=seeds[order]), (tokens[order], logprobs[order])
+        )
+    assert_same_bits(sk.sample(logits[7], **settings, seed=7 * 977), (tokens[7], logprobs[7]))
+
+
+def test_a_graph_draws_the_tokens_of_its_step(cuda):
+    logits, step = randn(3, 50000, device=cuda), torch.zeros((), device=cuda, dtype=torch.int64)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tokens = sk.sample(logits, top_p=0.9, seed=7, step=step)
+        step += 1
+    for count in range(3):
+        graph.replay()
+        assert_same_bits(tokens, sk.sample(logits, top_p=0.9, seed=7, step=count))
 
 
 def test_one_seed_gives_each_row_its_own_stream(device):

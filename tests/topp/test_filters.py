@@ -50,12 +50,40 @@ def test_keeps_the_reference_set(settings, vocabulary, device, dtype):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("vocabulary", [1001, 40000])
-def test_all_filters_together(vocabulary, device):
-    check_filters(randn(2, vocabulary, device=device, dtype=torch.bfloat16), **FILTERS[-1])
+def test_each_path_through_the_filters(vocabulary, device):
+    logits = randn(5, vocabulary, device=device, dtype=torch.bfloat16)
+    logits[4] = 0
+    check_filters(logits, top_k=[700, 20, 0, 1, 20], top_p=0.8, min_p=0.002)
+
+
+@pytest.mark.parametrize("top_k", [2, 255, 256, 257, 5000, 30000])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_top_k_wherever_the_highest_lie(top_k, rows, device):
+    """At random, in order, and in every 512th place, which defeat a guess from a sample in different ways."""
+    falling = torch.linspace(3, -3, 2**17)
+    for logits in (
+        falling[torch.randperm(2**17)],
+        falling,
+        falling.view(512, -1).T.flatten(),
+        falling.flip(0),
+    ):
+        probs = sk.filtered_probs(logits.to(device).expand(rows if device == "cuda" else 1, -1), top_k=top_k)
+        assert probs[-1].nonzero().flatten().tolist() == sorted(logits.topk(top_k).indices.tolist())
+
+
+def test_logits_that_are_a_view_of_longer_rows(device, dtype):
+    logits = randn(4, 1024, device=device, dtype=dtype)
+    logits[:, 1000:] = torch.nan
+    view = logits[:, :1000]
+    assert_same_bits(sk.sample(view, top_p=0.9, seed=1), sk.sample(view.contiguous(), top_p=0.9, seed=1))
+
+
+def test_top_p_just_under_one(device):
+    check_filters(randn(8, 70000, device=device), top_p=1 - 2**-24)
 
 
 @pytest.mark.parametrize("vocabulary", [400000, 2**22 + 1])
-def test_rows_too_long_for_shared_memory(vocabulary, device):
+def test_very_long_rows(vocabulary, device):
     check_filters(randn(1, vocabulary, device=device, scale=4), top_k=vocabulary // 2, top_p=0.95)
 
 

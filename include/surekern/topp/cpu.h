@@ -4,6 +4,7 @@
 #include "surekern/cpu/line.h"
 #include "surekern/cpu/parallel.h"
 #include "surekern/topp/filters.h"
+#include "surekern/topp/sampler.h"
 
 namespace surekern::detail {
 inline namespace SUREKERN_ISA {
@@ -72,6 +73,21 @@ class CpuRow {
     }
   }
 
+  Depth top_token() const {
+    int32_t id = 0;
+    while (!any(load_vector(logits_ + id) == ranking.highest)) id += kLanes;
+    while (logits_[id] != ranking.highest) ++id;
+    return Depth(id);
+  }
+
+  Depth cut_by_count(uint32_t count) const {
+    return select_prefix(*this, false, count, ranking.likely_cut(), kKeepAll);
+  }
+
+  Depth cut_by_mass(Mass mass, Depth limit) const {
+    return select_prefix(*this, true, mass, lesser(ranking.likely_cut(), limit), limit);
+  }
+
   Bin find_bin(const BinQuery& query) const {
     uint32_t counts[kBins] = {};
     Mass masses[kBins] = {};
@@ -88,14 +104,13 @@ class CpuRow {
         masses[bin] += join(weights.high[lane], weights.low[lane]);
       }
     }
-    Bin bin{0, 0, 0};
-    for (; bin.index + 1 < kBins; ++bin.index) {
-      const uint64_t through = bin.measure_before + (query.by_mass ? masses[bin.index] : counts[bin.index]);
-      if (through >= query.target) break;
-      bin.measure_before = through;
+    uint64_t before = 0;
+    for (uint32_t bin = 0; bin < kBins; ++bin) {
+      const uint64_t through = before + (query.by_mass ? masses[bin] : counts[bin]);
+      if (through >= query.target) return {bin, counts[bin], before};
+      before = through;
     }
-    bin.count = counts[bin.index];
-    return bin;
+    return {};
   }
 
   /// Relative to the highest token's; 0 outside the cut.
@@ -136,7 +151,7 @@ class CpuRow {
   Depth cut_ = 0;
 };
 
-template <class Args>
+template <bool kDraws, class Args>
 Status sample_rows(const Args& args, Cpu cpu) {
   return run_checked(args, true, [cpu](const SamplingProblem& problem, auto type) {
     using T = typename decltype(type)::type;
@@ -145,21 +160,31 @@ Status sample_rows(const Args& args, Cpu cpu) {
     return parallel_for(cpu, tasks, [&](int64_t index, float* scratch) {
       const auto offsets = problem.rows.locate(index);
       const RowSettings settings = problem.settings(index, offsets);
+      if (!settings.valid()) return problem.store(index, offsets, settings, {});  // a sampler's padding
       const Line<const T> logits{problem.row<const T>(SamplingProblem::kLogits, offsets),
                                  problem.arrays[SamplingProblem::kLogits].strides[0]};
       CpuRow row(logits, problem.vocabulary, settings.temperature, scratch);
       const bool has_token = row.ranking.highest > -kInfinity;
-      if (problem.draws) return problem.store_token(offsets, has_token ? draw_token(row, settings) : -1);
-
-      const Depth cut = has_token ? find_cut(row, settings) : 0;
-      const float scale = has_token ? row.ranking.unit / float(row.weigh(cut)) : kNaN;
-      const Line<float> out{problem.row<float>(SamplingProblem::kOut, offsets),
-                            problem.arrays[SamplingProblem::kOut].strides[0]};
-      for_each_vector(problem.vocabulary, [&](int64_t first, int count) {
-        out.store(first, count, row.kept_probabilities(int32_t(first), cut) * scale);
-      });
+      const Outcome outcome =
+          has_token ? apply_filters(row, settings, kDraws, !kDraws || problem.needs_kept_mass()) : Outcome{};
+      if constexpr (kDraws) {
+        problem.store(index, offsets, settings,
+                      has_token ? finish_draw(row, problem, settings, outcome) : Draw{});
+      } else {
+        const float scale = has_token ? row.ranking.unit / float(outcome.mass) : kNaN;
+        const Line<float> out{problem.row<float>(SamplingProblem::kOut, offsets),
+                              problem.arrays[SamplingProblem::kOut].strides[0]};
+        for_each_vector(problem.vocabulary, [&](int64_t first, int count) {
+          out.store(first, count, row.kept_probabilities(int32_t(first), outcome.cut) * scale);
+        });
+      }
     });
   });
+}
+
+inline Status store_setups(const SetupArgs& args, Cpu) {
+  for (int64_t number = 0; number < args.slots.shape[0]; ++number) setup_of(args, number).store(args.state);
+  return {};
 }
 
 }  // namespace SUREKERN_ISA

@@ -1,9 +1,11 @@
 // The filters and the draw, written once for both devices over a few passes of a row.
 //
 // A `Row` provides:
-//   Mass weigh(Depth cut)       the total weight under the cut
-//   Depth pick(Mass position)   the token at that position of the last weighing, laid out by id
-//   Bin find_bin(BinQuery)      one pass of radix selection
+//   Mass weigh(Depth cut)                  the total weight under the cut
+//   Depth pick(Mass position)              the token at that position of the last weighing, in a fixed order
+//   Depth top_token()
+//   Depth cut_by_count(uint32_t count)     the cut that keeps that many tokens
+//   Depth cut_by_mass(Mass, Depth limit)   the first that keeps that much, or else `limit`
 //   ranking, vocabulary
 // On a GPU, all threads of a row make each call together and get the same answer.
 #pragma once
@@ -15,17 +17,25 @@
 
 namespace surekern::detail {
 
-/// The cut that keeps the shortest prefix whose count, or mass, reaches `target`. At most eight passes.
+/// Radix selection, for a row with `Bin find_bin(BinQuery)`: the cut that keeps the shortest prefix whose
+/// count, or mass, reaches `target`, or else `limit`. It looks under `guess` first, which lets passes skip
+/// most of a row. At most nine passes.
 SUREKERN_EITHER_SIDE
 template <class Row>
-SUREKERN_HOST_DEVICE Depth select_prefix(Row& row, bool by_mass, uint64_t target) {
+SUREKERN_HOST_DEVICE Depth select_prefix(Row& row, bool by_mass, uint64_t target, Depth guess, Depth limit) {
   Depth first = 0;
   for (int bits = 64;;) {
     const int shift = greater(bits - kBinBits, bits > 32 ? 32 : 0);
-    const Bin bin = row.find_bin({first, first + (kKeepAll >> (64 - bits)), shift, by_mass, target});
+    const Depth last = lesser(first + (kKeepAll >> (64 - bits)), guess - 1);
+    const Bin bin = row.find_bin({first, last, shift, by_mass, target});
+    if (bin.count == 0) {  // only a first pass can fall short
+      if (guess == limit) return limit;
+      guess = limit;
+      continue;
+    }
     first += Depth{bin.index} << shift;
     target -= bin.measure_before;
-    if (shift == 0 || bin.count == (by_mass ? 1 : target)) return first + (Depth{1} << shift);
+    if (shift == 0 || bin.count == (by_mass ? 1 : target)) return lesser(first + (Depth{1} << shift), guess);
     // With the logit settled, what remains are ties, which differ only in the bits that ids use.
     bits = shift == 32 ? row.ranking.id_bits : shift;
   }
@@ -35,11 +45,8 @@ SUREKERN_HOST_DEVICE bool is_greedy(const RowSettings& settings) {
   return settings.temperature == 0 || settings.top_p == 0 || settings.top_k == 1;
 }
 
-SUREKERN_EITHER_SIDE
-template <class Row>
-SUREKERN_HOST_DEVICE Depth top_token(Row& row) {
-  row.weigh(row.ranking.cut_below(row.ranking.highest));
-  return row.pick(0);
+SUREKERN_HOST_DEVICE bool has_top_k(const RowSettings& settings, int32_t vocabulary) {
+  return settings.top_k > 0 && settings.top_k < vocabulary;
 }
 
 SUREKERN_HOST_DEVICE Depth min_p_cut(const Ranking& ranking, const RowSettings& settings) {
@@ -50,56 +57,86 @@ SUREKERN_HOST_DEVICE Depth min_p_cut(const Ranking& ranking, const RowSettings& 
   return ranking.cut_below(nearest) - (nearest < threshold ? Depth{1} << 32 : 0);
 }
 
-/// What top-k and min-p leave, and what top-p will be measured against. The row was last weighed at `cut`.
-struct Candidates {
+struct Outcome {
+  Depth token;
+  /// What all the filters together keep.
   Depth cut;
   Mass mass;
-  /// A token is in the nucleus if the mass that ranks above it is less than this.
-  Mass nucleus;
-
-  SUREKERN_HOST_DEVICE bool all_in_nucleus() const { return nucleus >= mass; }
 };
 
-SUREKERN_EITHER_SIDE
-template <class Row>
-SUREKERN_HOST_DEVICE Candidates find_candidates(Row& row, const RowSettings& settings) {
-  const bool has_top_k = settings.top_k > 0 && settings.top_k < row.vocabulary;
-  const Depth top_k_cut = has_top_k ? select_prefix(row, false, uint64_t(settings.top_k)) : kKeepAll;
-  const Depth cut = lesser(top_k_cut, min_p_cut(row.ranking, settings));
-  if (settings.top_p == 1) return {cut, row.weigh(cut), ~Mass{0}};
-
-  const Mass total = row.weigh(top_k_cut);
-  const Mass nucleus = greater(Mass(ceil(double(total) * settings.top_p)), Mass{1});
-  return {cut, cut == top_k_cut ? total : row.weigh(cut), nucleus};
-}
-
-/// The cut that all the filters together make.
-SUREKERN_EITHER_SIDE
-template <class Row>
-SUREKERN_HOST_DEVICE Depth find_cut(Row& row, const RowSettings& settings) {
-  if (is_greedy(settings)) return top_token(row) + 1;
-  const Candidates candidates = find_candidates(row, settings);
-  return candidates.all_in_nucleus() ? candidates.cut : select_prefix(row, true, candidates.nucleus);
-}
-
-/// Draws without finding the nucleus's edge. One weighing tells whether a drawn candidate is inside. If it is
+/// Finds the token if it `draws`, and the cut and its mass if it `needs_kept`.
+///
+/// A draw does not need the nucleus's edge. One weighing tells whether a drawn candidate is inside. If it is
 /// not, the whole nucleus ranks above it, and that same weighing serves the next draw. Each round is exact,
 /// given that it accepts; after a few, selection finds the edge, which bounds the time.
 SUREKERN_EITHER_SIDE
 template <class Row>
-SUREKERN_HOST_DEVICE int32_t draw_token(Row& row, const RowSettings& settings) {
-  constexpr uint64_t kRounds = 6;
-  if (is_greedy(settings)) return id_at(top_token(row));
-  Candidates candidates = find_candidates(row, settings);
-  for (uint64_t round = 0;; ++round) {
-    const bool last = round == kRounds;
-    if (last) candidates.mass = row.weigh(select_prefix(row, true, candidates.nucleus));
-    const uint64_t random = philox(settings.seed, settings.step, settings.stream | round << 56);
-    const Depth token = row.pick(uniform_below(random, candidates.mass));
-    if (last || candidates.all_in_nucleus()) return id_at(token);
-    candidates.mass = row.weigh(token);
-    if (candidates.mass < candidates.nucleus) return id_at(token);
+SUREKERN_HOST_DEVICE Outcome apply_filters(Row& row, const RowSettings& settings, bool draws,
+                                           bool needs_kept) {
+  if (is_greedy(settings)) {
+    const Depth token = row.top_token();
+    return {token, token + 1, Mass(row.ranking.unit)};
   }
+  const Depth top_k_cut =
+      has_top_k(settings, row.vocabulary) ? row.cut_by_count(uint32_t(settings.top_k)) : kKeepAll;
+  const Depth limit = lesser(top_k_cut, min_p_cut(row.ranking, settings));
+
+  // One loop, so that a GPU has one copy of each pass. It weighs what `stage` names.
+  enum {
+    kBeforeTopP,
+    kCandidates,
+    kAboveToken,
+    kKept
+  } stage = settings.top_p == 1 ? kCandidates : kBeforeTopP;
+  constexpr uint64_t kRounds = 6;
+  Mass nucleus = ~Mass{0};  // a token is inside if the mass that ranks above it is less than this
+  Depth cut = stage == kCandidates ? limit : top_k_cut, token = 0;
+  for (uint64_t round = 0;;) {
+    const Mass mass = row.weigh(cut);
+    if (stage == kBeforeTopP) {
+      nucleus = greater(Mass(ceil(double(mass) * settings.top_p)), Mass{1});
+      stage = kCandidates;
+      if (cut != limit) {
+        cut = limit;
+        continue;
+      }
+    }
+    if (stage == kCandidates && mass <= nucleus) stage = kKept;
+    if (stage == kAboveToken && mass < nucleus) draws = false;
+
+    if (draws && (stage == kKept || round < kRounds)) {
+      token = row.pick(
+          uniform_below(philox(settings.seed, settings.step, settings.stream | round++ << 56), mass));
+      if (stage != kKept) {
+        stage = kAboveToken;
+        cut = token;
+        continue;
+      }
+    }
+    if (stage == kKept || !(draws || needs_kept)) return {token, cut, mass};
+    stage = kKept;
+    cut = row.cut_by_mass(nucleus, limit);
+  }
+}
+
+/// The token's id and, if it is wanted, its log-probability. It may change the row's ranking.
+SUREKERN_EITHER_SIDE
+template <class Row>
+SUREKERN_HOST_DEVICE Draw finish_draw(Row& row, const SamplingProblem& problem, const RowSettings& settings,
+                                      Outcome outcome) {
+  if (!problem.arrays[SamplingProblem::kLogprobs]) return {id_at(outcome.token), 0};
+  Ranking& ranking = row.ranking;
+  if (problem.logprobs == Logprobs::raw) {
+    // A GPU row knows its whole mass only at the temperature that it was read with.
+    ranking = Ranking(ranking.highest, 1, ranking.id_bits);
+    outcome.mass = row.weigh(settings.temperature == 1 ? kKeepAll : kKeepAll - 1);
+  }
+  const float logit = ranking.lowest_logit(outcome.token);
+  const float exponent =
+      logit == ranking.highest ? 0 : (0.5f * logit - 0.5f * ranking.highest) * ranking.exponent_scale;
+  // The highest token's weight is taken out first, or a nearly certain token would round to 0.
+  const float others = float(int64_t(outcome.mass - Mass(ranking.unit))) / ranking.unit;
+  return {id_at(outcome.token), exponent * kLn2 - log1pf(others)};
 }
 
 }  // namespace surekern::detail

@@ -6,7 +6,9 @@
 // depend on how a row is shared among threads.
 #pragma once
 
-#include "surekern/topp/args.h"
+#include <math.h>
+
+#include "surekern/topp/problem.h"
 
 namespace surekern::detail {
 
@@ -37,11 +39,14 @@ struct Ranking {
   SUREKERN_HOST_DEVICE Ranking(float highest_logit, float temperature, int vocabulary_bits)
       : highest(highest_logit),
         highest_key(key_of(highest_logit)),
-        exponent_scale(lesser(2 * kLog2E / temperature, 0x1.fffffep127f)),
+        exponent_scale(exponent_scale_for(temperature)),
         unit(float(uint64_t{1} << lesser(40, 63 - vocabulary_bits))),
-        id_bits(vocabulary_bits) {
+        id_bits(vocabulary_bits) {}
+
+  static SUREKERN_HOST_DEVICE float exponent_scale_for(float temperature) {
+    const float scale = lesser(2 * kLog2E / fabsf(temperature), 0x1.fffffep127f);
     // Where subnormals are flushed, a huge temperature gives 0, and -inf times 0 would gain a weight.
-    if (exponent_scale == 0) exponent_scale = 0x1p-126f;
+    return scale == 0 ? 0x1p-126f : scale;
   }
 
   SUREKERN_HOST_DEVICE uint32_t keys_below_highest(float logit) const {
@@ -55,6 +60,12 @@ struct Ranking {
   /// Keeps every token whose logit is at least this one.
   SUREKERN_HOST_DEVICE Depth cut_below(float logit) const {
     return (Depth{keys_below_highest(logit)} + 1) << 32;
+  }
+
+  /// Keeps the tokens down to 2^-12 of the highest's probability, where most nuclei of real models end.
+  SUREKERN_HOST_DEVICE Depth likely_cut() const {
+    const float lowest = highest - 24 / exponent_scale;
+    return cut_below(lowest == lowest ? lowest : highest);
   }
 
   /// No token under `cut` has a lower logit: a cheap test that lets most of a row be skipped.
@@ -77,6 +88,7 @@ struct BinQuery {
   uint64_t target;
 };
 
+/// With a count of 0 if the target is not reached.
 struct Bin {
   uint32_t index;
   uint32_t count;

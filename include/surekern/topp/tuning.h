@@ -1,4 +1,8 @@
-// How sampling is laid out on a GPU. No choice here changes a result: all sums are exact.
+// How sampling is laid out on a GPU.
+//
+// A row is cut into sheets of 16384 logits, and thread t takes the same 32 places in each: its column. A
+// round is one or more sheets, and a thread's part of a round is a segment. The vocabulary alone decides all
+// this, and a cluster only shares out the rounds, so no result depends on the batch.
 #pragma once
 
 #include "surekern/topp/ranking.h"
@@ -7,39 +11,52 @@ namespace surekern::detail {
 
 /// One thread for each bin of the selection.
 inline constexpr int kSamplingThreads = kBins;
+inline constexpr int kSheetRun = 32;
+inline constexpr int kSheet = kSamplingThreads * kSheetRun;
+/// More rounds make shorter segments, so later passes skip more, but each costs 4 KiB of shared memory.
+inline constexpr int kMaxRounds = 12;
 /// The largest cluster that every GPU with clusters can launch.
 inline constexpr int kSamplingMaxBlocks = 8;
+/// Up to this k, the k-th highest of the columns' maxima leaves few enough tokens for one a thread.
+inline constexpr int kMostShortlistK = kSamplingThreads / 2;
+inline constexpr int kShortlistArrays = 4;
+/// Enough for a k of about 5000 in one block. Tokens beyond that are read again in each pass.
+inline constexpr int kMostKeptArrays = 24;
 
 struct SamplingPlan {
   int blocks_per_row;
-  /// Each thread owns this many consecutive 16-byte chunks. It is odd, so that neighbouring threads' reads
-  /// fall in different banks.
-  int thread_chunks;
-  /// For the block's slice of the row; 0 if that does not fit, and is read again from memory in each pass.
-  int shared_bytes;
+  int rounds, sheets_per_round;
+  int rounds_per_block;
+  /// Arrays of 8 bytes a thread, after the summaries: the shortlist, or each thread's highest tokens.
+  int spare_arrays;
   int id_bits;
+
+  int shared_bytes() const { return (rounds_per_block + spare_arrays) * kSamplingThreads * 8; }
 };
 
 inline SamplingPlan plan_sampling(const SamplingProblem& problem, const GpuFacts& gpu) {
-  const int chunk = 16 / size_of(problem.arrays[SamplingProblem::kLogits].dtype);
-  const auto chunks_with = [&](int blocks) {
-    return ceil_div(problem.vocabulary, blocks * kSamplingThreads * chunk) | 1;
-  };
-  const auto bytes_with = [&](int blocks) { return int64_t{chunks_with(blocks)} * kSamplingThreads * 16; };
-  // With two blocks on a multiprocessor, one loads while the other computes.
-  constexpr int kOwnSharedBytes = 8192;
-  const int64_t bytes_for_two = gpu.shared_bytes_per_block / 2 - kOwnSharedBytes;
-  // Below this, a cluster's barriers cost more than sharing the row saves.
-  constexpr int kFewestChunks = 3;
+  SamplingPlan plan{};
+  const int sheets = greater(ceil_div(problem.vocabulary, kSheet), 1);
+  plan.sheets_per_round = ceil_div(sheets, kMaxRounds);
+  plan.rounds = ceil_div(sheets, plan.sheets_per_round);
+  plan.id_bits = bits_for(problem.vocabulary);
 
-  int blocks = 1;
-  while (gpu.has_clusters && blocks < kSamplingMaxBlocks) {
-    const bool gpu_has_room = problem.rows.count * blocks * 2 <= gpu.multiprocessors;
-    if (bytes_with(blocks) <= bytes_for_two && !(gpu_has_room && chunks_with(blocks) > kFewestChunks)) break;
+  const bool k_varies = problem.state.slots > 0 || problem.arrays[SamplingProblem::kTopK];
+  const int64_t k = problem.numbers.top_k < problem.vocabulary ? problem.numbers.top_k : 0;
+  // A block has a multiprocessor to itself, and clusters of more than two leave about a tenth of those
+  // unused.
+  const auto fits = [&](int blocks) {
+    return problem.rows.count * blocks <= gpu.multiprocessors * (blocks > 2 ? 9 : 10) / 10;
+  };
+  int& blocks = plan.blocks_per_row = 1;
+  while (gpu.has_clusters && blocks < lesser(kSamplingMaxBlocks, plan.rounds) && fits(2 * blocks))
     blocks *= 2;
-  }
-  const bool fits = bytes_with(blocks) <= gpu.shared_bytes_per_block;
-  return {blocks, chunks_with(blocks), fits ? int(bytes_with(blocks)) : 0, bits_for(problem.vocabulary)};
+  plan.rounds_per_block = ceil_div(plan.rounds, blocks);
+  // Shared memory is taken from the L1 cache, which holds the loads in flight.
+  const int wanted = k_varies || k > kMostShortlistK ? kMostKeptArrays : k > 0 ? kShortlistArrays : 0;
+  plan.spare_arrays =
+      lesser(wanted, gpu.shared_bytes_per_block / (kSamplingThreads * 8) - plan.rounds_per_block);
+  return plan;
 }
 
 }  // namespace surekern::detail

@@ -1,12 +1,14 @@
-"""Workloads for sampling, from float32 logits."""
+"""Workloads for sampling."""
 
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 import surekern
-from surekern._bench.workload import Contender, Inputs, Workload, doubles, installed, label, relative_error
+from surekern._bench.workload import Contender, Workload, doubles, installed, label, relative_error
 
 TOP_P = 0.9
 SHAPES = {
@@ -15,21 +17,15 @@ SHAPES = {
 }
 
 
-def workloads(device: torch.device) -> list[Workload]:
-    shapes = SHAPES[device.type]
-    variants = [shapes[0], shapes[3]] if device.type == "cuda" else shapes[:1]
-    return [
-        *(_workload(*shape, device) for shape in shapes),
-        *(_workload(*shape, device, top_k=50) for shape in variants),
-        *(_workload(*shape, device, flat=True) for shape in variants),
-    ]
+def _zipf(noise: torch.Tensor) -> torch.Tensor:
+    return -1.5 * (noise.argsort() + 1).log()
 
 
-def demo(device: torch.device) -> list[Workload]:
-    return [_workload(64 if device.type == "cuda" else 4, 128256, device)]
+def _mostly_masked(noise: torch.Tensor) -> torch.Tensor:
+    return noise.masked_fill(torch.rand_like(noise) >= 0.01, -torch.inf)
 
 
-def _by_sorting(logits: torch.Tensor, top_k: int) -> torch.Tensor:
+def _by_sorting(logits: torch.Tensor, top_k: int = 0) -> torch.Tensor:
     ordered, ids = logits.topk(top_k) if top_k else logits.sort(descending=True)
     probs = ordered.softmax(-1)
     probs = probs.masked_fill(probs.cumsum(-1) - probs >= TOP_P, 0)
@@ -37,43 +33,81 @@ def _by_sorting(logits: torch.Tensor, top_k: int) -> torch.Tensor:
     return ids.gather(-1, (probs / torch.empty_like(probs).exponential_()).argmax(-1, keepdim=True))
 
 
-def _workload(
-    rows: int, vocabulary: int, device: torch.device, top_k: int = 0, flat: bool = False
-) -> Workload:
-    ours = partial(surekern.sample, top_k=top_k, top_p=TOP_P, seed=1)
+class Case(NamedTuple):
+    name: str
+    # A tuple is repeated down the rows.
+    settings: dict[str, Any]
+    # From unit normal noise.
+    logits: Callable[[torch.Tensor], torch.Tensor] = _zipf
+    peer: Contender | None = None
+    draws: bool = True
 
-    def make_inputs() -> Inputs:
-        if flat:
-            return (torch.randn(rows, vocabulary, device=device),)
-        ranks = torch.rand(rows, vocabulary, device=device).argsort() + 1
-        return (-1.5 * ranks.log(),)  # Zipf's law, shuffled
+
+NUCLEUS = {"top_p": TOP_P}
+EACH_ROW_ITS_OWN = {
+    "temperature": (1.0, 0.7, 0.0, 1.0, 0.8),
+    "top_k": (0, 40, 0, 20, 0),
+    "top_p": (0.9, 0.95, 1.0, 0.8, 1.0),
+    "min_p": (0.0, 0.0, 0.0, 0.0, 0.05),
+}
+CASES = [
+    Case("top-p", NUCLEUS, peer=_by_sorting),
+    Case("top-p, bfloat16", NUCLEUS, lambda noise: _zipf(noise).bfloat16()),
+    Case("top-p, top-k 50", {**NUCLEUS, "top_k": 50}, peer=partial(_by_sorting, top_k=50)),
+    Case("greedy", {"temperature": 0.0}, peer=partial(torch.argmax, dim=-1)),
+    Case("settings by row", EACH_ROW_ITS_OWN),
+    Case("flat", NUCLEUS, torch.clone),
+    Case("all equal", NUCLEUS, torch.zeros_like),
+    Case("99% -inf", NUCLEUS, _mostly_masked),
+    Case("top-p, top-k 5000", {**NUCLEUS, "top_k": 5000}),
+    Case("filtered_probs", NUCLEUS, draws=False),
+]
+
+
+def workloads(device: torch.device) -> list[Workload]:
+    return [_workload(case, *shape, device) for case in CASES for shape in SHAPES[device.type]]
+
+
+def demo(device: torch.device) -> list[Workload]:
+    return [_workload(CASES[0], 64 if device.type == "cuda" else 4, 128256, device)]
+
+
+def _workload(case: Case, rows: int, vocabulary: int, device: torch.device) -> Workload:
+    settings: dict[str, Any] = {
+        name: torch.tensor(value * rows, device=device)[:rows] if isinstance(value, tuple) else value
+        for name, value in case.settings.items()
+    }
+    draw: Contender = partial(surekern.sample, **settings, seed=1)
+    filtered_probs: Contender = partial(surekern.filtered_probs, **settings)
 
     def error(logits: torch.Tensor) -> float:
-        probs = surekern.filtered_probs(logits, top_k=top_k, top_p=TOP_P)
-        if not (probs.gather(-1, ours(logits)[:, None]) > 0).all():
+        probs = filtered_probs(logits)
+        if not (probs.gather(-1, draw(logits)[:, None]) > 0).all():
             return math.inf
+        last = {name: v[-1].item() if isinstance(v, torch.Tensor) else v for name, v in settings.items()}
+        top_p = last.pop("top_p", 1)
         # A token at the very edge of a flat nucleus may fall on either side.
-        return min(
-            relative_error(
-                probs[-1], surekern.reference.filtered_probs(doubles(logits[-1]), top_k=top_k, top_p=top_p)
-            )
-            for top_p in (TOP_P, TOP_P * (1 - 1e-5), TOP_P * (1 + 1e-5))
+        kept = surekern.reference.filtered_probs(
+            doubles(logits[-1]), **last, top_p=min(top_p * (1 + 1e-5), 1)
         )
+        certain = surekern.reference.filtered_probs(doubles(logits[-1]), **last, top_p=top_p * (1 - 1e-5)) > 0
+        kept *= certain | (doubles(probs[-1]) > 0)
+        return relative_error(probs[-1], kept / kept.sum())
 
-    peers: dict[str, Contender] = {"topk" if top_k else "sorting": partial(_by_sorting, top_k=top_k)}
-    if not top_k:
+    peers: dict[str, Contender] = {"PyTorch": case.peer} if case.peer else {}
+    if case.peer is _by_sorting:
         peers |= installed(
             "flashinfer",
             device,
             lambda peer, logits: peer.top_p_sampling_from_probs(peer.softmax(logits), TOP_P),
         )
-    name = "top-p" + ", top-k 50" * bool(top_k) + ", flat" * flat
     return Workload(
-        name,
+        case.name,
         label(rows, vocabulary),
-        make_inputs,
-        ours,
+        lambda: (case.logits(torch.randn(rows, vocabulary, device=device)),),
+        draw if case.draws else filtered_probs,
         peers,
         error,
-        moved_bytes=rows * (4 * vocabulary + 8),
+        # Of float32 logits whatever their type, so that the types compare by one yardstick.
+        moved_bytes=rows * (4 * vocabulary + 8 if case.draws else 8 * vocabulary),
     )

@@ -31,6 +31,8 @@ class JaxAdapter(Adapter):
         for output, out in zip(operation.outputs, outs, strict=True):
             if out is not None:
                 raise ValueError(_immutable(f"{operation.name}: {output.name}"))
+        if operation.has_state and (_is_tracing() or any(isinstance(v, jax.core.Tracer) for v in inputs)):
+            raise operation.untraceable()
         inputs = [self._settle(operation, position, value) for position, value in enumerate(inputs)]
         results = tuple(
             Result(result.shape, "int32") if result and result.dtype == "int64" else result
@@ -50,7 +52,12 @@ class JaxAdapter(Adapter):
                 operands.append(values if kind is Kind.REALS else values[..., None].view(np.int32))
             else:
                 constants.append(value)
-        return list(_compile(operation, tuple(constants), results, scratch_bytes)(*operands))
+        call = _compile(operation, tuple(constants), results, scratch_bytes)
+        if not operation.has_state:
+            return list(call(*operands))
+        # XLA runs the call later, on a stream of its own, so only waiting keeps it between two setups.
+        inputs[operation.kinds.index(Kind.STATE)].wait_for_setup()
+        return list(jax.block_until_ready(call(*operands)))
 
     def export(self, array: Array, label: str, writes: bool) -> Any:
         if writes:
@@ -62,10 +69,14 @@ class JaxAdapter(Adapter):
             return value.item()
         if value is not Placeholder.FRESH_SEED:
             return value
-        # Under jit, even a computation on constants gives a tracer.
-        if isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):
+        if _is_tracing():
             raise ValueError(f"{operation.name}: {operation.names[position]}{FROZEN_SEED}")
         return self.fresh_seed(None)
+
+
+def _is_tracing() -> bool:
+    """Under jit, even a computation on constants gives a tracer."""
+    return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
 
 
 def _immutable(label: str) -> str:

@@ -17,8 +17,11 @@ def is_list(operation: Operation, position: int, value: Any) -> bool:
 
 
 def list_as_array(operation: Operation, position: int, values: Sequence[Any] | float) -> NDArray[Any]:
-    """A number or a list, nested or not, as a contiguous float32 or int64 array."""
-    label, kind = f"{operation.name}: {operation.names[position]}", operation.kinds[position]
+    return host_array(f"{operation.name}: {operation.names[position]}", operation.kinds[position], values)
+
+
+def host_array(label: str, kind: Kind, values: Any) -> NDArray[Any]:
+    """A number or a list, nested or not, as a contiguous float32 or int64 array. `label` begins an error."""
     items = np.array(values, dtype=object)
     wanted = numbers.Real if kind is Kind.REALS else numbers.Integral
     for item in items.flat:

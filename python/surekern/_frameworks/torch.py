@@ -49,6 +49,8 @@ class TorchAdapter(Adapter):
 
     def run(self, operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         if _needs_dispatcher(operation, (*inputs, *outs)):
+            if operation.has_state:
+                raise operation.untraceable()
             from surekern._frameworks.torch_operators import call_operator_eagerly
 
             with self.using_stream(inputs[0], override.handle):

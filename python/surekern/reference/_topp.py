@@ -1,7 +1,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from surekern.reference._types import Doubles, doubles
 
@@ -27,7 +26,8 @@ def sample(
     min_p: Any = 0.0,
     seed: Any = None,
     step: Any = 0,
-) -> NDArray[np.int64]:
+    logprobs: str | None = None,
+) -> Any:
     """Defines the distribution and what a draw may depend on. The kernels use other random bits."""
     probs = filtered_probs(logits, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     rows = probs.shape[:-1]
@@ -39,7 +39,13 @@ def sample(
             stream = flat if np.size(seed) == 1 else 0
             random = np.random.default_rng([int(seeds[row]) % 2**64, int(steps[row]) % 2**64, stream])
             tokens[row] = random.choice(probs.shape[-1], p=probs[row])
-    return tokens
+    if logprobs is None:
+        return tokens
+    if logprobs == "raw":
+        probs = filtered_probs(logits)
+    drawn = np.full(rows, np.nan)
+    drawn[tokens >= 0] = probs[tokens >= 0, tokens[tokens >= 0]]
+    return tokens, np.log(drawn)
 
 
 def _filter_row(logits: Doubles, top_k: int, temperature: float, top_p: float, min_p: float) -> Doubles:

@@ -1,0 +1,46 @@
+// The memory of a Python `Sampler`, and the order of its calls across streams.
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "caster.h"
+#include "cuda/runtime.h"
+
+namespace surekern::binding {
+
+/// Calls on one stream are in order anyway. Across streams, events put each setup after every earlier call,
+/// and before every later one. The GIL guards the members.
+class SamplerMemory {
+ public:
+  SamplerMemory(int64_t slots, DeviceNumber device);
+  SamplerMemory(const SamplerMemory&) = delete;
+  ~SamplerMemory();
+
+  DeviceNumber device() const { return device_; }
+  const SamplerState& state() const { return state_; }
+  /// In host memory, for checks.
+  const uint8_t* is_set() const { return is_set_.data(); }
+
+  /// Each takes the current device's stream, outside a capture.
+  Status before_setup(Cuda cuda);
+  Status after_setup(const SetupArgs& args, Cuda cuda);
+  Status before_draws(Cuda cuda);
+  Status after_draws(Cuda cuda);
+
+  /// Waits for the device, and returns the state's bytes.
+  std::vector<uint64_t> snapshot(const char* function) const;
+  void wait_for_setup() const;
+
+ private:
+  DeviceNumber device_;
+  std::vector<uint64_t> on_host_;
+  void* on_gpu_ = nullptr;
+  SamplerState state_;
+  std::vector<uint8_t> is_set_;
+  compiled::Event last_setup_;
+  /// Each stream's latest draw since the last setup.
+  std::unordered_map<CUstream_st*, compiled::Event> last_draws_;
+};
+
+}  // namespace surekern::binding

@@ -1,0 +1,122 @@
+"""Sampling for a server, whose requests keep their settings on the device."""
+
+from collections.abc import Sequence
+from numbers import Integral as _Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surekern import _core
+from surekern._draws import DRAWS as _DRAWS
+from surekern._draws import run_draws as _run_draws
+from surekern._frameworks import ambient as _ambient
+from surekern._frameworks.lists import host_array as _host_array
+from surekern._operation import Array
+from surekern._operation import Kind as _Kind
+from surekern._operation import Operation as _Operation
+
+__all__ = ["Sampler"]
+
+_MOST_SLOTS = 2**24
+_SETTINGS = {
+    "temperature": _Kind.REALS,
+    "top_k": _Kind.INTEGERS,
+    "top_p": _Kind.REALS,
+    "min_p": _Kind.REALS,
+    "seed": _Kind.COUNTERS,
+    "step": _Kind.COUNTERS,
+    "top_p_decay": _Kind.REALS,
+    "top_p_min": _Kind.REALS,
+    "top_p_reset_id": _Kind.INTEGERS,
+}
+_SAMPLE = _Operation(
+    "Sampler.sample",
+    {"logits": _Kind.ARRAY, "memory": _Kind.STATE, "slots": _Kind.INTEGERS, "logprobs_kind": _Kind.TEXT},
+    _DRAWS,
+    differentiable=False,
+)
+
+
+class Sampler:
+    """Keeps the sampling settings of up to `max_slots` requests on `device`.
+
+    `device` is "cpu", "cuda", "cuda:1" or a framework's device. Logits may come from any framework on it.
+    Threads may share a sampler on different slots.
+
+    >>> sampler = sk.Sampler(256, "cuda")
+    >>> sampler.setup([3, 17], top_p=[0.9, 0.5], seed=[1, 2])
+    >>> tokens = sampler.sample(logits, [3, 17])
+    """
+
+    def __init__(self, max_slots: int, device: Any = "cpu") -> None:
+        if not isinstance(max_slots, _Integral):
+            raise TypeError(
+                f"Sampler: max_slots is of type {type(max_slots).__name__}, but must be an integer"
+            )
+        if not 1 <= max_slots <= _MOST_SLOTS:
+            raise ValueError(f"Sampler: max_slots is {max_slots}, but must be from 1 to {_MOST_SLOTS}")
+        self._device: int = _ambient.device_number("Sampler", device)
+        self._memory: _core.SamplerMemory = _core.SamplerMemory(int(max_slots), self._device)
+
+    def setup(
+        self,
+        slots: Sequence[int],
+        *,
+        temperature: float | Sequence[float] = 1.0,
+        top_k: int | Sequence[int] = 0,
+        top_p: float | Sequence[float] = 1.0,
+        min_p: float | Sequence[float] = 0.0,
+        seed: int | Sequence[int] | None = None,
+        step: int | Sequence[int] = 0,
+        top_p_decay: float | Sequence[float] = 1.0,
+        top_p_min: float | Sequence[float] = 1e-6,
+        top_p_reset_id: int | Sequence[int] = -1,
+    ) -> None:
+        """Start requests in these distinct slots. Settings left out are reset, and other slots keep running.
+
+        Each setting is one value for all the slots, or a list with one for each. `seed=None` draws one a
+        slot. After each token, a slot's `top_p` returns to its first value if the token is `top_p_reset_id`,
+        and otherwise becomes `max(top_p * top_p_decay, min(top_p_min, its first value))`.
+
+        It takes effect after the `sample` calls before it and before those after it, and does not wait.
+        """
+        numbers = _on_host("Sampler.setup", "slots", _Kind.INTEGERS, slots)
+        seed = _ambient.fresh_seeds(numbers.size) if seed is None else seed
+        given = temperature, top_k, top_p, min_p, seed, step, top_p_decay, top_p_min, top_p_reset_id
+        settings = {
+            name: _on_host("Sampler.setup", name, kind, values)
+            for (name, kind), values in zip(_SETTINGS.items(), given, strict=True)
+        }
+        # A number goes as a number, so that an error does not call it an element.
+        plain = {name: values if values.ndim else values.item() for name, values in settings.items()}
+        self._memory.setup(_ambient.current_stream(self._device), numbers, plain)
+
+    def sample(
+        self,
+        logits: Array,
+        slots: Sequence[int] | Array | None = None,
+        *,
+        logprobs: str | None = None,
+        out: Array | tuple[Array, Array] | None = None,
+    ) -> Any:
+        """Draw row i with the settings of `slots[i]`, then advance that slot's step and `top_p`.
+
+        By default row i has slot i. A negative slot is padding, and gives token -1. No slot may appear twice.
+        `logprobs` and `out` are as in `sample`. A captured graph draws anew at each replay.
+        """
+        return _run_draws(_SAMPLE, (logits, self._memory, slots), logprobs, out)
+
+    def inspect(self, slots: Sequence[int]) -> dict[str, NDArray[Any]]:
+        """Each setting's values in these slots, with the current `top_p` and `step`. Waits for the device."""
+        types = {_Kind.REALS: np.float32, _Kind.INTEGERS: np.int64, _Kind.COUNTERS: np.uint64}
+        settings = self._memory.inspect(_on_host("Sampler.inspect", "slots", _Kind.INTEGERS, slots))
+        return {name: np.array(values, types[_SETTINGS[name]]) for name, values in settings.items()}
+
+
+def _on_host(function: str, name: str, kind: _Kind, values: Any) -> NDArray[Any]:
+    if hasattr(values, "__dlpack_device__"):
+        if values.__dlpack_device__()[0] != 1:
+            raise ValueError(f"{function}: {name} is on a GPU, but must be a number or a list on the host")
+        values = values.tolist()
+    return _host_array(f"{function}: {name}", kind, values)
