@@ -18,7 +18,7 @@ def tiny_benchmarks(monkeypatch):
         monkeypatch.setitem(norm.SHAPES, device, [(4, 64)])
         monkeypatch.setitem(conv1d.SHAPES, device, [(1, 8, 32)])
         monkeypatch.setitem(conv1d.UPDATE_SHAPES, device, [(2, 8)])
-        monkeypatch.setitem(topp.SHAPES, device, [(2, 500)] * 4)
+        monkeypatch.setitem(topp.SHAPES, device, [(2, 500)])
     small = fmha.Problem(1, 256, 4, 2, 64, causal=True)
     for name in ("CPU_PROBLEMS", "GPU_PROBLEMS", "OTHER_GPU_PROBLEMS"):
         monkeypatch.setattr(fmha, name, [small])

@@ -17,8 +17,8 @@ static int failures = 0;
 #define EXPECT(...) \
   (void)((__VA_ARGS__) || (std::printf("line %d: %s\n", __LINE__, #__VA_ARGS__), ++failures))
 
-constexpr GpuFacts kH100{132, 212 << 10, 50 << 20, true};
-constexpr GpuFacts kAda{128, 84 << 10, 72 << 20, false};
+constexpr GpuFacts kH100{132, 206 << 10, 50 << 20, true};
+constexpr GpuFacts kAda{128, 78 << 10, 72 << 20, false};
 
 /// Plans look at addresses and never through them. These are too far apart to overlap.
 static BFloat16* address(int array, int elements = 0) {

@@ -1,3 +1,4 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -89,6 +90,15 @@ def test_padding_and_rows_without_a_token_leave_their_slots(device):
     assert (tokens == -1).tolist() == logprobs.isnan().tolist() == [True, False, True, True]
     assert all(out.margins_are_intact() for out in outs)
     assert sampler.inspect(range(4))["step"].tolist() == [1, 0, 0, 0]
+
+
+def test_calls_keep_no_reference_to_the_state(device):
+    sampler = running_sampler(2, device)
+    sampler.sample(randn(2, 9, device=device), [1, 0])
+    sampler.inspect([0])
+    memory, alone = sampler._memory, object()
+    del sampler
+    assert sys.getrefcount(memory) == sys.getrefcount(alone)
 
 
 def test_no_seed_draws_one_a_slot(device):

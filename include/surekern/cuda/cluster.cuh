@@ -1,9 +1,7 @@
 // Thread block clusters. Before sm_90, a cluster is one block.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include "surekern/core/config.h"
+#include "surekern/cuda/shared.cuh"
 
 namespace surekern::detail {
 
@@ -14,12 +12,19 @@ struct Cluster {
 
   SUREKERN_DEVICE explicit Cluster(int size) : blocks(size), rank(int(blockIdx.x) & (size - 1)) {}
 
-  /// Also orders the shared memory accesses of all its blocks.
+  /// Also lets every block read what the others have written to their own shared memory.
   SUREKERN_DEVICE void sync() const {
 #if __CUDA_ARCH__ >= 900
     if (blocks > 1) {
       __syncwarp();
+#if CUDART_VERSION >= 12080  // A plain arrival would also wait for global memory.
+      asm volatile(
+          "fence.release.sync_restrict::shared::cta.cluster;\n"
+          "barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::
+              : "memory");
+#else
       asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+#endif
       return;
     }
 #endif
@@ -28,11 +33,30 @@ struct Cluster {
 
   /// Another block's copy of a shared variable. That block must have started, and must not have ended.
   template <class T>
-  SUREKERN_DEVICE T& in_block([[maybe_unused]] int block, T& own) const {
+  SUREKERN_DEVICE T read([[maybe_unused]] int block, const T& own) const {
 #if __CUDA_ARCH__ >= 900
-    if (blocks > 1) return *static_cast<T*>(__cluster_map_shared_rank(&own, block));
-#endif
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(&own)), "r"(block));
+    if constexpr (sizeof(T) == 4) {
+      uint32_t word;
+      asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+      return bit_cast<T>(word);
+    } else {
+      struct {
+        uint64_t of[sizeof(T) / 8];
+      } words;
+#pragma unroll
+      for (int i = 0; i < int(sizeof(T)) / 8; ++i) {
+        asm volatile("ld.shared::cluster.b64 %0, [%1];"
+                     : "=l"(words.of[i])
+                     : "r"(address + 8 * i)
+                     : "memory");
+      }
+      return bit_cast<T>(words);
+    }
+#else
     return own;
+#endif
   }
 };
 

@@ -11,12 +11,16 @@ SUREKERN_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-/// Starts a copy of 16 aligned bytes from global memory.
-SUREKERN_DEVICE void start_copy(void* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
-               : "memory");
+/// In a cluster, the compiler would otherwise rebuild a shared address from a slow special register at each
+/// use.
+template <class T>
+SUREKERN_DEVICE T* held_in_register(T* shared) {
+  uint32_t address = shared_address(shared);
+  asm volatile("" : "+r"(address));
+  return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+/// Starts a copy of 16 aligned bytes from global memory.
 /// Reads nothing, and writes zeros, unless `reads`.
 SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global, bool reads) {
   asm volatile(

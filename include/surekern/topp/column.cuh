@@ -36,24 +36,22 @@ class Column {
                          uint64_t* memory)
       : problem_(problem), plan_(plan), logits_(logits), rank_(rank), memory_(memory) {}
 
+  /// Lets the first logits travel while the settings are read.
+  SUREKERN_DEVICE void start_reading() const { prefetch(id_in(threadIdx.x, first_place(0))); }
+
   /// The first pass. Returns the highest logit of this block's part, or NaN if it holds one.
   SUREKERN_DEVICE float summarise(float exponent_scale) {
     float highest = -kInfinity;
 #pragma unroll 1
     for (int own = 0; own < plan_.rounds_per_block; ++own) {
       Segment summary{-kInfinity, 0};
-      for_each_piece<kSheetRun>(own, [&](int32_t first) {
-        const Piece<kSheetRun> piece = read<kSheetRun>(first);
-#if !SK_NOPREFETCH
-        prefetch(first + kSheet * plan_.sheets_per_round * plan_.blocks_per_row);
-#endif
-        float tops[2] = {summary.highest, piece[0]}, sums[2] = {0, 0};
+      for_each_run(own, true, [&](const Run& run, int32_t) {
+        float tops[2] = {summary.highest, run[0]}, sums[2] = {0, 0};
 #pragma unroll
-        for (int i = 1; i < kSheetRun; ++i) tops[i % 2] = max_or_nan(tops[i % 2], piece[i]);
+        for (int i = 1; i < kSheetRun; ++i) tops[i % 2] = max_or_nan(tops[i % 2], run[i]);
         const float top = max_or_nan(tops[0], tops[1]);
 #pragma unroll
-        for (int i = 0; i < kSheetRun; ++i)
-          sums[i % 2] += relative_probability(piece[i], top, exponent_scale);
+        for (int i = 0; i < kSheetRun; ++i) sums[i % 2] += relative_probability(run[i], top, exponent_scale);
         const float rescale = relative_probability(summary.highest, top, exponent_scale);
         summary = {top, fmaf(summary.sum, rescale, sums[0] + sums[1])};
       });
@@ -69,19 +67,20 @@ class Column {
   SUREKERN_DEVICE uint64_t* spare_array(int number) const { return array(plan_.rounds_per_block + number); }
 
   /// Calls `visit(logit, id)` for each logit of this block's part that is at least `lowest`, and not -inf.
-  template <class Visit>
+  /// With `kTakesAny` it may be given the other logits too, which spares a branch where most of them count.
+  template <bool kTakesAny = false, class Visit>
   SUREKERN_DEVICE void for_each_token(float lowest, Visit visit) const {
     lowest = fmaxf(lowest, -FLT_MAX);
     const bool uses_kept = lowest >= kept_lowest_;
-#pragma unroll 1
-    for (int number = 0; uses_kept && number < kept_count_; ++number) {
+#pragma unroll 2
+    for (int number = 0; number < (uses_kept ? kept_count_ : 0); ++number) {
       const Token token = kept(number);
-      if (token.logit >= lowest) visit(token.logit, token.id);
+      if (kTakesAny || token.logit >= lowest) visit(token.logit, token.id);
     }
     // Each lane goes to its own next segment, so a warp's few segments are read at the same time.
     for (uint32_t left = segments_from(lowest) & (uses_kept ? unkept_segments_ : ~0u); left;
          left &= left - 1) {
-      visit_segment(__ffs(left) - 1, lowest, visit);
+      visit_first_segment<kTakesAny>(left, lowest, visit);
     }
   }
 
@@ -92,9 +91,9 @@ class Column {
     for (unkept_segments_ = segments_from(lowest); unkept_segments_;
          unkept_segments_ &= unkept_segments_ - 1) {
       int count = kept_count_;
-      visit_segment(__ffs(unkept_segments_) - 1, lowest, [&](float logit, int32_t id) {
-        if (count < plan_.spare_arrays) kept(count) = {logit, id};
-        ++count;
+      visit_first_segment<true>(unkept_segments_, lowest, [&](float logit, int32_t id) {
+        if ((logit >= lowest) & (count < plan_.spare_arrays)) kept(count) = {logit, id};
+        count += logit >= lowest;
       });
       if (count > plan_.spare_arrays) break;
       kept_count_ = count;
@@ -108,12 +107,12 @@ class Column {
 #pragma unroll 1
     for (int own = 0; own < plan_.rounds_per_block; ++own) {
       const bool reads = segment(own).highest >= lowest;
-      for_each_piece<kShortRun>(own, [&](int32_t first) {
-        const Piece<kShortRun> piece = reads ? read<kShortRun>(first) : Piece<kShortRun>::filled(-kInfinity);
+      for_each_sheet(own, [&](int32_t first) {
+        const Run run = reads ? read(first) : Run::filled(-kInfinity);
 #pragma unroll
-        for (int four = 0; four < kShortRun; four += 4) {
+        for (int four = 0; four < kSheetRun; four += 4) {
           const int32_t id = first + offset_of(four);
-          const auto values = Pack<float, 4>::of([&](int i) { return value(piece[four + i], id + i); });
+          const auto values = Pack<float, 4>::of([&](int i) { return value(run[four + i], id + i); });
           if (is_wide && id + 4 <= problem_.vocabulary) {
             values.store(out + id);
           } else {
@@ -140,11 +139,7 @@ class Column {
 
  private:
   static constexpr int kCount = kChunk<T>;
-  /// Later passes take half a run at a time, which spares registers and code.
-  static constexpr int kShortRun = kSheetRun / 2;
-
-  template <int kLength>
-  using Piece = Pack<T, kLength>;
+  using Run = Pack<T, kSheetRun>;
 
   struct alignas(8) Token {
     float logit;
@@ -171,49 +166,86 @@ class Column {
     return bits;
   }
 
-  /// Calls `body(first id)` for each `kLength` places of a segment, up to the vocabulary's end.
-  template <int kLength, class Body>
-  SUREKERN_DEVICE void for_each_piece(int own, Body body) const {
-    const int places = plan_.sheets_per_round * kSheetRun,
-              first = (own * plan_.blocks_per_row + rank_) * places;
+  SUREKERN_DEVICE int first_place(int own) const {
+    return (own * plan_.blocks_per_row + rank_) * plan_.sheets_per_round * kSheetRun;
+  }
+
+  /// Calls `body(first id)` for each sheet of a segment, up to the vocabulary's end.
+  template <class Body>
+  SUREKERN_DEVICE void for_each_sheet(int own, Body body) const {
+    int32_t first = id_in(threadIdx.x, first_place(own));
 #pragma unroll 1
-    for (int place = first; place < first + places; place += kLength) {
-      const int32_t id = id_in(threadIdx.x, place);
-      if (id >= problem_.vocabulary) break;
-      body(id);
-    }
+    for (int left = plan_.sheets_per_round; left > 0 && first < problem_.vocabulary; --left, first += kSheet)
+      body(first);
   }
 
-  template <int kLength>
-  SUREKERN_DEVICE Piece<kLength> read(int32_t first) const {
-    const bool is_aligned = stride() == 1 && reinterpret_cast<uintptr_t>(logits_) % 16 == 0;
-    if (!is_aligned || first + offset_of(kLength - 1) >= problem_.vocabulary) {
-      return Piece<kLength>::of([&](int i) { return logit_at(first + offset_of(i)); });
-    }
-    Piece<kLength> piece;
-#pragma unroll
-    for (int chunk = 0; chunk < kLength / kCount; ++chunk) {
-      const auto loaded = Pack<T, kCount>::load(logits_ + first + offset_of(chunk * kCount));
-#pragma unroll
-      for (int word = 0; word < 4; ++word) piece.words[4 * chunk + word] = loaded.words[word];
-    }
-    return piece;
+  /// Calls `body(run, first id)`.
+  template <class Body>
+  SUREKERN_DEVICE void for_each_run(int own, bool prefetches_next_segment, Body body) const {
+    for_each_sheet(own, [&](int32_t first) {
+      const Run run = read(first);
+      if (prefetches_next_segment) prefetch(first + kSheet * plan_.sheets_per_round * plan_.blocks_per_row);
+      body(run, first);
+    });
   }
 
-  /// Brings a warp's run of a later sheet into L2, a line a lane. `first` is this thread's first id there.
+  SUREKERN_DEVICE Run read(int32_t first) const {
+    const int32_t left = problem_.vocabulary - first;
+    if (stride() != 1) return read_strided(first);
+    const bool ends_in_a_chunk = left < 32 * kSheetRun && uint32_t(left) % (32 * kCount) - 1 < kCount - 1;
+    if (reinterpret_cast<uintptr_t>(logits_) % 16 != 0 || ends_in_a_chunk) {
+      const T* from = logits_ + first;
+      return Run::of([&](int i) { return offset_of(i) < left ? to_float(from[offset_of(i)]) : -kInfinity; });
+    }
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kSheetRun; i += kCount) {
+      using Chunk = Pack<T, kCount>;
+      const Chunk chunk =
+          offset_of(i) < left ? Chunk::load(logits_ + first + offset_of(i)) : Chunk::filled(-kInfinity);
+#pragma unroll
+      for (int word = 0; word < 4; ++word) run.words[4 * i / kCount + word] = chunk.words[word];
+    }
+    return run;
+  }
+
+  /// Chunks are shifted in one by one, because 32 addresses at once would need too many registers.
+  SUREKERN_DEVICE Run read_strided(int32_t first) const {
+    Run run = Run::filled(0);
+#pragma unroll 1
+    for (int32_t id = first; id < first + 32 * kSheetRun; id += 32 * kCount) {
+      const auto chunk = Pack<T, kCount>::of([&](int i) { return logit_at(id + i); });
+#pragma unroll
+      for (int word = 0; word < Run::kWords; ++word) {
+        run.words[word] = word + 4 < Run::kWords ? run.words[word + 4] : chunk.words[word % 4];
+      }
+    }
+    return run;
+  }
+
+  /// Brings a warp's run of a sheet into L2, a line a lane. `first` is this thread's first id there.
   SUREKERN_DEVICE void prefetch(int32_t first) const {
     const int32_t id = first + threadIdx.x % 32 * (kSheetRun - kCount);
     if (stride() == 1 && id < problem_.vocabulary)
       asm volatile("prefetch.global.L2 [%0];" ::"l"(logits_ + id));
   }
 
-  template <class Visit>
-  SUREKERN_DEVICE void visit_segment(int own, float lowest, Visit visit) const {
-    for_each_piece<kShortRun>(own, [&](int32_t first) {
-      const Piece<kShortRun> piece = read<kShortRun>(first);
+  template <bool kTakesAny, class Visit>
+  SUREKERN_DEVICE void visit_first_segment(uint32_t segments, float lowest, Visit visit) const {
+    const int own = __ffs(segments) - 1;
+    for_each_run(own, segments >> own & 2, [&](const Run& run, int32_t first) {
+      uint32_t hits = 0;
 #pragma unroll
-      for (int i = 0; i < kShortRun; ++i) {
-        if (piece[i] >= lowest) visit(piece[i], first + offset_of(i));
+      for (int i = 0; i < kSheetRun; ++i) hits |= run[i] >= lowest ? 1u << i : 0;
+      // Either way gives the same, so it does not matter which lanes take part in the vote.
+      if (kTakesAny && __any_sync(__activemask(), __popc(hits) > 2)) {
+#pragma unroll
+        for (int i = 0; i < kSheetRun; ++i) visit(run[i], first + offset_of(i));
+        return;
+      }
+      for (; hits; hits &= hits - 1) {  // read again, from L1, because registers cannot be indexed
+        const int32_t id = first + offset_of(__ffs(hits) - 1);
+        visit(to_float(logits_[id * stride()]), id);
       }
     });
   }

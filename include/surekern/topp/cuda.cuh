@@ -12,18 +12,22 @@ template <class T, bool kDraws>
 __global__ void __launch_bounds__(kSamplingThreads, 1)
     sampling_kernel(const __grid_constant__ SamplingProblem problem,
                     const __grid_constant__ SamplingPlan plan, int64_t first_row) {
-  __shared__ SamplingShared shared;
-  extern __shared__ uint64_t sampling_memory[];
-  // Needed only now and then, so they stay out of the registers.
-  __shared__ RowSettings settings;
-  __shared__ SamplingProblem::Offsets offsets;
+  __shared__ struct {
+    SamplingShared row;
+    // Needed only now and then, so they stay out of the registers.
+    RowSettings settings;
+    SamplingProblem::Offsets offsets;
+  } fixed_memory;
+  alignas(16) extern __shared__ uint64_t planned_memory[];
+  auto& [shared, settings, offsets] = *held_in_register(&fixed_memory);
 
   const auto index = [&] { return first_row + (blockIdx.x >> (__ffs(plan.blocks_per_row) - 1)); };
   const auto located = problem.rows.locate(index());
   GpuRow<T> row(problem, plan, problem.row<const T>(SamplingProblem::kLogits, located), shared,
-                sampling_memory);
+                held_in_register(planned_memory));
   const Cluster& cluster = row.team.cluster;
   wait_for_earlier_kernels();
+  row.start_reading();
   const RowSettings own_settings = problem.settings(index(), located);
   if (threadIdx.x == 0) {
     offsets = located;
@@ -31,22 +35,15 @@ __global__ void __launch_bounds__(kSamplingThreads, 1)
   }
   const float column_highest = row.read(own_settings.temperature);
   // A slot named twice may change meanwhile, and blocks that disagreed would wait for each other forever.
-  if (threadIdx.x == 0 && cluster.rank > 0) settings = cluster.in_block(0, settings);
+  if (problem.state.slots > 0 && threadIdx.x == 0 && cluster.rank > 0) settings = cluster.read(0, settings);
   const float highest =
       row.team.extreme(column_highest, max_or_nan);  // its barrier also publishes the settings
   row.ranking = Ranking(highest, settings.temperature, plan.id_bits);
 
   const bool has_token = settings.valid() && highest > -kInfinity;
-  Shortlist list;
-  const bool is_listed = has_token && !is_greedy(settings) && has_top_k(settings, row.vocabulary) &&
-                         settings.top_k <= kMostShortlistK &&
-                         row.make_shortlist(list, int(settings.top_k), column_highest);
-  const bool needs_kept = !kDraws || problem.needs_kept_mass();
   Outcome outcome{};
-  if (is_listed) {
-    outcome = apply_filters(list, settings, kDraws, needs_kept);
-  } else if (has_token) {
-    outcome = apply_filters(row, settings, kDraws, needs_kept);
+  if (has_token && !row.apply_to_shortlist(settings, column_highest, outcome)) {
+    outcome = apply_filters(row, settings, kDraws, !kDraws || problem.needs_kept_mass());
   }
   if constexpr (kDraws) {
     const Draw draw = has_token ? finish_draw(row, problem, settings, outcome) : Draw{};

@@ -57,6 +57,15 @@ SUREKERN_HOST_DEVICE Depth min_p_cut(const Ranking& ranking, const RowSettings& 
   return ranking.cut_below(nearest) - (nearest < threshold ? Depth{1} << 32 : 0);
 }
 
+/// A token is in the nucleus if the mass that ranks above it is less than this.
+SUREKERN_HOST_DEVICE Mass nucleus_of(Mass total, float top_p) {
+  return top_p == 1 ? ~Mass{0} : greater(Mass(ceil(double(total) * top_p)), Mass{1});
+}
+
+SUREKERN_HOST_DEVICE Mass draw_position(const RowSettings& settings, uint64_t round, Mass mass) {
+  return uniform_below(philox(settings.seed, settings.step, settings.stream | round << 56), mass);
+}
+
 struct Outcome {
   Depth token;
   /// What all the filters together keep.
@@ -89,12 +98,12 @@ SUREKERN_HOST_DEVICE Outcome apply_filters(Row& row, const RowSettings& settings
     kKept
   } stage = settings.top_p == 1 ? kCandidates : kBeforeTopP;
   constexpr uint64_t kRounds = 6;
-  Mass nucleus = ~Mass{0};  // a token is inside if the mass that ranks above it is less than this
+  Mass nucleus = ~Mass{0};
   Depth cut = stage == kCandidates ? limit : top_k_cut, token = 0;
   for (uint64_t round = 0;;) {
     const Mass mass = row.weigh(cut);
     if (stage == kBeforeTopP) {
-      nucleus = greater(Mass(ceil(double(mass) * settings.top_p)), Mass{1});
+      nucleus = nucleus_of(mass, settings.top_p);
       stage = kCandidates;
       if (cut != limit) {
         cut = limit;
@@ -105,8 +114,7 @@ SUREKERN_HOST_DEVICE Outcome apply_filters(Row& row, const RowSettings& settings
     if (stage == kAboveToken && mass < nucleus) draws = false;
 
     if (draws && (stage == kKept || round < kRounds)) {
-      token = row.pick(
-          uniform_below(philox(settings.seed, settings.step, settings.stream | round++ << 56), mass));
+      token = row.pick(draw_position(settings, round++, mass));
       if (stage != kKept) {
         stage = kAboveToken;
         cut = token;

@@ -4,17 +4,21 @@
 // the sum of the tokens' weights, and the same in any batch. Any smaller mass is that sum exactly.
 #pragma once
 
-#include "surekern/topp/filters.h"
 #include "surekern/topp/shortlist.cuh"
 
 namespace surekern::detail {
 
+struct Bins {
+  uint32_t counts[kBins];
+  /// In two words, because shared memory has no 64-bit atomic addition of its own.
+  uint32_t masses_low[kBins], masses_high[kBins];
+};
+
 struct SamplingShared {
   TeamShared team;
-  uint32_t bin_counts[kBins];
-  /// In two words, because shared memory has no 64-bit atomic addition of its own.
-  uint32_t bin_masses_low[kBins], bin_masses_high[kBins];
-  uint32_t shortlist_count;
+  /// Passes alternate between the two, as the team's exchanges do.
+  Bins bins[2];
+  Shortlist::Header shortlist;
 };
 
 template <class T>
@@ -32,19 +36,34 @@ class GpuRow {
         plan_(plan),
         shared_(shared) {}
 
+  SUREKERN_DEVICE void start_reading() const { column_.start_reading(); }
+
   /// Reads the row, and returns the highest logit of this thread's column, or NaN if it holds one.
   SUREKERN_DEVICE float read(float temperature) {
     const float highest = column_.summarise(Ranking::exponent_scale_for(temperature));
     return team.down_column(highest, -kInfinity, max_or_nan);
   }
 
-  /// False if too many tokens tie, or too few columns hold the highest.
-  SUREKERN_DEVICE bool make_shortlist(Shortlist& list, int k, float column_highest) {
-    if (threadIdx.x == 0) shared_.shortlist_count = 0;
-    const float lowest = logit_reached_by(k, [&](auto count) { count(column_highest); });
-    list.ranking = ranking;
-    list.vocabulary = vocabulary;
-    return list.gather(column_, team, lowest, shared_.shortlist_count);
+  /// Tries to settle the filters among the highest tokens. False if they keep more, or too many tokens tie.
+  SUREKERN_DEVICE bool apply_to_shortlist(const RowSettings& settings, float column_highest,
+                                          Outcome& outcome) {
+    const bool has_k = has_top_k(settings, vocabulary);
+    if (is_greedy(settings) || (has_k && settings.top_k > kMostShortlistK)) return false;
+    if (!has_k && settings.top_p == 1 && settings.min_p == 0) return false;
+    if (threadIdx.x == 0) shared_.shortlist.count = 0;
+    const float lowest = logit_reached_by(has_k ? uint32_t(settings.top_k) : kNucleusShortlistK,
+                                          [&](auto count) { count(column_highest); });
+    if (!has_k && probability_of(lowest, ranking) > kFlatShortlist) return false;
+
+    if (!has_k) {
+      const Mass of_block = team.prefix(summarised_mass()).total;
+      if (threadIdx.x == 0) shared_.shortlist.mass = of_block;
+    }
+    Shortlist list(ranking, column_.spare_array(0));
+    const bool is_settled = list.gather(column_, team, lowest, shared_.shortlist, has_k) &&
+                            list.apply_filters(team, settings, outcome);
+    if (!is_settled) team.cluster.sync();  // no block reads this one's list any more
+    return is_settled;
   }
 
   SUREKERN_DEVICE Depth top_token() {
@@ -57,17 +76,11 @@ class GpuRow {
     cut_ = cut;
     Mass own = 0;
     if (cut == kKeepAll) {
-#pragma unroll 2
-      for (int number = 0; number < plan_.rounds_per_block; ++number) {
-        const Segment segment = column_.segment(number);
-        // A segment has mass only if `pick` will find a token in it.
-        const float top = probability_of(segment.highest, ranking) * ranking.unit;
-        own += top > 0.5f ? __float2ull_rn(top * segment.sum) : 0;
-      }
+      own = summarised_mass();
     } else {
       const Cut edge(ranking, cut);
-      column_.for_each_token(edge.logit, [&](float logit, int32_t id) {
-        if (edge.keeps(logit, id)) own += weight_of(logit, ranking);
+      column_.template for_each_token<true>(edge.logit, [&](float logit, int32_t id) {
+        own += weight_of(edge.keeps(logit, id) ? logit : -kInfinity, ranking);
       });
     }
     column_mass_ = team.down_column(own, Mass{0}, [](Mass a, Mass b) { return a + b; });
@@ -138,24 +151,24 @@ class GpuRow {
 
   SUREKERN_DEVICE Bin find_bin(const BinQuery& query) {
     const int own_bin = threadIdx.x;
-    shared_.bin_counts[own_bin] = shared_.bin_masses_low[own_bin] = shared_.bin_masses_high[own_bin] = 0;
+    Bins& bins = shared_.bins[bin_set_ ^= 1];
+    bins.counts[own_bin] = bins.masses_low[own_bin] = bins.masses_high[own_bin] = 0;
     __syncthreads();  // the bins are empty
-    fill_bins(query);
+    fill_bins(bins, query);
     team.cluster.sync();  // every block's bins are full
 
     uint32_t count = 0;
     Mass mass = 0;
 #pragma unroll 4
     for (int block = 0; block < team.cluster.blocks; ++block) {
-      const SamplingShared& theirs = team.cluster.in_block(block, shared_);
-      count += theirs.bin_counts[own_bin];
-      if (query.by_mass) mass += Mass{theirs.bin_masses_high[own_bin]} << 32 | theirs.bin_masses_low[own_bin];
+      const auto theirs = [&](const uint32_t* words) { return team.cluster.read(block, words[own_bin]); };
+      count += theirs(bins.counts);
+      if (query.by_mass) mass += Mass{theirs(bins.masses_high)} << 32 | theirs(bins.masses_low);
     }
     const uint64_t measure = query.by_mass ? mass : count;
     const Team::Prefix prefix = team.prefix(measure);
     const bool is_answer = query.target - 1 - prefix.before < measure;
     const Bin found = team.broadcast(is_answer, Bin{uint32_t(own_bin), count, prefix.before});
-    if (team.cluster.blocks > 1) team.cluster.sync();  // no block still reads this one's bins
     return prefix.total < query.target ? Bin{} : found;
   }
 
@@ -176,9 +189,22 @@ class GpuRow {
     SUREKERN_DEVICE Cut(const Ranking& ranking, Depth cut)
         : logit(ranking.lowest_logit(cut)), id(uint32_t(cut)) {}
     SUREKERN_DEVICE bool keeps(float other, int32_t other_id) const {
-      return other > logit || (other == logit && uint32_t(other_id) < id);
+      return (other > logit) | ((other == logit) & (uint32_t(other_id) < id));
     }
   };
+
+  /// Of this thread's segments.
+  SUREKERN_DEVICE Mass summarised_mass() const {
+    Mass mass = 0;
+#pragma unroll 2
+    for (int number = 0; number < plan_.rounds_per_block; ++number) {
+      const Segment segment = column_.segment(number);
+      // A segment has mass only if `pick` will find a token in it.
+      const float top = probability_of(segment.highest, ranking) * ranking.unit;
+      mass += top > 0.5f ? __float2ull_rn(top * segment.sum) : 0;
+    }
+    return mass;
+  }
 
   /// Near 1. Full division would call a subroutine.
   static SUREKERN_DEVICE double quotient(double a, double b) {
@@ -190,43 +216,48 @@ class GpuRow {
   template <class ForEach>
   SUREKERN_DEVICE float logit_reached_by(uint32_t count, ForEach for_each, float share = 0) {
     constexpr int kShift = 18, kFirstBin = (127 - 7) << (23 - kShift);
-    shared_.bin_counts[threadIdx.x] = 0;
+    uint32_t* counts = shared_.bins[0].counts;  // no other block has had reason to read them yet
+    counts[threadIdx.x] = 0;
     __syncthreads();  // the bins are empty
     for_each([&](float maximum) {
       const int bin = (__float_as_int(fmaxf(ranking.highest - maximum, 0.0f)) >> kShift) - kFirstBin;
-      if (maximum > -kInfinity) atomicAdd(shared_.bin_counts + greater(lesser(bin, kBins - 1), 0), 1);
+      if (maximum > -kInfinity) atomicAdd(counts + greater(lesser(bin, kBins - 1), 0), 1);
     });
     __syncthreads();  // and full
-    const uint32_t own = shared_.bin_counts[threadIdx.x];
+    const uint32_t own = counts[threadIdx.x];
     const Team::Prefix prefix = team.prefix(own);
     count = greater(count, uint32_t(share * float(prefix.total)) + 1);
     const int bins = __syncthreads_count(prefix.before < count);
     return bins == kBins ? -kInfinity : ranking.highest - __int_as_float((kFirstBin + bins) << kShift);
   }
 
-  SUREKERN_DEVICE void fill_bins(const BinQuery& query) {
-    // Neighbours that share a bin are added together, which spares rows full of ties most of their atomics.
+  SUREKERN_DEVICE void fill_bins(Bins& bins, const BinQuery& query) {
+    // Masses that share a bin are added together first, which spares rows full of ties most of their atomics.
+    // The GPU itself joins a warp's increments.
     uint32_t bin = 0, count = 0;
     Mass mass = 0;
     const auto flush = [&] {
-      if (count != 0) atomicAdd(shared_.bin_counts + bin, count);
+      if (count != 0) atomicAdd(bins.counts + bin, count);
       if (mass != 0) {
         const uint32_t low = uint32_t(mass);
-        const uint32_t carry = atomicAdd(shared_.bin_masses_low + bin, low) + low < low;
-        if (const uint32_t high = uint32_t(mass >> 32) + carry)
-          atomicAdd(shared_.bin_masses_high + bin, high);
+        const uint32_t carry = atomicAdd(bins.masses_low + bin, low) + low < low;
+        if (const uint32_t high = uint32_t(mass >> 32) + carry) atomicAdd(bins.masses_high + bin, high);
       }
       count = 0;
       mass = 0;
     };
     column_.for_each_token(ranking.lowest_logit(query.last), [&](float logit, int32_t id) {
-      const Depth depth = ranking.depth(logit, id);
-      if (depth < query.first || depth > query.last) return;
-      const uint32_t next_bin = uint32_t((depth - query.first) >> query.shift);
+      const Depth offset = ranking.depth(logit, id) - query.first;
+      if (offset > query.last - query.first) return;
+      const uint32_t next_bin = uint32_t(offset >> query.shift);
+      if (!query.by_mass) {
+        atomicAdd(bins.counts + next_bin, 1);
+        return;
+      }
       if (next_bin != bin) flush();
       bin = next_bin;
       ++count;
-      if (query.by_mass) mass += weight_of(logit, ranking);
+      mass += weight_of(logit, ranking);
     });
     flush();
   }
@@ -234,6 +265,7 @@ class GpuRow {
   Column<T> column_;
   const SamplingPlan& plan_;
   SamplingShared& shared_;
+  int bin_set_ = 0;
   // Of the last weighing.
   Depth cut_;
   Mass mass_before_, column_mass_;

@@ -1,85 +1,108 @@
-// A row's highest tokens, sorted, one a thread. For a small top-k it stands in for the row in filters.h, and
-// each pass is then one barrier.
+// A row's highest tokens, sorted, one a thread. Where the filters keep no others, they and the draw take a
+// few barriers and no pass over the row.
 #pragma once
 
 #include "surekern/topp/column.cuh"
+#include "surekern/topp/filters.h"
 #include "surekern/topp/team.cuh"
 
 namespace surekern::detail {
 
 class Shortlist {
  public:
-  Ranking ranking;
-  int32_t vocabulary;
+  /// A block's number of listed tokens, and the mass of all its tokens.
+  struct Header {
+    uint32_t count;
+    Mass mass;
+  };
 
-  /// Gives every block all tokens from `lowest` up. False if there are more than threads. `own_count` is 0.
+  /// `memory` has `kShortlistArrays` words a thread.
+  SUREKERN_DEVICE Shortlist(const Ranking& ranking, uint64_t* memory)
+      : ranking_(ranking),
+        own_(memory),
+        unsorted_(memory + kSamplingThreads),
+        depths_(memory + 2 * kSamplingThreads),
+        masses_(memory + 3 * kSamplingThreads) {}
+
+  /// Gives every block all tokens from `lowest` up. False if there are more than threads. `own.count` is 0,
+  /// and `own.mass` is needed unless the row `has_top_k`.
   template <class T>
-  SUREKERN_DEVICE bool gather(const Column<T>& column, Team& team, float lowest, uint32_t& own_count) {
-    Depth *own = column.spare_array(0), *all = column.spare_array(1);
-    depths_ = column.spare_array(2);
-    masses_ = column.spare_array(3);
+  SUREKERN_DEVICE bool gather(const Column<T>& column, Team& team, float lowest, Header& own,
+                              bool has_top_k) {
+    uint32_t place = 0;
     column.for_each_token(lowest, [&](float logit, int32_t id) {
-      if (const uint32_t place = atomicAdd(&own_count, 1); place < kSamplingThreads) {
-        own[place] = ranking.depth(logit, id);
-      }
+      if (place < kSamplingThreads) place = atomicAdd(&own.count, 1);
+      if (place < kSamplingThreads) own_[place] = ranking_.depth(logit, id);
     });
     team.cluster.sync();  // every block's own list is whole
 
-    count_ = 0;
-    const Depth* from = nullptr;
+    const int lane = threadIdx.x % 32;
+    const bool reads = lane < team.cluster.blocks;
+    const uint32_t theirs = reads ? team.cluster.read(lane, own.count) : 0;
+    whole_mass_ = Team::quick_sum(reads && !has_top_k ? team.cluster.read(lane, own.mass) : 0);
+    uint32_t from_block = 0, from_place = 0;
 #pragma unroll
     for (int block = 0; block < kSamplingMaxBlocks; ++block) {
-      const uint32_t theirs = block < team.cluster.blocks ? team.cluster.in_block(block, own_count) : 0;
-      if (threadIdx.x - count_ < theirs) from = &team.cluster.in_block(block, own[threadIdx.x - count_]);
-      count_ += theirs;
+      const uint32_t count = __shfl_sync(kWholeWarp, theirs, block);
+      const bool is_theirs = threadIdx.x - count_ < count;
+      from_block = is_theirs ? block : from_block;
+      from_place = is_theirs ? threadIdx.x - count_ : from_place;
+      count_ += count;
     }
-    if (count_ > kSamplingThreads) {
-      team.cluster.sync();  // no block reads this one's list or count any more
-      return false;
-    }
-    if (from) all[threadIdx.x] = *from;
+    if (count_ > kSamplingThreads) return false;
+    unsorted_[threadIdx.x] =
+        threadIdx.x < count_ ? team.cluster.read(from_block, own_[from_place]) : kKeepAll;
     __syncthreads();  // the whole list is here
-    sort(all);
+    sort();
     __syncthreads();  // and in order
-
-    own_depth_ = threadIdx.x < count_ ? depths_[threadIdx.x] : kKeepAll;
-    const Mass weight = threadIdx.x < count_ ? weight_of(ranking.lowest_logit(own_depth_), ranking) : 0;
-    masses_[threadIdx.x] = through_own_ =
-        team.prefix(weight).before + weight;  // the next barrier publishes it
     return true;
   }
 
-  SUREKERN_DEVICE Mass weigh(Depth cut) const {
-    const int count = __syncthreads_count(own_depth_ < cut);
-    return count == 0 ? 0 : masses_[count - 1];
+  /// False if tokens off the list may be kept.
+  SUREKERN_DEVICE bool apply_filters(Team& team, const RowSettings& settings, Outcome& outcome) {
+    const Mass whole = whole_mass_;
+    const bool is_own = threadIdx.x < (whole ? count_ : lesser(count_, uint32_t(settings.top_k)));
+    const Depth depth = is_own ? depths_[threadIdx.x] : kKeepAll;
+    const Mass weight = is_own ? weight_of(ranking_.lowest_logit(depth), ranking_) : 0;
+    const Team::Prefix prefix = team.prefix(weight);
+    masses_[threadIdx.x] = prefix.before + weight;  // the next barrier publishes it
+
+    const bool in_nucleus = prefix.before < nucleus_of(whole ? whole : prefix.total, settings.top_p);
+    const uint32_t kept = __syncthreads_count(in_nucleus && depth < min_p_cut(ranking_, settings));
+    if (whole && kept == count_) return false;
+    const Mass mass = masses_[kept - 1];
+    const int drawn = __syncthreads_count(prefix.before + weight <= draw_position(settings, 0, mass));
+    outcome = {depths_[drawn], depths_[kept - 1] + 1, mass};
+    return true;
   }
-  SUREKERN_DEVICE Depth pick(Mass position) const {
-    return depths_[__syncthreads_count(through_own_ <= position)];
-  }
-  SUREKERN_DEVICE Depth top_token() const { return depths_[0]; }
-  SUREKERN_DEVICE Depth cut_by_count(uint32_t count) const { return depths_[lesser(count, count_) - 1] + 1; }
-  SUREKERN_DEVICE Depth cut_by_mass(Mass mass, Depth) const { return pick(mass - 1) + 1; }
 
  private:
-  /// Eight lanes count the tokens that rank above one token.
-  SUREKERN_DEVICE void sort(const Depth* all) {
+  /// Four lanes count the tokens that rank above one token.
+  SUREKERN_DEVICE void sort() {
 #pragma unroll 1
-    for (uint32_t first = 0; first < count_; first += kSamplingThreads / 8) {
-      const uint32_t token = first + threadIdx.x / 8;
-      const Depth depth = token < count_ ? all[token] : 0;
+    for (uint32_t first = threadIdx.x / 32 * 8; first < count_; first += kSamplingThreads / 4) {
+      const uint32_t token = first + threadIdx.x % 32 / 4;
+      const Depth depth = unsorted_[token];
       int rank = 0;
-#pragma unroll 4
-      for (uint32_t other = threadIdx.x % 8; other < count_; other += 8) rank += all[other] < depth;
-      rank = warp_sum(rank, 8);
-      if (token < count_ && threadIdx.x % 8 == 0) depths_[rank] = depth;
+#pragma unroll 1
+      for (uint32_t others = 0; others < count_; others += 32) {
+#pragma unroll
+        for (int pair = 0; pair < 32; pair += 8) {
+          const auto two =
+              reinterpret_cast<const ulonglong2&>(unsorted_[others + pair + threadIdx.x % 4 * 2]);
+          rank += (two.x < depth) + (two.y < depth);
+        }
+      }
+      rank = warp_sum(rank, 4);
+      if (token < count_ && threadIdx.x % 4 == 0) depths_[rank] = depth;
     }
   }
 
-  Depth* depths_;
+  const Ranking& ranking_;
+  Depth *own_, *unsorted_, *depths_;
   Mass* masses_;  // through each token
-  uint32_t count_;
-  Depth own_depth_;
-  Mass through_own_;
+  uint32_t count_ = 0;
+  Mass whole_mass_;  // of the row, or 0 if a top-k applies
 };
 
 }  // namespace surekern::detail

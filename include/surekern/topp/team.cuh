@@ -33,7 +33,7 @@ class Team {
     Value values[kSamplingMaxBlocks];
 #pragma unroll
     for (int block = 0; block < kSamplingMaxBlocks; ++block) {
-      values[block] = block < cluster.blocks ? cluster.in_block(block, own) : neutral;
+      values[block] = block < cluster.blocks ? cluster.read(block, own) : neutral;
     }
 #pragma unroll
     for (int block = 1; block < kSamplingMaxBlocks; ++block) values[0] = combine(values[0], values[block]);
@@ -74,11 +74,6 @@ class Team {
     return slot;
   }
 
- private:
-  static SUREKERN_DEVICE int lane() { return threadIdx.x % 32; }
-  static SUREKERN_DEVICE int warp() { return threadIdx.x / 32; }
-  SUREKERN_DEVICE uint64_t* next_set() { return shared_.of_warps[(sets_ ^= 1) % 2]; }
-
   /// Over the warp, as three 32-bit sums that need no shuffles.
   static SUREKERN_DEVICE uint64_t quick_sum(uint64_t value) {
     const auto sum_from = [value](int bit) {
@@ -86,6 +81,11 @@ class Team {
     };
     return sum_from(0) + sum_from(24) + sum_from(48);
   }
+
+ private:
+  static SUREKERN_DEVICE int lane() { return threadIdx.x % 32; }
+  static SUREKERN_DEVICE int warp() { return threadIdx.x / 32; }
+  SUREKERN_DEVICE uint64_t* next_set() { return shared_.of_warps[(sets_ ^= 1) % 2]; }
 
   TeamShared& shared_;
   unsigned sets_ = 0;  // a bit for each kind

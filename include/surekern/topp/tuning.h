@@ -19,6 +19,11 @@ inline constexpr int kMaxRounds = 12;
 inline constexpr int kSamplingMaxBlocks = 8;
 /// Up to this k, the k-th highest of the columns' maxima leaves few enough tokens for one a thread.
 inline constexpr int kMostShortlistK = kSamplingThreads / 2;
+/// Without a top-k, a shortlist for this k is tried. A longer one holds more nuclei, but takes longer to
+/// sort.
+inline constexpr int kNucleusShortlistK = 100;
+/// Not if its last token would have this much of the first's probability: the nucleus then hardly ever fits.
+inline constexpr float kFlatShortlist = 1.0f / 64;
 inline constexpr int kShortlistArrays = 4;
 /// Enough for a k of about 5000 in one block. Tokens beyond that are read again in each pass.
 inline constexpr int kMostKeptArrays = 24;
@@ -53,7 +58,7 @@ inline SamplingPlan plan_sampling(const SamplingProblem& problem, const GpuFacts
     blocks *= 2;
   plan.rounds_per_block = ceil_div(plan.rounds, blocks);
   // Shared memory is taken from the L1 cache, which holds the loads in flight.
-  const int wanted = k_varies || k > kMostShortlistK ? kMostKeptArrays : k > 0 ? kShortlistArrays : 0;
+  const int wanted = k_varies || k > kMostShortlistK ? kMostKeptArrays : kShortlistArrays;
   plan.spare_arrays =
       lesser(wanted, gpu.shared_bytes_per_block / (kSamplingThreads * 8) - plan.rounds_per_block);
   return plan;
