@@ -59,6 +59,8 @@ void bind_facts(nb::module_& module) {
 
 NB_MODULE(_core, module) {
   using namespace surekern::binding;
+  // Frameworks keep objects alive past the interpreter's end, and a Sampler among them is no leak of ours.
+  nb::set_leak_warnings(false);
   choose_backends();
   bind_arguments(module);
   bind_facts(module);

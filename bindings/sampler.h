@@ -28,9 +28,10 @@ class SamplerMemory {
   Status before_draws(Cuda cuda);
   Status after_draws(Cuda cuda);
 
-  /// Waits for the device, and returns the state's bytes.
+  /// For every earlier call, and for graph replays on streams unknown here.
+  void wait(const char* function) const;
+  /// The state's bytes, after `wait`.
   std::vector<uint64_t> snapshot(const char* function) const;
-  void wait_for_setup() const;
 
  private:
   DeviceNumber device_;
@@ -39,8 +40,8 @@ class SamplerMemory {
   SamplerState state_;
   std::vector<uint8_t> is_set_;
   compiled::Event last_setup_;
-  /// Each stream's latest draw since the last setup.
-  std::unordered_map<CUstream_st*, compiled::Event> last_draws_;
+  /// Each stream's latest draw since the last setup, by the stream's id: handles are shared and reused.
+  std::unordered_map<uint64_t, compiled::Event> last_draws_;
 };
 
 }  // namespace surekern::binding

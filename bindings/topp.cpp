@@ -152,7 +152,7 @@ void bind_topp(nb::module_& module) {
       .def(nb::init<int64_t, DeviceNumber>(), "slots"_a, "device"_a)
       .def("setup", set_up, "stream"_a.none(), "slots"_a, "settings"_a)
       .def("inspect", inspect, "slots"_a)
-      .def("wait_for_setup", &SamplerMemory::wait_for_setup);
+      .def("wait", &SamplerMemory::wait, "function"_a);
   bind(module, "Sampler_sample", draw_for_slots);
   bind(module, detail::kSampleName, draw);
   bind(module, detail::kFilteredProbsName, filter);

@@ -20,6 +20,7 @@ void fill_fmha(Kernels<Cuda>&) {}
 std::vector<GpuDescription> visible_gpus() { return {}; }
 Status switch_device(int, int&) { return no_cuda(); }
 Status is_capturing(Cuda, bool&) { return no_cuda(); }
+Status stream_id(Cuda, uint64_t&) { return no_cuda(); }
 Status wait_for(Cuda) { return no_cuda(); }
 Status copy_bytes(void*, const void*, size_t, Cuda) { return no_cuda(); }
 Status allocate(void*&, size_t, Cuda) { return no_cuda(); }
@@ -30,6 +31,5 @@ Status release_when_idle(void*) { return no_cuda(); }
 Event::~Event() = default;
 Status Event::record(Cuda) { return no_cuda(); }
 Status Event::hold_back(Cuda) const { return {}; }
-Status Event::wait() const { return {}; }
 
 }  // namespace surekern::compiled

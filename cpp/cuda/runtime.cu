@@ -31,6 +31,13 @@ Status is_capturing(Cuda cuda, bool& capturing) {
   return {};
 }
 
+Status stream_id(Cuda cuda, uint64_t& id) {
+  unsigned long long found = 0;
+  SUREKERN_TRY(cuda_status(cudaStreamGetId(cuda.stream, &found), "identifying the stream"));
+  id = found;
+  return {};
+}
+
 Status wait_for(Cuda cuda) {
   return cuda_status(cudaStreamSynchronize(cuda.stream), "waiting for the stream");
 }
@@ -89,10 +96,6 @@ Status Event::record(Cuda cuda) {
 
 Status Event::hold_back(Cuda cuda) const {
   return event_ ? cuda_status(cudaStreamWaitEvent(cuda.stream, event_), "ordering two streams") : Status{};
-}
-
-Status Event::wait() const {
-  return event_ ? cuda_status(cudaEventSynchronize(event_), "waiting for an event") : Status{};
 }
 
 }  // namespace surekern::compiled

@@ -27,6 +27,7 @@ std::vector<GpuDescription> visible_gpus();
 /// Makes `device` current, and tells which one was.
 Status switch_device(int device, int& previous);
 Status is_capturing(Cuda cuda, bool& capturing);
+Status stream_id(Cuda cuda, uint64_t& id);
 Status wait_for(Cuda cuda);
 Status wait_for_device();
 
@@ -51,7 +52,6 @@ class Event {
   Status record(Cuda cuda);
   /// Makes a stream wait for it.
   Status hold_back(Cuda cuda) const;
-  Status wait() const;
 
  private:
   CUevent_st* event_ = nullptr;

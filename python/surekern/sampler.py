@@ -19,6 +19,7 @@ from surekern._operation import Operation as _Operation
 __all__ = ["Sampler"]
 
 _MOST_SLOTS = 2**24
+_HOST_DEVICES = (1, 3)  # DLPack's numbers for ordinary and pinned memory
 _SETTINGS = {
     "temperature": _Kind.REALS,
     "top_k": _Kind.INTEGERS,
@@ -116,7 +117,7 @@ class Sampler:
 
 def _on_host(function: str, name: str, kind: _Kind, values: Any) -> NDArray[Any]:
     if hasattr(values, "__dlpack_device__"):
-        if values.__dlpack_device__()[0] != 1:
+        if values.__dlpack_device__()[0] not in _HOST_DEVICES:
             raise ValueError(f"{function}: {name} is on a GPU, but must be a number or a list on the host")
         values = values.tolist()
     return _host_array(f"{function}: {name}", kind, values)

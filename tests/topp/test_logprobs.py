@@ -37,6 +37,13 @@ def test_logprobs_of_odd_rows(device):
         assert_close(logprobs, [np.nan, np.nan, np.log(0.5), 0])
 
 
+def test_a_raw_logprob_may_be_as_low_as_a_float(device):
+    logits = torch.tensor([0, -3e38], device=device).expand(64, 2)
+    tokens, logprobs = sk.sample(logits, temperature=3e38, seed=1, logprobs="raw")
+    assert tokens.any()
+    assert_close(logprobs, np.where(tokens.cpu(), -3e38, 0))
+
+
 def test_the_reference_gives_both_kinds():
     logits = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log()
     for kind, probability in (("raw", 0.4), ("filtered", 1)):

@@ -247,6 +247,12 @@ def test_setup_is_ordered_with_draws_on_other_streams_and_does_not_wait(cuda):
     assert tokens.flatten().tolist() == expected
 
 
+def test_setup_takes_pinned_arrays(cuda):
+    sampler, slots = sk.Sampler(2, cuda), torch.tensor([1]).pin_memory()
+    sampler.setup(slots, top_k=slots, seed=0)
+    assert sampler.inspect(slots)["top_k"] == 1
+
+
 def test_a_slot_named_twice_on_a_gpu_does_not_hang(cuda):
     sampler, logits = running_sampler(1, cuda), randn(14, 128256, device=cuda)
     slots = torch.zeros(14, device=cuda, dtype=torch.int32)

@@ -173,6 +173,7 @@ Status run_sampling(const FilterArgs<T>& args, const SampleArgs<T>& draw, bool o
                      args.top_k.number,
                      draw.seed.number,
                      draw.step.number,
+                     0,
                      0};
   problem.one_seed = count_of(seed.shape) == 1;
   problem.logprobs = draw.logprobs_kind;

@@ -160,7 +160,7 @@ Status sample_rows(const Args& args, Cpu cpu) {
     return parallel_for(cpu, tasks, [&](int64_t index, float* scratch) {
       const auto offsets = problem.rows.locate(index);
       const RowSettings settings = problem.settings(index, offsets);
-      if (!settings.valid()) return problem.store(index, offsets, settings, {});  // a sampler's padding
+      if (!settings.valid()) return problem.store(offsets, settings, {});  // a sampler's padding
       const Line<const T> logits{problem.row<const T>(SamplingProblem::kLogits, offsets),
                                  problem.arrays[SamplingProblem::kLogits].strides[0]};
       CpuRow row(logits, problem.vocabulary, settings.temperature, scratch);
@@ -168,8 +168,7 @@ Status sample_rows(const Args& args, Cpu cpu) {
       const Outcome outcome =
           has_token ? apply_filters(row, settings, kDraws, !kDraws || problem.needs_kept_mass()) : Outcome{};
       if constexpr (kDraws) {
-        problem.store(index, offsets, settings,
-                      has_token ? finish_draw(row, problem, settings, outcome) : Draw{});
+        problem.store(offsets, settings, has_token ? finish_draw(row, problem, settings, outcome) : Draw{});
       } else {
         const float scale = has_token ? row.ranking.unit / float(outcome.mass) : kNaN;
         const Line<float> out{problem.row<float>(SamplingProblem::kOut, offsets),

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kSamplingThreads, 1)
   }
   if constexpr (kDraws) {
     const Draw draw = has_token ? finish_draw(row, problem, settings, outcome) : Draw{};
-    if (cluster.rank == 0 && threadIdx.x == 0) problem.store(index(), offsets, settings, draw);
+    if (cluster.rank == 0 && threadIdx.x == 0) problem.store(offsets, settings, draw);
   } else {
     row.write_probabilities(problem.row<float>(SamplingProblem::kOut, offsets),
                             problem.arrays[SamplingProblem::kOut].strides[0], outcome.cut,

@@ -140,11 +140,10 @@ SUREKERN_HOST_DEVICE Draw finish_draw(Row& row, const SamplingProblem& problem, 
     outcome.mass = row.weigh(settings.temperature == 1 ? kKeepAll : kKeepAll - 1);
   }
   const float logit = ranking.lowest_logit(outcome.token);
-  const float exponent =
-      logit == ranking.highest ? 0 : (0.5f * logit - 0.5f * ranking.highest) * ranking.exponent_scale;
+  const float half_distance = logit == ranking.highest ? 0 : 0.5f * logit - 0.5f * ranking.highest;
   // The highest token's weight is taken out first, or a nearly certain token would round to 0.
   const float others = float(int64_t(outcome.mass - Mass(ranking.unit))) / ranking.unit;
-  return {id_at(outcome.token), exponent * kLn2 - log1pf(others)};
+  return {id_at(outcome.token), half_distance * (ranking.exponent_scale * kLn2) - log1pf(others)};
 }
 
 }  // namespace surekern::detail

@@ -19,6 +19,7 @@ struct RowSettings {
   float temperature, top_p, min_p;
   int64_t top_k;
   uint64_t seed, step, stream;
+  int64_t slot;  ///< In a sampler, checked.
 
   SUREKERN_HOST_DEVICE bool valid() const {
     return is_temperature(temperature) && is_probability(top_p) && is_probability(min_p);
@@ -52,8 +53,8 @@ struct SamplingProblem {
   /// Not `valid` for a sampler's padding, or a slot that is out of range.
   SUREKERN_HOST_DEVICE RowSettings settings(int64_t row, const Offsets& offsets) const {
     if (state.slots > 0) {
-      const int64_t slot = slot_of(row, offsets);
-      if (uint64_t(slot) >= uint64_t(state.slots)) return {kNaN, 0, 0, 0, 0, 0, 0};
+      const int64_t slot = integer(kSlots, offsets, row);
+      if (uint64_t(slot) >= uint64_t(state.slots)) return {kNaN, 0, 0, 0, 0, 0, 0, 0};
       const float temperature = state.temperature[slot];
       return {state.is_set[slot] ? temperature : kNaN,
               state.top_p[slot],
@@ -61,7 +62,8 @@ struct SamplingProblem {
               state.top_k[slot],
               state.seed[slot],
               state.step[slot],
-              0};
+              0,
+              slot};
     }
     return {real(kTemperature, offsets, numbers.temperature),
             real(kTopP, offsets, numbers.top_p),
@@ -69,7 +71,8 @@ struct SamplingProblem {
             integer(kTopK, offsets, numbers.top_k),
             uint64_t(integer(kSeed, offsets, int64_t(numbers.seed))),
             uint64_t(integer(kStep, offsets, int64_t(numbers.step))),
-            uint64_t(one_seed ? row : 0)};
+            uint64_t(one_seed ? row : 0),
+            0};
   }
 
   template <class T>
@@ -78,8 +81,7 @@ struct SamplingProblem {
   }
 
   /// Also advances the row's slot, if it has one and a token was drawn.
-  SUREKERN_HOST_DEVICE void store(int64_t index, const Offsets& offsets, const RowSettings& used,
-                                  Draw draw) const {
+  SUREKERN_HOST_DEVICE void store(const Offsets& offsets, const RowSettings& used, Draw draw) const {
     if (arrays[kOut].dtype == DType::int32) {
       *row<int32_t>(kOut, offsets) = draw.token;
     } else {
@@ -87,7 +89,7 @@ struct SamplingProblem {
     }
     if (arrays[kLogprobs]) *row<float>(kLogprobs, offsets) = draw.logprob;
     if (state.slots == 0 || draw.token < 0) return;
-    const int64_t slot = slot_of(index, offsets);
+    const int64_t slot = used.slot;
     const float initial = state.initial_top_p[slot];
     const float decayed =
         greater(used.top_p * state.top_p_decay[slot], lesser(state.top_p_min[slot], initial));
@@ -102,10 +104,6 @@ struct SamplingProblem {
 
   SUREKERN_HOST_DEVICE int64_t integer(int array, const Offsets& offsets, int64_t number) const {
     return arrays[array] ? load_integer(arrays[array].data, arrays[array].dtype, offsets.of[array]) : number;
-  }
-
-  SUREKERN_HOST_DEVICE int64_t slot_of(int64_t row, const Offsets& offsets) const {
-    return integer(kSlots, offsets, row);
   }
 };
 

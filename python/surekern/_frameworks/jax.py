@@ -55,8 +55,8 @@ class JaxAdapter(Adapter):
         call = _compile(operation, tuple(constants), results, scratch_bytes)
         if not operation.has_state:
             return list(call(*operands))
-        # XLA runs the call later, on a stream of its own, so only waiting keeps it between two setups.
-        inputs[operation.kinds.index(Kind.STATE)].wait_for_setup()
+        # XLA runs the call later, on a stream of its own, so only waiting keeps it among the others.
+        inputs[operation.kinds.index(Kind.STATE)].wait(operation.name)
         return list(jax.block_until_ready(call(*operands)))
 
     def export(self, array: Array, label: str, writes: bool) -> Any:
