@@ -1,4 +1,4 @@
-// Exact sampling from raw logits, without a sort.
+// Exact sampling from raw logits, without sorting the vocabulary.
 //
 //   surekern::SampleArgs<float> args;
 //   args.logits = {logits, {rows, vocabulary}};

@@ -40,6 +40,7 @@ def plain_attention(
     data=st.data(),
 )
 def test_at_most_twice_the_error_of_plain_pytorch(q_length, k_length, sizes, spread, data, device, dtype):
+    torch.manual_seed(q_length * k_length)  # so that a failing example fails again
     q, k, v = inputs(1, q_length, k_length, 4, 2, *sizes, device=device, dtype=dtype)
     q *= spread
     options = draw_options(data, 4, device) if data.draw(st.booleans()) else {}

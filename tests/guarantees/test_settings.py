@@ -108,7 +108,7 @@ def test_the_instruction_set_can_be_capped():
 def test_the_attention_kernel_can_be_capped(cuda):
     code = """
         import torch, surekern as sk
-        q = torch.ones(1, 8, 1, 64, device="cuda", dtype=torch.float16)
+        q = torch.ones(1, 200, 1, 64, device="cuda", dtype=torch.float16)
         with torch.profiler.profile() as profile:
             sk.attention(q, q, q).cpu()
         print([event.name for event in profile.events()])

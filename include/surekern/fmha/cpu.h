@@ -83,13 +83,11 @@ class QueryBlock {
     load_queries();
     for (int i = 0; i < kVectors; ++i) highest_[i] = broadcast(-kInfinity);
     const KeyRange<int64_t> seen = sequence_.visible(query_of_[0], query_of_[rows_ - 1] - query_of_[0] + 1);
-    constexpr int kRegisterRows = kVectors == 1 ? 8 : 6;
     for (int64_t first = seen.begin, end; first < seen.end; first = end) {
       end = lesser(sequence_.tile_start(first, kKeys) + kKeys, seen.end);
       const int keys = int(end - first);
       if (problem_.mask && is_masked_out(first, keys)) continue;
-      multiply<kVectors, kRegisterRows>(as_floats(keys_, first, keys, problem_.head_size), queries_, scores_,
-                                        nullptr, 0, keys, problem_.head_size);
+      find_products(as_floats(keys_, first, keys, problem_.head_size), keys);
       for (int i = 0; i < kVectors; ++i) finish_scores(i, first, keys);
       if (problem_.mask) add_mask(first, keys);
       Floats rescale[kVectors];
@@ -101,6 +99,8 @@ class QueryBlock {
   }
 
  private:
+  static constexpr int kRegisterRows = kVectors == 1 ? 8 : 6;
+
   /// One vector more than a row, so that a column of the tile does not fall in a few cache sets.
   static int tile_pitch(const AttentionProblem& problem) {
     return round_up(greater(problem.head_size, problem.value_size), kLanes) + kLanes;
@@ -124,6 +124,17 @@ class QueryBlock {
       copy_as_floats(Line<const T>{from.row(first + key), from.column_stride()}, size, tile_ + key * pitch);
     }
     return {tile_, pitch, 1};
+  }
+
+  /// A few columns at a time, because one long chain of sums would round too often for float32.
+  void find_products(FloatMatrix keys, int count) {
+    constexpr int kColumns = std::is_same_v<T, float> ? 16 : kMaxHeadSize;
+    Floats ones[kVectors];
+    for (Floats& one : ones) one = broadcast(1);
+    for (int column = 0; column < problem_.head_size; column += kColumns, keys.data += kColumns) {
+      multiply<kVectors, kRegisterRows>(keys, queries_ + column * kRows, scores_, column > 0 ? ones : nullptr,
+                                        0, count, lesser(kColumns, problem_.head_size - column));
+    }
   }
 
   /// One vector's products become scores, but for the mask.

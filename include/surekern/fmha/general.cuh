@@ -29,27 +29,39 @@ SUREKERN_DEVICE void load_tile(GeneralTile& tile, const Source& source, int64_t 
 
 SUREKERN_DEVICE float4 load_four(const float& first) { return reinterpret_cast<const float4&>(first); }
 
+/// Sums are taken in short runs, because one chain over a head or all keys would round too often.
+SUREKERN_DEVICE void add_to(float (&totals)[4][4], const float (&sums)[4][4]) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) totals[i / 4][i % 4] = __fadd_rn(totals[i / 4][i % 4], sums[i / 4][i % 4]);
+}
+
 /// Adds to the scores of queries `row..row + 3` and keys `lane, lane + 16, ...`.
 SUREKERN_DEVICE void add_scores(float (&scores)[4][4], const GeneralTile& queries, const GeneralTile& keys,
                                 int row, int lane, int columns) {
+  constexpr int kRun = 16;
 #pragma unroll 1
-  for (int column = 0; column < columns; column += 4) {
+  for (int first = 0; first < columns; first += kRun) {
+    float sums[4][4] = {};
+#pragma unroll 1
+    for (int column = first; column < first + kRun; column += 4) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float4 k = load_four(keys[lane + 16 * j][column]);
+      for (int j = 0; j < 4; ++j) {
+        const float4 k = load_four(keys[lane + 16 * j][column]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float4 q = load_four(queries[row + i][column]);
-        scores[i][j] = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, scores[i][j]))));
+        for (int i = 0; i < 4; ++i) {
+          const float4 q = load_four(queries[row + i][column]);
+          sums[i][j] = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, sums[i][j]))));
+        }
       }
     }
+    add_to(scores, sums);
   }
 }
 
 /// Adds to the outputs of queries `row..row + 3` and columns `4 * lane..4 * lane + 3`.
 SUREKERN_DEVICE void add_values(float (&outputs)[4][4], const GeneralTile& weights, const GeneralTile& values,
                                 int row, int lane) {
-  float sums[4][4] = {};  // a tile's own, because one chain over all keys would round too often
+  float sums[4][4] = {};
 #pragma unroll 4
   for (int key = 0; key < kGeneralTile; ++key) {
     const float4 v = load_four(values[key][4 * lane]);
@@ -62,8 +74,7 @@ SUREKERN_DEVICE void add_values(float (&outputs)[4][4], const GeneralTile& weigh
       sums[i][3] = fmaf(weight, v.w, sums[i][3]);
     }
   }
-#pragma unroll
-  for (int i = 0; i < 16; ++i) outputs[i / 4][i % 4] = __fadd_rn(outputs[i / 4][i % 4], sums[i / 4][i % 4]);
+  add_to(outputs, sums);
 }
 
 /// What a block needs to know of its queries, kept in shared memory to spare registers.

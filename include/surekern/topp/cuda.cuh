@@ -1,5 +1,4 @@
-// The sampling kernel: one block or cluster a row, and one launch from raw logits to a token or
-// probabilities.
+// The sampling kernel: one block or cluster a row, from raw logits to a token or probabilities.
 #pragma once
 
 #include "surekern/cuda/launch.cuh"
@@ -36,8 +35,7 @@ __global__ void __launch_bounds__(kSamplingThreads, 1)
   const float column_highest = row.read(own_settings.temperature);
   // A slot named twice may change meanwhile, and blocks that disagreed would wait for each other forever.
   if (problem.state.slots > 0 && threadIdx.x == 0 && cluster.rank > 0) settings = cluster.read(0, settings);
-  const float highest =
-      row.team.extreme(column_highest, max_or_nan);  // its barrier also publishes the settings
+  const float highest = row.team.extreme(column_highest, max_or_nan);  // also publishes the settings
   row.ranking = Ranking(highest, settings.temperature, plan.id_bits);
 
   const bool has_token = settings.valid() && highest > -kInfinity;
