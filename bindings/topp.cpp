@@ -61,7 +61,8 @@ size_t draw_for_slots(nb::handle stream, nb::handle allocate, nb::handle logits,
   SampleSlotsArgs<> args;
   args.state = memory.state();
   args.logits = call.input("logits", logits);
-  if (!call.is_dry() && call.device() != memory.device()) {
+  // A call without data knows only the kind of device.
+  if (call.is_dry() ? call.on_cpu() != (memory.device() == kCpu) : call.device() != memory.device()) {
     call.require(detail::wrong_value("logits is on ", device_name(call.device()), ", but the sampler is on ",
                                      device_name(memory.device())));
   }

@@ -1,5 +1,7 @@
 """Inputs, layouts and comparison with the float64 reference. PyTorch carries the arrays on both devices."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -81,6 +83,16 @@ def transposed(tensor):
 
 
 LAYOUTS = [torch.clone, offset, padded, lambda tensor: padded(tensor, 3), spread, transposed]
+
+
+def beside_unmapped_page(tensor, at_end):
+    """A copy that ends, or begins, where any access faults."""
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    for guard in (0, mmap.PAGESIZE + size):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + guard), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (size - tensor.nbytes) * at_end
+    return memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def assert_same_bits(actual, expected):

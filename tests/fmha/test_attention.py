@@ -6,7 +6,15 @@ import torch
 
 import surekern as sk
 from heads import every_alignment, inputs, with_nan_past
-from support import assert_close, assert_same_bits, check_attention, randn, reference, run_python
+from support import (
+    assert_close,
+    assert_same_bits,
+    beside_unmapped_page,
+    check_attention,
+    randn,
+    reference,
+    run_python,
+)
 
 
 @every_alignment
@@ -68,6 +76,26 @@ def test_padding_may_be_nan(size, kind, device):
 def test_a_block_works_through_many_tiles(device):
     q, k, v = inputs(3, 20, 140, 140, 1, 64, device=device, dtype=torch.float16)
     check_attention(q, k, v, kv_lens=[140, 0, 131])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("length", [63, 64, 65, 127, 128, 129])
+def test_arrays_may_end_at_an_unmapped_page(length, device):
+    """On a GPU it takes memcheck, with PyTorch's caching off, to see a read past the end."""
+    arrays = (
+        *inputs(1, length, length, 1, 1, 64, device=device, dtype=torch.float16),
+        torch.rand(length, length).to(device) < 0.9,
+    )
+    q, k, v, mask = (beside_unmapped_page(x, at_end=True) if device == "cpu" else x for x in arrays)
+    check_attention(q, k, v)
+    check_attention(q, k, v, mask=mask)
+
+
+def test_key_lengths_inside_one_tile(device, dtype):
+    q, k, v = inputs(4, 5, 128, 2, 2, 64, device=device, dtype=dtype)
+    lengths = [32, 64, 96, 48]
+    with_zeros = [with_nan_past(x, lengths).nan_to_num() for x in (k, v)]
+    assert_same_bits(sk.attention(q, k, v, kv_lens=lengths), sk.attention(q, *with_zeros, kv_lens=lengths))
 
 
 def test_keys_after_every_query_may_be_nan(device, dtype):

@@ -89,3 +89,6 @@ def test_a_sampler_works_eagerly_and_refuses_tracing(to_jax, device):
             assert sampler.sample(array, [3, 1]).tolist() == expected.tolist()
     with pytest.raises(TypeError, match="a sampler changes its own state, so it cannot be traced"):
         jax.jit(lambda: sampler.sample(array, [3, 1]))()
+    if device == "cuda":
+        with pytest.raises(ValueError, match="logits is on cuda:0, but the sampler is on cpu"):
+            sk.Sampler(4).sample(array)

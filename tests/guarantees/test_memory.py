@@ -1,8 +1,5 @@
 """Overlap between arrays, and arrays at the edge of their memory."""
 
-import ctypes
-import mmap
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +8,7 @@ from hypothesis import strategies as st
 
 import surekern as sk
 from cases import convert_tensors, every_case
-from support import as_tuple, assert_same_bits, randn
+from support import as_tuple, assert_same_bits, beside_unmapped_page, randn
 
 
 def test_interleaved_views_are_fine(device):
@@ -51,16 +48,6 @@ def test_overlap_is_decided_exactly(shape, strides, shift):
             sk.rms_norm(x, out=out)
     else:
         np.testing.assert_allclose(sk.rms_norm(x, out=out), sk.reference.rms_norm(x), rtol=1e-5)
-
-
-def beside_unmapped_page(tensor, at_end):
-    """A copy that ends, or begins, where any access faults."""
-    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), dtype=torch.uint8)
-    for guard in (0, mmap.PAGESIZE + size):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + guard), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (size - tensor.nbytes) * at_end
-    return memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 @every_case

@@ -101,6 +101,15 @@ def test_calls_keep_no_reference_to_the_state(device):
     assert sys.getrefcount(memory) == sys.getrefcount(alone)
 
 
+def test_a_step_without_requests(device):
+    sampler = running_sampler(2, device)
+    sampler.setup([], top_p=[], seed=[])
+    sampler.setup([])
+    assert sampler.sample(torch.empty(0, 9, device=device), []).shape == (0,)
+    assert sampler.inspect([])["top_p"].shape == (0,)
+    assert sampler.inspect([0, 1])["step"].tolist() == [0, 0]
+
+
 def test_no_seed_draws_one_a_slot(device):
     sampler, seeds = sk.Sampler(3, torch.device(device)), []
     for _ in range(2):
