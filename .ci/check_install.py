@@ -23,6 +23,7 @@ for dtype, tolerance in [(np.float32, 1e-5), (np.float16, 2e-3)]:
         "filtered_probs": ((x,), {"top_k": 20, "top_p": 0.9}),
         "sample": ((x,), {"temperature": 0}),
         "attention": ((x, x, x), {"causal": True}),
+        "varlen_attention": ((x[0], x[0], x[0], [0, 15, 40]), {"window": (7, 2), "softcap": 3.0}),
     }
     for name, (args, options) in calls.items():
         actual, expected = (getattr(library, name)(*args, **options) for library in (sk, sk.reference))
