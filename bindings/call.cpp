@@ -1,6 +1,23 @@
 #include "call.h"
 
+#include <map>
+
 namespace surekern::binding {
+
+namespace {
+
+/// Filled at import.
+std::map<std::string, Kernel> kernels;
+
+const AnyOutput& writable_if(bool writes, Argument argument, const Imported& imported) {
+  if (writes && imported.read_only) argument.wrong_value(" is read-only, but must be writable");
+  return imported.view;
+}
+
+}  // namespace
+
+void add_kernel(const char* name, Kernel kernel) { kernels[name] = kernel; }
+Kernel find_kernel(const std::string& name) { return kernels.at(name); }
 
 Call::~Call() {
   for (void* memory : own_scratch_) compiled::release(memory, cuda_);
@@ -53,6 +70,7 @@ AnyOutput Call::import(const char* name, nb::handle value, bool writes) {
   const bool is_first = !first_;
   if (is_first) first_ = value;
   if (value.is_none() && !is_first) return {};
+  if (!is_dry_ && exchange_table(value)) return writable_if(writes, argument, import_array(argument, value));
 
   if (nb::isinstance<Spec>(value)) {
     const Spec& spec = nb::cast<const Spec&>(value);
@@ -70,9 +88,8 @@ AnyOutput Call::import(const char* name, nb::handle value, bool writes) {
 
   const auto* retyped = nb::isinstance<Reinterpreted>(value) ? nb::inst_ptr<Reinterpreted>(value) : nullptr;
   Imported imported = import_array(argument, retyped ? nb::handle(retyped->array) : value);
-  if (writes && imported.read_only) argument.wrong_value(" is read-only, but must be writable");
   if (retyped) reinterpret(argument, imported.view, retyped->dtype);
-  return imported.view;
+  return writable_if(writes, argument, imported);
 }
 
 bool Call::is_capturing() const {
@@ -89,6 +106,7 @@ nb::handle Call::unless_capturing(const char* name, nb::handle value) const {
 }
 
 AnyInput Call::values(const char* name, nb::handle value) {
+  if (value.is_none()) return {};
   const Argument argument{function_, name};
   const nb::handle array = unless_capturing(name, value);
   if (array.is(value) || device_of(argument, array) != kCpu) {

@@ -139,12 +139,35 @@ class Call {
   std::vector<Mirror> mirrors_;
 };
 
+inline constexpr size_t kMostArguments = 32;
+
+/// A bound function, for callers in C++.
+struct Kernel {
+  size_t arity;
+  void (*function)();
+  size_t (*run)(void (*function)(), const nb::handle* arguments);
+};
+
+void add_kernel(const char* name, Kernel kernel);
+Kernel find_kernel(const std::string& name);
+
+template <class Function, size_t... kNumbers>
+Kernel as_kernel(Function function, std::index_sequence<kNumbers...>) {
+  static_assert(sizeof...(kNumbers) <= kMostArguments);
+  return {sizeof...(kNumbers), reinterpret_cast<void (*)()>(function),
+          [](void (*erased)(), const nb::handle* arguments) {
+            return reinterpret_cast<Function>(erased)(arguments[kNumbers]...);
+          }};
+}
+
 /// Binds a function whose parameters are all handles, any of which may be None.
 template <class... Handles>
 void bind(nb::module_& module, const char* name, size_t (*function)(Handles...)) {
   module.def(name, function, (void(sizeof(Handles)), nb::arg().none())...);
+  add_kernel(name, as_kernel(function, std::index_sequence_for<Handles...>()));
 }
 
+void bind_shortcut(nb::module_& module);
 void bind_norm(nb::module_& module);
 void bind_conv1d(nb::module_& module);
 void bind_topp(nb::module_& module);

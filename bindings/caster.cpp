@@ -25,14 +25,18 @@ Imported from_tensor(Argument argument, const DLTensor& tensor) {
   if (tensor.dtype.lanes != 1) {
     argument.wrong_type(" has elements of ", tensor.dtype.lanes, " lanes, but must have scalars");
   }
-  Dims shape, strides;
-  for (int axis = 0; axis < tensor.ndim; ++axis) {
-    shape.push_back(tensor.shape[axis]);
-    if (tensor.strides) strides.push_back(with_sign_restored(tensor.strides[axis], tensor.dtype.bits / 8));
-  }
-  void* data = tensor.data ? static_cast<char*>(tensor.data) + tensor.byte_offset : nullptr;
+  // Built in place: copies of a view just written would stall on its stores.
   Imported imported;
-  imported.view = {data, DType(tensor.dtype.code << 8 | tensor.dtype.bits), shape, strides};
+  AnyOutput& view = imported.view;
+  view.given = true;
+  view.data = tensor.data ? static_cast<char*>(tensor.data) + tensor.byte_offset : nullptr;
+  view.dtype = DType(tensor.dtype.code << 8 | tensor.dtype.bits);
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    view.shape.push_back(tensor.shape[axis]);
+    if (tensor.strides)
+      view.strides.push_back(with_sign_restored(tensor.strides[axis], tensor.dtype.bits / 8));
+  }
+  if (!tensor.strides) view.strides = detail::row_major_strides(view.shape);
   imported.device = device_number(argument, tensor.device.device_type, tensor.device.device_id);
   return imported;
 }
@@ -73,7 +77,7 @@ std::string device_name(DeviceNumber device) {
 }
 
 DType parse_dtype(const std::string& name) {
-  for (int code = kDLInt; code <= kDLBool; ++code) {
+  for (int code = kDLInt; code <= kDLFloat8_e8m0fnu; ++code) {
     for (int bits = 8; bits <= 128; bits *= 2) {
       if (detail::name_of(DType(code << 8 | bits)) == name) return DType(code << 8 | bits);
     }
@@ -103,6 +107,18 @@ Imported import_by_table(Argument argument, nb::handle array, const DLPackExchan
   DLTensor tensor;
   if (table.dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) raise_unexportable(argument, {});
   return from_tensor(argument, tensor);
+}
+
+bool is_row_major(nb::handle array) {
+  const DLPackExchangeAPI* table = exchange_table(array);
+  DLTensor tensor;
+  if (!table || table->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0)
+    return PyErr_Clear(), false;
+  int64_t stride = 1;
+  for (int axis = tensor.ndim - 1; axis >= 0 && tensor.strides; stride *= tensor.shape[axis--]) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
+  }
+  return true;
 }
 
 void* current_stream(const DLPackExchangeAPI& table, DeviceNumber device) {

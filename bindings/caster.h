@@ -15,8 +15,8 @@ using DeviceNumber = int;
 inline constexpr DeviceNumber kCpu = -1;
 std::string device_name(DeviceNumber device);
 
-/// An array whose elements are of a type that its framework cannot export or hold: NumPy's bfloat16 as
-/// uint16, or 64-bit integers as a last axis of two int32.
+/// An array whose elements are of a type that its framework cannot export or hold: NumPy's bfloat16 and
+/// float8 as unsigned integers, or 64-bit integers as a last axis of two int32.
 struct Reinterpreted {
   nb::object array;
   DType dtype;
@@ -41,6 +41,8 @@ const DLPackExchangeAPI* exchange_table(nb::handle array);
 
 /// Orders nothing: the array is ready on its framework's current stream.
 Imported import_by_table(Argument argument, nb::handle array, const DLPackExchangeAPI& table);
+/// Whether a table's array has no gaps, and its last axis innermost. False if it cannot be exported.
+bool is_row_major(nb::handle array);
 void* current_stream(const DLPackExchangeAPI& table, DeviceNumber device);
 
 DeviceNumber device_of(Argument argument, nb::handle array);

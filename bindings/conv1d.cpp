@@ -13,25 +13,41 @@ Activation parse_activation(const char* function, nb::handle value) {
   return Activation::silu;
 }
 
+template <class Args>
+void check_early(Call& call, const Args& args) {
+  call.check_early([&]() -> Status {
+    const detail::Convolution convolution(args);
+    SUREKERN_TRY(detail::check_shapes(convolution));
+    return detail::check_values(convolution, call.on_host());
+  });
+}
+
 size_t convolve(nb::handle stream, nb::handle allocate, nb::handle x, nb::handle weight, nb::handle bias,
-                nb::handle activation, nb::handle state, nb::handle return_state, nb::handle out,
-                nb::handle state_out) {
+                nb::handle activation, nb::handle cu_seqlens, nb::handle state, nb::handle has_state,
+                nb::handle slots, nb::handle rewind, nb::handle slots_out, nb::handle return_state,
+                nb::handle copies_other_rows, nb::handle out, nb::handle state_out) {
   Call call(detail::kConvName, stream, allocate);
   Conv1dArgs<> args;
   args.x = call.input("x", x);
   args.weight = call.input("weight", weight);
   args.bias = call.input("bias", bias);
   args.activation = parse_activation(detail::kConvName, activation);
+  args.cu_seqlens = call.values("cu_seqlens", cu_seqlens);
   args.state = call.input("state", state);
+  args.has_state = call.values("has_state", has_state);
+  args.slots = call.values("slots", slots);
+  args.rewind = call.values("rewind", rewind);
+  args.slots_out = call.values("slots_out", slots_out);
   call.flag("return_state", return_state);
+  args.copies_other_rows = call.flag("copies_other_rows", copies_other_rows);
   args.out = call.output("out", out);
   args.state_out = call.output("state_out", state_out);
-  call.check_early([&] { return detail::check_shapes(args); });
+  check_early(call, args);
   return call.run(args, [](const auto& kernels) { return kernels.causal_conv1d; });
 }
 
 size_t update(nb::handle stream, nb::handle allocate, nb::handle x, nb::handle state, nb::handle weight,
-              nb::handle bias, nb::handle activation, nb::handle out) {
+              nb::handle bias, nb::handle activation, nb::handle slots, nb::handle rewind, nb::handle out) {
   Call call(detail::kConvUpdateName, stream, allocate);
   Conv1dUpdateArgs<> args;
   args.x = call.input("x", x);
@@ -39,8 +55,10 @@ size_t update(nb::handle stream, nb::handle allocate, nb::handle x, nb::handle s
   args.weight = call.input("weight", weight);
   args.bias = call.input("bias", bias);
   args.activation = parse_activation(detail::kConvUpdateName, activation);
+  args.slots = call.values("slots", slots);
+  args.rewind = call.values("rewind", rewind);
   args.out = call.output("out", out);
-  call.check_early([&] { return detail::check_shapes(args); });
+  check_early(call, args);
   return call.run(args, [](const auto& kernels) { return kernels.causal_conv1d_update; });
 }
 

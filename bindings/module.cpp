@@ -68,4 +68,5 @@ NB_MODULE(_core, module) {
   bind_conv1d(module);
   bind_topp(module);
   bind_fmha(module);
+  bind_shortcut(module);
 }

@@ -3,22 +3,31 @@
 namespace surekern::binding {
 namespace {
 
+template <class Entry>
+size_t finish(Call& call, const NormArgs<>& args, detail::NormKind kind, Entry entry) {
+  call.check_early([&]() -> Status {
+    SUREKERN_TRY(detail::check_shapes(args, kind));
+    return detail::check_values(args, call.on_host());
+  });
+  return call.run(args, entry);
+}
+
 template <const detail::NormKind& kKind>
 size_t add_norm(nb::handle stream, nb::handle allocate, nb::handle x, nb::handle residual, nb::handle weight,
-                nb::handle bias, nb::handle eps, nb::handle weight_offset, nb::handle out,
-                nb::handle residual_out) {
+                nb::handle bias, nb::handle eps, nb::handle weight_offset, nb::handle out_scale,
+                nb::handle out, nb::handle residual_out) {
   Call call(kKind.name, stream, allocate);
   NormArgs<> args;
   args.x = call.input("x", x);
-  args.residual = call.input("residual", residual);
+  if (kKind.adds) args.residual = call.input("residual", residual);
   args.weight = call.input("weight", weight);
-  args.bias = call.input("bias", bias);
+  if (!bias.is_none()) args.bias = call.input("bias", bias);
   args.eps = call.real("eps", eps);
   args.weight_offset = call.real("weight_offset", weight_offset);
+  if (!out_scale.is_none()) args.out_scale = call.per_row<float>("out_scale", out_scale);
   args.out = call.output("out", out);
-  args.residual_out = call.output("residual_out", residual_out);
-  call.check_early([&] { return detail::check_shapes(args, kKind); });
-  return call.run(args, [](const auto& kernels) {
+  if (kKind.adds) args.residual_out = call.output("residual_out", residual_out);
+  return finish(call, args, kKind, [](const auto& kernels) {
     if (kKind.adds) return kKind.centres ? kernels.add_layer_norm : kernels.add_rms_norm;
     return kKind.centres ? kernels.layer_norm : kernels.rms_norm;
   });
@@ -26,8 +35,23 @@ size_t add_norm(nb::handle stream, nb::handle allocate, nb::handle x, nb::handle
 
 template <const detail::NormKind& kKind>
 size_t norm(nb::handle stream, nb::handle allocate, nb::handle x, nb::handle weight, nb::handle bias,
-            nb::handle eps, nb::handle weight_offset, nb::handle out) {
-  return add_norm<kKind>(stream, allocate, x, nb::none(), weight, bias, eps, weight_offset, out, nb::none());
+            nb::handle eps, nb::handle weight_offset, nb::handle out_scale, nb::handle out) {
+  return add_norm<kKind>(stream, allocate, x, {}, weight, bias, eps, weight_offset, out_scale, out, {});
+}
+
+size_t gated_norm(nb::handle stream, nb::handle allocate, nb::handle x, nb::handle gate, nb::handle weight,
+                  nb::handle eps, nb::handle norm_first, nb::handle group_size, nb::handle out) {
+  Call call(detail::kGatedRmsNorm.name, stream, allocate);
+  NormArgs<> args;
+  args.x = call.input("x", x);
+  args.gate = call.input("gate", gate);
+  args.weight = call.input("weight", weight);
+  args.eps = call.real("eps", eps);
+  args.norm_first = call.flag("norm_first", norm_first);
+  args.group_size = call.optional_integer("group_size", group_size);
+  args.out = call.output("out", out);
+  return finish(call, args, detail::kGatedRmsNorm,
+                [](const auto& kernels) { return kernels.gated_rms_norm; });
 }
 
 }  // namespace
@@ -37,6 +61,7 @@ void bind_norm(nb::module_& module) {
   bind(module, detail::kLayerNorm.name, norm<detail::kLayerNorm>);
   bind(module, detail::kAddRmsNorm.name, add_norm<detail::kAddRmsNorm>);
   bind(module, detail::kAddLayerNorm.name, add_norm<detail::kAddLayerNorm>);
+  bind(module, detail::kGatedRmsNorm.name, gated_norm);
 }
 
 }  // namespace surekern::binding

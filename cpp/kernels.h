@@ -14,7 +14,7 @@ struct Kernels {
   template <class Args>
   using Entry = Status (*)(const Args&, Device);
 
-  Entry<NormArgs<>> rms_norm, layer_norm, add_rms_norm, add_layer_norm;
+  Entry<NormArgs<>> rms_norm, layer_norm, add_rms_norm, add_layer_norm, gated_rms_norm;
   Entry<Conv1dArgs<>> causal_conv1d;
   Entry<Conv1dUpdateArgs<>> causal_conv1d_update;
   Entry<SampleArgs<>> sample;

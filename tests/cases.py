@@ -1,4 +1,4 @@
-"""One row for each public function: a small call that uses all its arrays.
+"""A row for each public function, or two: small calls that use all its arrays.
 
 The tests in guarantees/ and frameworks/ run over this table, and one of them fails if a function has no row.
 """
@@ -73,13 +73,25 @@ def _add_norm(values, array):
     return (values(3, 5, 200), values(3, 5, 200), values(200), values(200)), {"weight_offset": 1.0}
 
 
+def _gated_norm(values, array):
+    return (values(3, 5, 200), values(3, 5, 200), values(200)), {"group_size": 40}
+
+
 def _conv(values, array):
     options = {"activation": "silu", "state": values(2, 24, 5), "return_state": True}
+    options |= {"has_state": array([True, False]), "slots": array([1, 0]), "rewind": array([2, 0])}
     return (values(2, 24, 70), values(24, 4), values(24)), options
 
 
+def _packed_conv(values, array):
+    options = {"cu_seqlens": array([0, 2, 2, 61]), "state": values(3, 24, 3), "return_state": True}
+    options |= {"slots": array([2, 2, 0]), "slots_out": array([1, 0, 2])}
+    return (values(70, 24), values(24, 4), values(24)), options
+
+
 def _update(values, array):
-    return (values(3, 24, 2), values(3, 24, 4), values(24, 4), values(24)), {"return_state": True}
+    options = {"slots": array([4, -1, 1]), "rewind": array([1, 0, 0]), "return_state": True}
+    return (values(3, 24, 2), values(5, 24, 4), values(24, 4), values(24)), options
 
 
 def _filters(values, array):
@@ -115,7 +127,9 @@ CASES = [
     Case("layer_norm", _norm),
     Case("add_rms_norm", _add_norm, outs=("out", "residual_out")),
     Case("add_layer_norm", _add_norm, outs=("out", "residual_out")),
+    Case("gated_rms_norm", _gated_norm),
     Case("causal_conv1d", _conv, outs=("out", "state_out")),
+    Case("causal_conv1d", _packed_conv, outs=("out", "state_out")),
     Case("causal_conv1d_update", _update, updates=1),
     Case("sample", _sample),
     Case("filtered_probs", _filters),

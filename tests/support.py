@@ -28,6 +28,8 @@ def to_numpy(value):
     value = value.detach().cpu().contiguous().clone()
     if value.dtype == torch.bfloat16:
         return value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if value.dtype == torch.float8_e4m3fn:
+        return value.view(torch.uint8).numpy().view(ml_dtypes.float8_e4m3fn)
     return value.numpy()
 
 
@@ -45,7 +47,7 @@ def poison_value(dtype):
 
 def is_poison(tensor):
     return bool(
-        (tensor.isnan() if tensor.is_floating_point() else tensor == poison_value(tensor.dtype)).all()
+        (tensor.float().isnan() if tensor.is_floating_point() else tensor == poison_value(tensor.dtype)).all()
     )
 
 
@@ -109,6 +111,15 @@ def assert_close(actual, expected, rtol=None, atol=4e-6):
     np.testing.assert_allclose(
         actual.double().cpu().numpy(), np.asarray(expected, np.float64), rtol=rtol, atol=atol
     )
+
+
+def assert_within_one_unit(actual, expected, largest_term=0.0):
+    """Of the rounded reference, plus 2^-22 of the largest term where terms cancel."""
+    limits = torch.finfo(actual.dtype)
+    rounded = torch.from_numpy(np.asarray(expected)).to(actual.dtype).double().numpy()
+    unit = limits.eps * 2.0 ** np.floor(np.log2(np.maximum(np.abs(rounded), limits.tiny)))
+    excess = np.abs(actual.double().cpu().numpy() - rounded) / (unit + 2.0**-22 * largest_term)
+    assert excess.max() <= 1
 
 
 def reference(name, *args, **kwargs):

@@ -8,7 +8,8 @@
 //   if (auto status = surekern::causal_conv1d(args, surekern::Cuda{stream}); !status) puts(status.message());
 //
 // `Device` is surekern::Cpu or, under nvcc, surekern::Cuda. However a sequence is cut into calls of either
-// function, its outputs and final state have the same bits.
+// function, its outputs and final state have the same bits. On a GPU, a sequence whose slot or rewind is out
+// of range gives NaN and keeps its state.
 #pragma once
 
 #include "surekern/conv1d/cpu.h"
@@ -22,13 +23,13 @@ inline namespace SUREKERN_ISA {
 /// Convolves whole sequences, which continue from `state` if it is given.
 template <class T, class Device>
 Status causal_conv1d(const Conv1dArgs<T>& args, Device device) {
-  return detail::convolve(args, device);
+  return detail::convolve<T>(detail::Convolution(args), device);
 }
 
 /// Convolves one step or a few, and advances `state` in place.
 template <class T, class Device>
 Status causal_conv1d_update(const Conv1dUpdateArgs<T>& args, Device device) {
-  return detail::convolve(args, device);
+  return detail::convolve<T>(detail::Convolution(args), device);
 }
 
 }  // namespace SUREKERN_ISA

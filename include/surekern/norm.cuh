@@ -41,5 +41,11 @@ Status add_layer_norm(const NormArgs<T>& args, Device device) {
   return detail::norm(args, detail::kAddLayerNorm, device);
 }
 
+/// The rms_norm of x * silu(gate), or with `norm_first` the rms_norm of x, times silu(gate).
+template <class T, class Device>
+Status gated_rms_norm(const NormArgs<T>& args, Device device) {
+  return detail::norm(args, detail::kGatedRmsNorm, device);
+}
+
 }  // namespace SUREKERN_ISA
 }  // namespace surekern

@@ -6,7 +6,7 @@ from surekern._runtime import get_cmake_dir, get_include, get_num_threads, info,
 from surekern._streams import stream
 from surekern.conv1d import causal_conv1d, causal_conv1d_update
 from surekern.fmha import attention, merge_attention, varlen_attention
-from surekern.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from surekern.norm import add_layer_norm, add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from surekern.sampler import Sampler
 from surekern.topp import filtered_probs, sample
 
@@ -19,6 +19,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_update",
     "filtered_probs",
+    "gated_rms_norm",
     "get_cmake_dir",
     "get_include",
     "get_num_threads",

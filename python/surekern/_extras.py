@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-_MODULES = {"torch": ("torch", "rich"), "transformers": ("torch", "transformers")}
+_MODULES = {"torch": ("torch", "rich"), "transformers": ("torch", "transformers"), "plot": ("matplotlib",)}
 
 
 def require_extra(extra: str, needed_by: str) -> None:

@@ -52,6 +52,8 @@ class Output:
     shape_from: tuple[str, ...] = ()
     dtype: str | None = None
     dtype_from: str | None = None
+    # `dtype` holds only if this input is given.
+    dtype_if: str | None = None
     keeps_memory_order: bool = False
     wanted_if: str | None = None
 
@@ -93,6 +95,22 @@ class Operation:
         self.has_state = Kind.STATE in self.kinds
         if not self.has_state:
             OPERATIONS.append(self)
+        self.shortcut = _core.Shortcut(
+            name.replace(".", "_"),
+            [self._for_shortcut(output) for output in outputs],
+            self.updated,
+            self.kinds.index(Kind.STATE) if self.has_state else -1,
+            differentiable,
+            bool(autocast),
+        )
+
+    def _for_shortcut(self, output: Output) -> tuple[int, int, int, bool]:
+        is_like_an_input = output.shape is None and (output.dtype is None or output.dtype_if is not None)
+        like = (output.dtype_from or self.names[0]) if is_like_an_input else None
+        like_at, unless, wanted_if = (
+            self.position[name] if name else -1 for name in (like, output.dtype_if, output.wanted_if)
+        )
+        return like_at, unless, wanted_if, output.keeps_memory_order
 
     def wants(self, output: Output, inputs: Sequence[Any]) -> bool:
         return output.wanted_if is None or bool(inputs[self.position[output.wanted_if]])
@@ -101,11 +119,21 @@ class Operation:
         """None for the shape of the first input."""
         if output.shape is None:
             return None
-        sources = [self.described(name, inputs) for name in output.shape_from]
-        return output.shape(*[None if source is None else tuple(source.shape) for source in sources])
+        return output.shape(*[self._shape(name, inputs) for name in output.shape_from])
+
+    def _shape(self, name: str, inputs: Sequence[Any]) -> Shape | None:
+        value = inputs[self.position[name]]
+        shape = getattr(value, "shape", None)
+        if shape is not None or value is None:
+            return None if shape is None else tuple(shape)
+        if isinstance(value, (list, tuple, range)) and self.kinds[self.position[name]] in PER_ROW:
+            return (len(value),)
+        return tuple(self.described(name, inputs).shape)
 
     def dtype_of(self, output: Output, inputs: Sequence[Any]) -> str | None:
         """None for the type of the first input."""
+        if output.dtype_if and inputs[self.position[output.dtype_if]] is None:
+            return None
         source = self.described(output.dtype_from, inputs) if output.dtype_from else None
         return output.dtype if source is None else dtype_name(source)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import surekern as sk
-from support import run_python
+from support import as_tuple, run_python
 from surekern._bench import conv1d, fmha, measure, norm, topp
 from surekern._cli import main
 
@@ -19,6 +19,10 @@ def tiny_benchmarks(monkeypatch):
         monkeypatch.setitem(conv1d.SHAPES, device, [(1, 8, 32)])
         monkeypatch.setitem(conv1d.UPDATE_SHAPES, device, [(2, 8)])
         monkeypatch.setitem(topp.SHAPES, device, [(2, 500)])
+    monkeypatch.setattr(norm, "OPTION_SHAPE", (4, 64))
+    monkeypatch.setattr(norm, "SWEPT_WIDTHS", [500, 4099])
+    monkeypatch.setattr(conv1d, "PACKED_LENGTHS", [30, 1, 9])
+    monkeypatch.setattr(conv1d, "SWEPT_LENGTHS", [16, 1025])
     small = fmha.Problem(1, 256, 4, 2, 64, causal=True)
     for name in ("CPU_PROBLEMS", "GPU_PROBLEMS", "OTHER_GPU_PROBLEMS"):
         monkeypatch.setattr(fmha, name, [small])
@@ -54,6 +58,15 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
 
 
 @pytest.mark.usefixtures("tiny_benchmarks")
+def test_bench_draws_its_sweeps_and_the_other_families(device, tmp_path):
+    pytest.importorskip("matplotlib", reason="the plot extra is not installed")
+    path = tmp_path / "bench.svg"
+    assert main(["bench", "norm", "conv1d", "attention", "--device", device, "--plot", str(path)]) == 0
+    words = "layer_norm", "width", "conv, time last", "length", "PyTorch eager", "speed-up over"
+    assert all(word in path.read_text() for word in words)
+
+
+@pytest.mark.usefixtures("tiny_benchmarks")
 def test_bench_does_not_time_a_wrong_result(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(sk, "rms_norm", lambda x, weight: x)
     path = tmp_path / "earlier.json"
@@ -70,7 +83,11 @@ def test_the_peers_compute_what_we_do(family, device):
         inputs = workload.make_inputs()
         ours = workload.ours(*(array.clone() for array in inputs))
         for peer in workload.peers.values():
-            torch.testing.assert_close(peer(*(array.clone() for array in inputs)), ours, rtol=0.05, atol=0.1)
+            theirs = peer(*(array.clone() for array in inputs))
+            for one, other in zip(as_tuple(theirs), as_tuple(ours), strict=True):
+                assert one.dtype == other.dtype
+                rtol = max(0.05, torch.finfo(one.dtype).eps)
+                torch.testing.assert_close(one.float(), other.float(), rtol=rtol, atol=0.1)
 
 
 @pytest.mark.usefixtures("tiny_benchmarks")
@@ -87,6 +104,7 @@ def test_the_demo_has_a_row_for_each_family(device, capsys):
         (["bench", "--device", "tpu"], "--device is 'tpu', but must be cpu, cuda or cuda:N"),
         (["demo", "--device", "cuda:99"], "cannot use cuda:99: "),
         (["bench", "--json", "/no/such/folder/bench.json"], "cannot write /no/such/folder/bench.json"),
+        (["bench", "--plot", "bench.doc"], "cannot draw bench.doc: its name must end in .png"),
         (["generate", "Hi", "--top-p", "3"], "top_p is 3, but must be from 0 to 1"),
         (["generate", ""], "the prompt is empty"),
         (["generate", "Hi", "--model", "/no/such/folder"], "pass --model FOLDER"),

@@ -25,33 +25,45 @@ static BFloat16* address(int array, int elements = 0) {
   return reinterpret_cast<BFloat16*>((uintptr_t(array + 1) << 44) + 2 * elements);
 }
 
-static NormPlan norm_plan(int64_t rows, int64_t width, int misalignment = 0) {
+static NormPlan norm_plan(int64_t rows, int64_t width, const GpuFacts& gpu, int misalignment = 0,
+                          bool adds_floats = false) {
   NormArgs<BFloat16> args;
   args.x = {address(0, misalignment), {rows, width}};
   args.out = {address(1), {rows, width}};
+  if (adds_floats) args.residual = args.residual_out = {address(2), DType::float32, {rows, width}};
   NormPlan plan{};
-  EXPECT(run_checked(args, kRmsNorm,
-                     [&](const NormProblem& problem, auto) { return plan = plan_norm(problem), Status{}; }));
+  EXPECT(run_checked(
+      args, adds_floats ? kAddRmsNorm : kRmsNorm, Cuda{},
+      [&](const NormProblem& problem, auto) { return plan = plan_norm(problem, gpu), Status{}; }));
   return plan;
 }
 
 static void test_norm_plans() {
-  for (int64_t width = 1; width < 3'000'000; width += 1 + width / 50) {
-    const NormPlan plan = norm_plan(70001, width);
-    const int threads = plan.threads_per_row * plan.rows_per_block;
-    EXPECT(threads <= kNormMaxThreads && threads % 32 == 0);
-    EXPECT(plan.threads_per_row % 32 == 0 || 32 % plan.threads_per_row == 0);
-    EXPECT(plan.blocks * plan.rows_per_block >= 70001);
-    EXPECT(plan.resident == (width % 8 == 0 && width <= 32768));
-    EXPECT(!plan.resident || plan.threads_per_row * kNormChunks * 8 >= width);
-    const NormPlan alone = norm_plan(1, width, 1);
-    EXPECT(alone.threads_per_row == plan.threads_per_row && !alone.resident);
+  for (const GpuFacts& gpu : {kH100, kAda}) {
+    for (int64_t width = 1; width < 3'000'000; width += 1 + width / 50) {
+      for (bool adds_floats : {false, true}) {
+        const NormPlan many = norm_plan(70001, width, gpu, 0, adds_floats);
+        EXPECT((many.kernel < NormKernel::staged) == (width % 8 == 0));
+        for (const NormPlan& plan :
+             {many, norm_plan(1, width, gpu, 0, adds_floats), norm_plan(1, width, gpu, 1, adds_floats)}) {
+          const int threads = plan.threads_per_row * plan.rows_per_block;
+          EXPECT(threads <= kNormMaxThreads && threads % 32 == 0 &&
+                 plan.shared_bytes() <= gpu.shared_bytes_per_block);
+          EXPECT(plan.blocks * plan.rows_per_block >= plan.rows * plan.blocks_per_row);
+          EXPECT(int64_t{plan.rounds} * plan.blocks_per_row * plan.spans * plan.lanes * kSpanChunks * 8 >=
+                 width);
+          EXPECT(plan.blocks_per_row <= (gpu.has_clusters ? kNormMaxBlocks : 1));
+          EXPECT(plan.lanes == many.lanes && plan.spans == many.spans && plan.rounds == many.rounds &&
+                 plan.blocks_per_row == many.blocks_per_row);
+        }
+      }
+    }
   }
-  EXPECT(norm_plan(int64_t{1} << 35, 1).blocks == int64_t{1} << 28);
+  EXPECT(norm_plan(int64_t{1} << 35, 1, kH100).blocks == int64_t{1} << 28);
 }
 
 static void test_convolution_plans() {
-  for (int64_t length : {8, 9, 1025, 2047, 524296}) {
+  for (int64_t length : {8, 9, 127, 1025, 2047, 524296}) {
     for (bool channels_last : {false, true}) {
       const Dims shape{3, 8192, length};
       const Dims strides = channels_last ? Dims{8192 * length, 1, 8192} : Dims{};
@@ -59,14 +71,18 @@ static void test_convolution_plans() {
       args.x = {address(0), shape, strides};
       args.weight = {address(1), {8192, 4}};
       args.out = {address(2), shape, strides};
-      EXPECT(run_checked(args, [&](const Conv1dProblem& problem, auto, auto) {
-        EXPECT(problem.walks_along_time() != channels_last);
-        const AlongTimePlan along = plan_along_time(problem);
-        EXPECT(along.threads_per_row * kConvChunks * 8 >= length);
-        EXPECT(along.blocks * kConvThreads >= 3 * 8192 * along.threads_per_row);
-        const AcrossChannelsPlan across = plan_across_channels(problem, kH100);
-        EXPECT(across.wide == channels_last && across.runs * across.run_steps >= length);
-        EXPECT(across.blocks * kConvThreads >= 3 * across.channel_groups * across.runs);
+      EXPECT(run_checked<BFloat16>(Convolution(args), Cuda{}, [&](const Conv1dProblem& problem, auto, auto) {
+        EXPECT(problem.has_body() && !problem.has_ends() && problem.walks_along_time() != channels_last);
+        if (channels_last) {
+          const AcrossChannelsPlan plan = plan_across_channels(problem, 4, kH100);
+          EXPECT(plan.channels.adjacent && plan.runs * plan.run_steps >= length);
+          EXPECT(plan.blocks * kConvThreads >= 3 * plan.channels.threads * plan.runs);
+        } else {
+          const AlongTimePlan plan = plan_along_time(problem, 4);
+          EXPECT(plan.threads_per_row * kSpanChunks * 8 >= length + (length % 8 ? 7 : 0));
+          EXPECT(plan.blocks * kConvThreads >= 3 * 8192 * plan.threads_per_row);
+          EXPECT((plan.joined_rows > 0) == (length == 9 || length == 127));
+        }
         return Status{};
       }));
     }

@@ -12,12 +12,14 @@ every_norm = pytest.mark.parametrize("name", NORMS)
 
 
 def inputs(name, *shape, **where):
-    """x, and a residual if the function takes one."""
-    return [randn(*shape, **where) for _ in range(2 if name.startswith("add") else 1)]
+    """x, and a residual or a gate if the function takes one."""
+    return [randn(*shape, **where) for _ in range(2 if name.startswith(("add", "gated")) else 1)]
 
 
 @every_norm
-@pytest.mark.parametrize("width", [1, 7, 8, 64, 136, 1000, 1024, 1032, 4099, 16384, 32768, 32776])
+@pytest.mark.parametrize(
+    "width", [1, 7, 8, 64, 136, 1000, 1024, 1032, 4099, 16384, 32768, 32776, 65537, 131072, 140001]
+)
 def test_matches_the_reference(name, width, device, dtype):
     where = {"device": device, "dtype": dtype}
     check(name, *inputs(name, 5, width, **where), randn(width, **where), randn(width, **where))
@@ -25,9 +27,11 @@ def test_matches_the_reference(name, width, device, dtype):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm"])
-@pytest.mark.parametrize("width", [24, 111, 2048, 3584, 4099])
+@pytest.mark.parametrize("width", [24, 111, 2048, 3584, 4099, 20000, 140001])
 def test_narrow_and_wide_rows_without_weights(name, width, device):
-    check(name, *inputs(name, 7, width, device=device, dtype=torch.float16))
+    arrays = inputs(name, 7, width, device=device, dtype=torch.float16)
+    arrays[0][5] += 9  # far from zero mean, which takes a second pass
+    check(name, *arrays)
 
 
 @pytest.mark.parametrize("rows", [1, 19, 99, 989])
@@ -72,23 +76,27 @@ def test_the_rounded_sum_is_what_is_normalised(name, device, dtype):
 
 
 @every_norm
-@pytest.mark.parametrize("width", [100, 2048, 4099])
+@pytest.mark.parametrize("width", [100, 2048, 4099, 300001])
 def test_in_place(name, width, device, dtype):
     arrays = inputs(name, 9, width, device=device, dtype=dtype)
+    arrays[0][5] += 9
     expected = getattr(sk, name)(*arrays)
     getattr(sk, name)(*arrays, **dict(zip(["out", "residual_out"], arrays, strict=False)))
     assert_same_bits(tuple(arrays), expected)
 
 
 @given(
-    name=st.sampled_from(NORMS),
+    name=st.sampled_from([*NORMS, "gated_rms_norm"]),
     leading=st.lists(st.integers(1, 5), max_size=3),
-    width=st.one_of(st.integers(1, 300), st.integers(1, 700).map(lambda n: 8 * n)),
+    width=st.one_of(st.integers(1, 300), st.integers(1, 700).map(lambda n: 8 * n), st.integers(1, 40000)),
     layouts=st.lists(st.sampled_from(LAYOUTS), min_size=5, max_size=5),
+    means=st.sampled_from([0, 0.5, 20]),
 )
-def test_a_row_has_the_same_bits_in_any_batch_and_layout(name, leading, width, layouts, device, dtype):
+def test_a_row_has_the_same_bits_in_any_batch_and_layout(name, leading, width, layouts, means, device, dtype):
     where = {"device": device, "dtype": dtype}
     rows, columns = inputs(name, *leading, width, **where), [randn(width, **where), randn(width, **where)]
+    rows[0] += randn(*leading, 1, **where, scale=means)
+    columns = columns[: 1 if name == "gated_rms_norm" else 2]
     expected = as_tuple(check(name, *rows, *columns))
     function = getattr(sk, name)
 
@@ -98,15 +106,35 @@ def test_a_row_has_the_same_bits_in_any_batch_and_layout(name, leading, width, l
     assert_same_bits(function(*[row[last] for row in rows], *columns), tuple(row[last] for row in expected))
 
 
-@pytest.mark.parametrize("batch", [255, 256])
-def test_a_row_has_the_same_bits_in_a_large_batch(batch, device):
-    x = randn(batch, 4096, device=device, dtype=torch.bfloat16)
-    assert_same_bits(sk.rms_norm(x)[:1], sk.rms_norm(x[:1]))
+@pytest.mark.parametrize("name", [*NORMS, "gated_rms_norm"])
+@pytest.mark.parametrize(
+    "width", [7, 8, 24, 63, 128, 255, 264, 768, 1025, 1536, 2560, 4096, 4099, 5128, 8192, 20001]
+)
+def test_a_row_has_the_same_bits_in_a_large_batch(name, width, device, dtype):
+    """A GPU spreads a few rows over more threads than many."""
+    many = max(2**22 // width, 4500) if device == "cuda" else 258
+    rows = [array.repeat(many // 3, 1) for array in inputs(name, 3, width, device=device, dtype=dtype)]
+    rows[0][1] += 9
+    weight = randn(width, device=device, dtype=dtype)
+    expected = as_tuple(getattr(sk, name)(*rows, weight))
+    for batch in (1, 255, 256):
+        results = getattr(sk, name)(*[row[:batch] for row in rows], weight)
+        assert_same_bits(results, tuple(result[:batch] for result in expected))
 
 
 def test_leading_axes_may_be_permuted_or_broadcast(device, dtype):
     x = randn(4, 3, 6, 128, device=device, dtype=dtype)
     check("add_rms_norm", x.permute(2, 0, 1, 3), x[0, :, 0].expand(6, 4, 3, 128))
+
+
+def test_strided_leading_axes_are_not_copied(cuda):
+    q = randn(64, 512, 3, 8, 128, device=cuda, dtype=torch.bfloat16)[:, :, 1].transpose(1, 2)
+    expected = sk.rms_norm(q.contiguous())
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    sk.rms_norm(q, out=q)
+    assert torch.cuda.max_memory_allocated() == before
+    assert_same_bits(q, expected)
 
 
 @pytest.mark.parametrize("width", [1000, 4096])

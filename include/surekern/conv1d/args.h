@@ -1,190 +1,323 @@
 // The arguments of the causal convolution, their checks, and the form in which kernels get them.
 #pragma once
 
+#include <algorithm>
+#include <vector>
+
+#include "surekern/conv1d/problem.h"
 #include "surekern/core/checks.h"
-#include "surekern/core/strided.h"
 
 namespace surekern {
 
 enum class Activation { none, silu };
 
-/// `T` is the type of x, as for NormArgs. A state holds a sequence's last S inputs, newest last.
+/// `T` is the type of x, as for NormArgs. A state holds a sequence's last S inputs, newest last. Offsets,
+/// slots and rewinds are int32 or int64.
 template <class T = void>
 struct Conv1dArgs {
-  View<const T> x;  ///< (batch, channels, length)
+  View<const T> x;  ///< (batch, channels, length), or with cu_seqlens (tokens, channels)
   AnyInput weight;  ///< (channels, W) or (channels, 1, W), W from 1 to 8, any float type.
   AnyInput bias;    ///< Optional: (channels), any float type.
   Activation activation = Activation::none;
-  View<const T> state;  ///< Optional: (batch, channels, S), S >= W - 1. Zeros by default.
-  View<T> state_out;    ///< Optional: the new state, with state's shape if that is given. May be state.
+  View<const T> state;  ///< Optional: (rows, channels, S), S >= W - 1. Zeros by default.
+  View<T> state_out;    ///< Optional: (rows, channels, S), for the new state. May be state.
   View<T> out;          ///< x's shape.
+
+  AnyInput cu_seqlens;  ///< Optional: (sequences + 1), rising from 0. Tokens past the last give 0.
+  AnyInput has_state;   ///< Optional: (sequences), also bool. Where it is false, the state reads as zeros.
+  /// Optional: (sequences). Each one's row in state, by default its number. A negative one is padding, which
+  /// gives 0 and stores nothing.
+  AnyInput slots;
+  AnyInput slots_out;  ///< Optional: the same for state_out. By default slots.
+  AnyInput rewind;     ///< Optional: (sequences), from 0 to S - (W - 1). Newest entries to forget first.
+  /// The rows of state_out that no sequence writes become those of state, which has its shape.
+  bool copies_other_rows = false;
 };
 
 template <class T = void>
 struct Conv1dUpdateArgs {
   View<const T> x;  ///< (batch, channels) or (batch, channels, steps)
-  View<T> state;    ///< (batch, channels, S), S >= W - 1. Advanced in place.
+  View<T> state;    ///< (rows, channels, S), S >= W - 1. Advanced in place.
   AnyInput weight;  ///< As in Conv1dArgs.
   AnyInput bias;    ///< As in Conv1dArgs.
   Activation activation = Activation::none;
   View<T> out;  ///< x's shape. May be x.
+
+  AnyInput slots, rewind;  ///< As in Conv1dArgs.
 };
 
 namespace detail {
 
-inline constexpr int kMaxConvWidth = 8;
 inline constexpr const char* kConvName = "causal_conv1d";
 inline constexpr const char* kConvUpdateName = "causal_conv1d_update";
 
-inline Status check_state(const char* name, const Array& state, const Array& x, int64_t width) {
-  if (!state) return {};
-  SUREKERN_TRY(check_same_type(name, state, "x", x));
-  if (state.rank() == 3 && state.shape[0] == x.shape[0] && state.shape[1] == x.shape[1] &&
-      state.shape[2] >= width - 1) {
-    return {};
+/// The arguments of either function.
+struct Convolution {
+  const Array &x, &weight, &bias, &state, &state_out, &out;
+  const Array &cu_seqlens, &has_state, &slots, &slots_out, &rewind;
+  Activation activation;
+  bool is_update, copies_other_rows;
+
+  template <class T>
+  explicit Convolution(const Conv1dArgs<T>& args)
+      : x(args.x),
+        weight(args.weight),
+        bias(args.bias),
+        state(args.state),
+        state_out(args.state_out),
+        out(args.out),
+        cu_seqlens(args.cu_seqlens),
+        has_state(args.has_state),
+        slots(args.slots),
+        slots_out(args.slots_out),
+        rewind(args.rewind),
+        activation(args.activation),
+        is_update(false),
+        copies_other_rows(args.copies_other_rows) {}
+
+  template <class T>
+  explicit Convolution(const Conv1dUpdateArgs<T>& args)
+      : x(args.x),
+        weight(args.weight),
+        bias(args.bias),
+        state(args.state),
+        state_out(args.state),
+        out(args.out),
+        cu_seqlens(kAbsent),
+        has_state(kAbsent),
+        slots(args.slots),
+        slots_out(kAbsent),
+        rewind(args.rewind),
+        activation(args.activation),
+        is_update(true),
+        copies_other_rows(false) {}
+
+  const char* name() const { return is_update ? kConvUpdateName : kConvName; }
+  int64_t sequences() const { return cu_seqlens ? cu_seqlens.shape[0] - 1 : x.shape[0]; }
+  int64_t width() const { return weight.shape.back(); }
+  int64_t state_length() const {
+    return state ? state.shape[2] : state_out ? state_out.shape[2] : width() - 1;
   }
-  return wrong_value(name, " has shape ", state.shape, ", but must be (", x.shape[0], ", ", x.shape[1],
-                     ", S): x's batch and channels, and S at least ", width - 1);
+  const Array& written_slots() const { return slots_out ? slots_out : slots; }
+
+ private:
+  static inline const Array kAbsent;
+};
+
+inline Status check_sequences(const Convolution& call) {
+  const Array& x = call.x;
+  SUREKERN_TRY(check_given("x", x));
+  SUREKERN_TRY(check_float("x", x));
+  SUREKERN_TRY(check_bounds("cu_seqlens", call.cu_seqlens));
+  if (call.is_update) {
+    SUREKERN_TRY(
+        check_axes("x", x, x.rank() == 2 || x.rank() == 3, "(batch, channels) or (batch, channels, steps)"));
+  } else if (call.cu_seqlens) {
+    SUREKERN_TRY(check_axes("x", x, x.rank() == 2, "(tokens, channels), because there is cu_seqlens"));
+  } else {
+    SUREKERN_TRY(check_axes("x", x, x.rank() == 3, "(batch, channels, length)"));
+  }
+  const DType flags = call.has_state.dtype;
+  SUREKERN_TRY(check_type("has_state", call.has_state,
+                          flags == DType::boolean || flags == DType::int32 || flags == DType::int64,
+                          "bool, int32 or int64"));
+  SUREKERN_TRY(check_one_a_sequence("has_state", call.has_state, call.sequences()));
+  SUREKERN_TRY(check_integer_a_sequence("slots", call.slots, call.sequences()));
+  SUREKERN_TRY(check_integer_a_sequence("slots_out", call.slots_out, call.sequences()));
+  return check_integer_a_sequence("rewind", call.rewind, call.sequences());
 }
 
-/// What both functions check, once x is known to have a batch and channels.
-template <class Args>
-Status check_filter(const Args& args) {
-  const Array& weight = args.weight;
+inline Status check_filter(const Convolution& call) {
+  const Array& weight = call.weight;
+  const int64_t channels = call.x.shape[1];
   SUREKERN_TRY(check_given("weight", weight));
   SUREKERN_TRY(check_float("weight", weight));
   SUREKERN_TRY(check_axes("weight", weight,
                           weight.rank() == 2 || (weight.rank() == 3 && weight.shape[1] == 1),
                           "(channels, W) or (channels, 1, W)"));
-  if (weight.shape[0] != args.x.shape[1]) {
-    return wrong_value("weight has shape ", weight.shape, ", but x has ", args.x.shape[1], " channels");
+  if (weight.shape[0] != channels) {
+    return wrong_value("weight has shape ", weight.shape, ", but x has ", channels, " channels");
   }
-  if (weight.shape.back() < 1 || weight.shape.back() > kMaxConvWidth) {
+  if (call.width() < 1 || call.width() > kMaxConvWidth) {
     return wrong_value("weight has shape ", weight.shape, ", but its width must be from 1 to ",
                        kMaxConvWidth);
   }
-  SUREKERN_TRY(check_float("bias", args.bias));
-  if (args.bias && args.bias.shape != Dims{args.x.shape[1]}) {
-    return wrong_value("bias has shape ", args.bias.shape, ", but x has ", args.x.shape[1], " channels");
+  SUREKERN_TRY(check_float("bias", call.bias));
+  if (!call.bias || call.bias.shape == Dims{channels}) return {};
+  return wrong_value("bias has shape ", call.bias.shape, ", but x has ", channels, " channels");
+}
+
+inline Status check_state(const char* name, const Array& state, const Array& slots, const Convolution& call) {
+  if (!state) return {};
+  SUREKERN_TRY(check_same_type(name, state, "x", call.x));
+  if (state.rank() != 3 || state.shape[1] != call.x.shape[1] || state.shape[2] < call.width() - 1) {
+    return wrong_value(name, " has shape ", state.shape, ", but must be (rows, ", call.x.shape[1],
+                       ", S): x's channels, and S at least ", call.width() - 1);
   }
-  SUREKERN_TRY(check_state("state", args.state, args.x, weight.shape.back()));
-  SUREKERN_TRY(check_given("out", args.out));
-  SUREKERN_TRY(check_same_type("out", args.out, "x", args.x));
-  return check_shape("out", args.out, args.x.shape, "x's shape");
+  if (slots || state.shape[0] == call.sequences()) return {};
+  return wrong_value(name, " has shape ", state.shape, ", but without slots it needs a row for each of the ",
+                     call.sequences(), " sequences");
 }
 
-template <class T>
-Status check_shapes(const Conv1dArgs<T>& args) {
-  SUREKERN_TRY(check_given("x", args.x));
-  SUREKERN_TRY(check_float("x", args.x));
-  SUREKERN_TRY(check_axes("x", args.x, args.x.rank() == 3, "(batch, channels, length)"));
-  SUREKERN_TRY(check_filter(args));
-  SUREKERN_TRY(check_state("state_out", args.state_out, args.x, args.weight.shape.back()));
-  return args.state ? check_shape("state_out", args.state_out, args.state.shape, "state's shape") : Status{};
-}
-
-template <class T>
-Status check_shapes(const Conv1dUpdateArgs<T>& args) {
-  SUREKERN_TRY(check_given("x", args.x));
-  SUREKERN_TRY(check_float("x", args.x));
-  SUREKERN_TRY(check_axes("x", args.x, args.x.rank() == 2 || args.x.rank() == 3,
-                          "(batch, channels) or (batch, channels, steps)"));
-  SUREKERN_TRY(check_given("state", args.state));
-  return check_filter(args);
-}
-
-struct Conv1dProblem {
-  enum { kBatch, kChannel, kTime };
-
-  Strided<3> x, out, state, state_out;
-  Strided<2> weight;
-  Strided<1> bias;
-  int64_t batch, channels, length, state_length;
-  int width;
-  bool silu;
-  /// `out` may be `x`, so one thread must walk each channel's whole sequence.
-  bool is_update;
-
-  /// The input at time `t`: from the state, or else zero, before the sequence starts.
-  template <class T>
-  SUREKERN_HOST_DEVICE T input(int64_t sequence, int64_t channel, int64_t t) const {
-    if (t >= 0) return *x.at<const T>(sequence, channel, t);
-    return state && t >= -state_length ? *state.at<const T>(sequence, channel, state_length + t) : T{};
-  }
-
-  /// Reads ahead of what it writes, so `state_out` may be `state`. Outputs that need the old state come
-  /// first.
-  template <class T>
-  SUREKERN_HOST_DEVICE void write_state(int64_t sequence, int64_t channel) const {
-    for (int64_t entry = 0; entry < state_length; ++entry) {
-      *state_out.at<T>(sequence, channel, entry) = input<T>(sequence, channel, length - state_length + entry);
+inline Status check_shapes(const Convolution& call) {
+  SUREKERN_TRY(check_sequences(call));
+  SUREKERN_TRY(check_filter(call));
+  if (call.is_update) SUREKERN_TRY(check_given("state", call.state));
+  SUREKERN_TRY(check_state("state", call.state, call.slots, call));
+  SUREKERN_TRY(check_state("state_out", call.state_out, call.written_slots(), call));
+  if (call.state && call.state_out) {
+    Dims wanted = call.state.shape;
+    if (!call.copies_other_rows) wanted[0] = call.state_out.shape[0];
+    if (call.state_out.shape != wanted) {
+      return wrong_value("state_out has shape ", call.state_out.shape, ", but state's is ", call.state.shape);
     }
   }
-
-  /// Whether to walk along time rather than across channels. A few steps do not fill a vector.
-  bool walks_along_time() const {
-    constexpr int kShortest = 8;
-    const bool channels_contiguous = x.strides[kChannel] == 1 && x.strides[kTime] != 1;
-    return !is_update && length >= kShortest && !channels_contiguous && out.strides[kTime] == 1;
-  }
-};
-
-inline Strided<3> sequences_of(Array array) {
-  if (array.rank() == 2) {
-    array.shape.push_back(1);
-    array.strides.push_back(0);
-  }
-  return Strided<3>(array);
+  if (call.slots_out && !call.state_out)
+    return wrong_value("slots_out is given, but there is no state_out to store in");
+  SUREKERN_TRY(check_given("out", call.out));
+  SUREKERN_TRY(check_same_type("out", call.out, "x", call.x));
+  return check_shape("out", call.out, call.x.shape, "x's shape");
 }
 
-template <class T, class Args, class Run>
-Status run_convolution(const Args& args, const Array& state_out, bool is_update, Run run) {
-  Strided<2> weight(args.weight);
-  weight.strides[0] = args.weight.shape[0] > 1 ? args.weight.strides[0] : 0;  // past nn.Conv1d's middle axis
-  const Conv1dProblem problem{sequences_of(args.x),
-                              sequences_of(args.out),
-                              Strided<3>(args.state),
-                              Strided<3>(state_out),
-                              weight,
-                              Strided<1>(args.bias),
-                              args.x.shape[0],
-                              args.x.shape[1],
-                              args.x.rank() == 3 ? args.x.shape[2] : 1,
-                              args.state ? args.state.shape[2] : state_out.shape[2],
-                              int(args.weight.shape.back()),
-                              args.activation == Activation::silu,
-                              is_update};
-  if (!problem.out && !problem.state_out) return {};
-  return dispatch_float<T>(args.x.dtype, [&](auto type) {
-    // A window of 4 serves the usual widths with half the registers.
-    return dispatch_size<4, kMaxConvWidth>(problem.width,
-                                           [&](auto taps) { return run(problem, type, taps); });
-  });
+/// A row that one sequence writes is written by no other and, in place, read by no other. The arrays are in
+/// host memory; one that is absent numbers the rows as the sequences.
+inline Status check_row_owners(const Convolution& call, const Array& slots, const Array& slots_out,
+                               const Array& has_state) {
+  const auto row_in = [](const Array& rows, int64_t sequence) {
+    return rows ? Strided<1>(rows).integer(sequence) : sequence;
+  };
+  const auto is_padding = [&](int64_t sequence) {
+    return row_in(slots, sequence) < 0 || row_in(slots_out, sequence) < 0;
+  };
+  std::vector<std::pair<int64_t, int64_t>> owners;
+  for (int64_t sequence = 0; sequence < call.sequences(); ++sequence) {
+    if (!is_padding(sequence)) owners.emplace_back(row_in(slots_out, sequence), sequence);
+  }
+  std::sort(owners.begin(), owners.end());
+  const char* name = call.slots_out ? "slots_out" : "slots";
+  for (size_t i = 1; i < owners.size(); ++i) {
+    if (owners[i].first != owners[i - 1].first) continue;
+    return wrong_value(name, "[", owners[i - 1].second, "] and ", name, "[", owners[i].second, "] are both ",
+                       owners[i].first, ", but a row that is written belongs to one sequence");
+  }
+  // Without data, as under tracing, both addresses are null.
+  const bool in_place = call.state.data && call.state.data == call.state_out.data;
+  for (int64_t reader = 0; in_place && call.slots_out && reader < call.sequences(); ++reader) {
+    if (is_padding(reader) || (call.has_state && !(has_state && Strided<1>(has_state).flag(reader))))
+      continue;
+    const int64_t row = row_in(slots, reader);
+    const auto owner = std::lower_bound(owners.begin(), owners.end(), std::pair<int64_t, int64_t>(row, 0));
+    if (owner == owners.end() || owner->first != row || owner->second == reader) continue;
+    return wrong_value("slots_out[", owner->second, "] is ", row, ", but sequence ", reader,
+                       " reads that row");
+  }
+  return {};
+}
+
+template <class OnHost>
+Status check_values(const Convolution& call, OnHost on_host) {
+  if (call.cu_seqlens)
+    SUREKERN_TRY(check_offsets("cu_seqlens", on_host(call.cu_seqlens), "x", call.x.shape[0]));
+  if (call.rewind) {
+    const int64_t most = call.state_length() - (call.width() - 1);
+    const auto accepts = [most](int64_t entries) { return entries >= 0 && entries <= most; };
+    SUREKERN_TRY(
+        check_each<int64_t>("rewind", on_host(call.rewind), accepts, "from 0 to S - (W - 1) = ", most));
+  }
+  if (!call.written_slots()) return {};
+  const Array slots = on_host(call.slots), written = on_host(call.written_slots());
+  const auto check_rows = [](const char* name, const Array& rows, const char* state_name,
+                             const Array& state) {
+    const auto accepts = [&](int64_t row) { return !state || row < state.shape[0]; };
+    return check_each<int64_t>(name, rows, accepts, "under ", state_name, "'s number of rows, ",
+                               state.shape[0]);
+  };
+  SUREKERN_TRY(check_rows("slots", slots, "state", call.state));
+  SUREKERN_TRY(check_rows(call.slots_out ? "slots_out" : "slots", written, "state_out", call.state_out));
+  if (!call.state_out || !written || (call.slots && !slots)) return {};
+  return check_row_owners(call, slots, written, on_host(call.has_state));
+}
+
+/// As (batch, channels, length).
+inline Strided<3> sequences_of(const Array& array, bool is_packed) {
+  Strided<3> sequences(array);
+  if (array.rank() == 3) return sequences;
+  const int64_t first = sequences.strides[1];
+  sequences.strides[0] = is_packed ? 0 : first;
+  sequences.strides[1] = sequences.strides[2];
+  sequences.strides[2] = is_packed ? first : 0;
+  return sequences;
+}
+
+inline Conv1dProblem describe_problem(const Convolution& call) {
+  const bool is_packed = bool(call.cu_seqlens);
+  Conv1dProblem problem;
+  problem.x = sequences_of(call.x, is_packed);
+  problem.out = sequences_of(call.out, is_packed);
+  problem.state = Strided<3>(call.state);
+  problem.state_out = Strided<3>(call.state_out);
+  problem.weight = Strided<2>(call.weight);
+  problem.weight.strides[0] =
+      call.weight.shape[0] > 1 ? call.weight.strides[0] : 0;  // past nn.Conv1d's middle axis
+  problem.bias = Strided<1>(call.bias);
+  problem.bounds = Strided<1>(call.cu_seqlens);
+  problem.has_state = Strided<1>(call.has_state);
+  problem.slots = Strided<1>(call.slots);
+  problem.slots_out = Strided<1>(call.slots_out);
+  problem.rewind = Strided<1>(call.rewind);
+  problem.x_extent = Extent(call.x);
+  problem.batch = is_packed ? 1 : call.x.shape[0];
+  problem.channels = call.x.shape[1];
+  problem.length = is_packed ? call.x.shape[0] : call.x.rank() == 3 ? call.x.shape[2] : 1;
+  problem.sequences = call.sequences();
+  problem.state_length = call.state_length();
+  problem.state_rows = call.state ? call.state.shape[0] : INT64_MAX;
+  problem.state_out_rows = call.state_out ? call.state_out.shape[0] : INT64_MAX;
+  problem.width = int(call.width());
+  problem.silu = call.activation == Activation::silu;
+  problem.is_update = call.is_update;
+  return problem;
 }
 
 /// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{}, taps)`.
 /// Kernels hold a window of `taps` inputs, and skip those that are older than the filter is wide.
-template <class T, class Run>
-Status run_checked(const Conv1dArgs<T>& args, Run run) {
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args));
-    SUREKERN_TRY(
-        check_memory({{"x", args.x}, {"weight", args.weight}, {"bias", args.bias}, {"state", args.state}},
-                     {{"out", args.out}, {"state_out", args.state_out, &args.state}}));
-    return run_convolution<T>(args, args.state_out, false, run);
+template <class T, class Device, class Run>
+Status run_checked(const Convolution& call, Device, Run run) {
+  const auto dispatch = [&](const Conv1dProblem& problem) -> Status {
+    if (!problem.out && !problem.state_out) return {};
+    return dispatch_float<T>(call.x.dtype, [&](auto type) {
+      // A window of 4 serves the usual widths with half the registers.
+      return dispatch_size<4, kMaxConvWidth>(problem.width,
+                                             [&](auto taps) { return run(problem, type, taps); });
+    });
   };
-  return named(kConvName, check_and_run());
-}
-
-template <class T, class Run>
-Status run_checked(const Conv1dUpdateArgs<T>& args, Run run) {
   const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args));
-    SUREKERN_TRY(check_memory({{"x", args.x}, {"weight", args.weight}, {"bias", args.bias}},
-                              {{"state", args.state}, {"out", args.out, &args.x}}));
-    return run_convolution<T>(args, args.state, true, run);
+    SUREKERN_TRY(check_shapes(call));
+    if (call.is_update) {
+      SUREKERN_TRY(check_memory({{"x", call.x},
+                                 {"weight", call.weight},
+                                 {"bias", call.bias},
+                                 {"slots", call.slots},
+                                 {"rewind", call.rewind}},
+                                {{"state", call.state}, {"out", call.out, &call.x}}));
+    } else {
+      SUREKERN_TRY(check_memory({{"x", call.x},
+                                 {"weight", call.weight},
+                                 {"bias", call.bias},
+                                 {"state", call.state},
+                                 {"cu_seqlens", call.cu_seqlens},
+                                 {"has_state", call.has_state},
+                                 {"slots", call.slots},
+                                 {"slots_out", call.slots_out},
+                                 {"rewind", call.rewind}},
+                                {{"out", call.out}, {"state_out", call.state_out, &call.state}}));
+    }
+    SUREKERN_TRY(check_values(call, if_on_host<Device>));
+    const Conv1dProblem problem = describe_problem(call);
+    if (call.copies_other_rows && call.state_out) SUREKERN_TRY(dispatch(problem.state_copy()));
+    return dispatch(problem);
   };
-  return named(kConvUpdateName, check_and_run());
+  return named(call.name(), check_and_run());
 }
 
 }  // namespace detail

@@ -3,40 +3,64 @@
 
 #include "surekern/conv1d/across_channels.cuh"
 #include "surekern/conv1d/along_time.cuh"
+#include "surekern/conv1d/ends.cuh"
+#include "surekern/conv1d/step.cuh"
 
 namespace surekern::detail {
 
-/// A launch of its own, after the outputs: several threads of that kernel read the state which this replaces.
-template <class T>
-__global__ void __launch_bounds__(kConvThreads)
-    conv_state_kernel(const __grid_constant__ Conv1dProblem problem) {
-  const Division row = divide(int64_t{blockIdx.x} * kConvThreads + threadIdx.x, problem.channels);
-  wait_for_earlier_kernels();
-  if (row.quotient < problem.batch) problem.write_state<T>(row.quotient, row.remainder);
+template <class T, int kTaps>
+Status launch_body(const Conv1dProblem& problem, const GpuFacts& gpu, Cuda cuda) {
+  if (problem.walks_along_time()) {
+    const AlongTimePlan plan = plan_along_time(problem, kTaps);
+    if (plan.joined_rows > 0)
+      return launch<conv_joined_rows_kernel<T, kTaps>>({plan.blocks, kConvThreads}, cuda, problem, plan);
+    if (plan.threads_per_row > 0)
+      return launch<conv_along_time_kernel<T, kTaps>>({plan.blocks, kConvThreads}, cuda, problem, plan);
+    const StagedRowsPlan staged = plan_staged_rows(problem, kTaps);
+    return launch<conv_staged_rows_kernel<T, kTaps>>({staged.blocks, kConvThreads, staged.shared_bytes()},
+                                                     cuda, problem, staged);
+  }
+  const AcrossChannelsPlan plan = plan_across_channels(problem, kTaps, gpu);
+  return dispatch_flag(plan.channels.adjacent, [&](auto adjacent) {
+    return launch<conv_across_channels_kernel<T, kTaps, decltype(adjacent)::value>>(
+        {plan.blocks, kConvThreads}, cuda, problem, plan);
+  });
 }
 
 template <class T, int kTaps>
-Status launch_convolution(const Conv1dProblem& problem, Cuda cuda) {
-  if (problem.walks_along_time()) {
-    const AlongTimePlan plan = plan_along_time(problem);
-    return launch<conv_along_time_kernel<T, kTaps>>({plan.blocks, kConvThreads}, cuda, problem, plan);
-  }
-  KernelFacts facts;
-  SUREKERN_TRY(kernel_facts<conv_across_channels_kernel<T, kTaps, 1>>(facts));
-  const AcrossChannelsPlan plan = plan_across_channels(problem, facts.gpu);
-  const Grid grid{plan.blocks, kConvThreads};
-  return plan.wide ? launch<conv_across_channels_kernel<T, kTaps, kConvChannels>>(grid, cuda, problem, plan)
-                   : launch<conv_across_channels_kernel<T, kTaps, 1>>(grid, cuda, problem, plan);
+Status launch_ends(const Conv1dProblem& problem, const GpuFacts& gpu, Cuda cuda) {
+  const EndsPlan plan = plan_ends(problem, kTaps, gpu);
+  if (plan.blocks == 0) return {};
+  return dispatch_flag(plan.channels.adjacent, [&](auto adjacent) {
+    return launch<conv_ends_kernel<T, kTaps, decltype(adjacent)::value>>({plan.blocks, kConvThreads}, cuda,
+                                                                         problem, plan);
+  });
 }
 
-template <class Args>
-Status convolve(const Args& args, Cuda cuda) {
-  return run_checked(args, [cuda](const Conv1dProblem& problem, auto type, auto taps) -> Status {
-    using T = typename decltype(type)::type;
-    if (problem.out) SUREKERN_TRY(launch_convolution<T, decltype(taps)::value>(problem, cuda));
-    if (problem.is_update || !problem.state_out) return {};
-    const int64_t blocks = ceil_div<int64_t>(problem.batch * problem.channels, kConvThreads);
-    return launch<conv_state_kernel<T>>({blocks, kConvThreads}, cuda, problem);
+template <class T, StepLayout kLayout>
+Status launch_step(const Conv1dProblem& problem, Cuda cuda) {
+  const int64_t blocks_per_row = ceil_div<int64_t>(problem.channels, kConvThreads * kConvChannels);
+  return dispatch_size<kShortestStepState, 3, kLongestStepState>(problem.state_length, [&](auto entries) {
+    return launch<conv_step_kernel<T, decltype(entries)::value, kLayout>>(
+        {problem.batch * blocks_per_row, kConvThreads}, cuda, problem, unsigned(blocks_per_row),
+        has_whole_filters(problem, 4));
+  });
+}
+
+template <class T>
+Status convolve(const Convolution& call, Cuda cuda) {
+  return run_checked<T>(call, cuda, [cuda](const Conv1dProblem& problem, auto type, auto taps) -> Status {
+    using Element = typename decltype(type)::type;
+    constexpr int kTaps = decltype(taps)::value;
+    if (const StepLayout layout = step_layout(problem); layout != StepLayout::none) {
+      return layout == StepLayout::entries_contiguous
+                 ? launch_step<Element, StepLayout::entries_contiguous>(problem, cuda)
+                 : launch_step<Element, StepLayout::channels_contiguous>(problem, cuda);
+    }
+    KernelFacts facts;
+    SUREKERN_TRY(kernel_facts<conv_ends_kernel<Element, kTaps, true>>(facts));
+    if (problem.has_body()) SUREKERN_TRY(launch_body<Element, kTaps>(problem, facts.gpu, cuda));
+    return problem.has_ends() ? launch_ends<Element, kTaps>(problem, facts.gpu, cuda) : Status{};
   });
 }
 

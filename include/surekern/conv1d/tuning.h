@@ -2,68 +2,170 @@
 #pragma once
 
 #include "surekern/conv1d/args.h"
+#include "surekern/cuda/spans.h"
 
 namespace surekern::detail {
 
 inline constexpr int kConvThreads = 128;
-/// Along time: 16-byte chunks a thread. More share the cost of finding a row and its filter.
-inline constexpr int kConvChunks = 4;
-/// Across channels: channels a thread. More make accesses wider, and each costs a filter in registers.
+/// Channels a thread, except along time. More make accesses wider, and each costs a filter in registers.
 inline constexpr int kConvChannels = 4;
 /// Across channels: steps that are loaded together. More keep more loads in flight.
 inline constexpr int kConvStepsInFlight = 8;
 
 /// Across channels: the blocks on a multiprocessor that leave a thread registers for its filters and windows.
 /// Left to itself, ptxas spills a few to fit one more block.
-SUREKERN_HOST_DEVICE constexpr int blocks_across_channels(int element_bytes, int taps, int channels) {
-  if (channels == 1) return 6;
-  return taps > 4 ? 2 : element_bytes == 4 ? 3 : 5;
+SUREKERN_HOST_DEVICE constexpr int resident_conv_blocks(int element_bytes, int taps, bool adjacent) {
+  return taps > 4 ? 2 : element_bytes == 4 || !adjacent ? 4 : 5;
 }
 
+/// Whether each channel's weights are one aligned access, and neighbouring channels' biases too.
+inline bool has_whole_filters(const Conv1dProblem& problem, int taps) {
+  const DType type = problem.weight.dtype;
+  return problem.width == taps && (type == problem.x.dtype || type == DType::float32) &&
+         problem.weight.strides[0] == taps && problem.weight.strides[1] == 1 &&
+         reinterpret_cast<uintptr_t>(problem.weight.data) % 16 == 0 &&
+         (!problem.bias || (problem.bias.dtype == type && problem.bias.has_aligned_runs(0, 16)));
+}
+
+/// For rows of x and out that are equally far from 16-byte boundaries, so that chunks can lie on those.
 struct AlongTimePlan {
+  /// 0 if the arrays must be staged.
   int64_t threads_per_row;
   int64_t blocks;
+  bool has_whole_filters;
+  /// If not 0, a block takes this many short rows and stores them as one run, because the chunks that hang
+  /// over a row's ends would be many small stores.
+  int joined_rows;
 };
 
-inline AlongTimePlan plan_along_time(const Conv1dProblem& problem) {
-  const int chunk = 16 / size_of(problem.x.dtype);
-  const int64_t threads_per_row = ceil_div<int64_t>(problem.length, chunk * kConvChunks);
-  return {threads_per_row,
-          ceil_div<int64_t>(problem.batch * problem.channels * threads_per_row, kConvThreads)};
+inline AlongTimePlan plan_along_time(const Conv1dProblem& problem, int taps) {
+  const Strided<3>&x = problem.x, &out = problem.out;
+  const int element_bytes = size_of(x.dtype), chunk = 16 / element_bytes;
+  const auto first = reinterpret_cast<uintptr_t>(x.data);
+  const uint64_t differences = (first - reinterpret_cast<uintptr_t>(out.data)) |
+                               (x.strides[0] - out.strides[0]) * element_bytes |
+                               (x.strides[1] - out.strides[1]) * element_bytes;
+  // A chunk at a row's end is read whole, which must not leave the array.
+  const bool stays_inside = ((problem.x_extent.first | (problem.x_extent.last + 1)) & 15) == 0;
+  if (problem.length > 1 << 30) return {};  // the kernel counts steps in 32 bits
+  if (x.strides[2] != 1 || out.strides[2] != 1 || (differences & 15) != 0 || !stays_inside) return {};
+
+  const int64_t most_chunks =
+      ceil_div<int64_t>(problem.length + (x.has_aligned_runs(2, 16) ? 0 : chunk - 1), chunk);
+  const int64_t threads_per_row = ceil_div<int64_t>(most_chunks, kSpanChunks);
+  const int64_t rows = problem.batch * problem.channels;
+  const bool has_no_gaps = (problem.channels == 1 || out.strides[1] == problem.length) &&
+                           (problem.batch == 1 || out.strides[0] == problem.channels * problem.length);
+  constexpr int64_t kMostJoinedThreads = 32;
+  const int joined_rows = has_no_gaps && !x.has_aligned_runs(2, 16) && threads_per_row <= kMostJoinedThreads
+                              ? int(kConvThreads / threads_per_row)
+                              : 0;
+  const int64_t blocks = joined_rows ? ceil_div<int64_t>(rows, joined_rows)
+                                     : ceil_div<int64_t>(rows * threads_per_row, kConvThreads);
+  return {threads_per_row, blocks, has_whole_filters(problem, taps), joined_rows};
+}
+
+struct StagedRowsPlan {
+  Spans spans;
+  int stage_bytes;
+  int64_t blocks;
+  bool has_whole_filters;
+
+  int shared_bytes() const { return kConvThreads / spans.lanes * stage_bytes; }
+};
+
+inline StagedRowsPlan plan_staged_rows(const Conv1dProblem& problem, int taps) {
+  const int element_bytes = size_of(problem.x.dtype);
+  const Spans spans(problem.length, element_bytes);
+  const int64_t teams = problem.batch * problem.channels * spans.count;
+  return {spans, spans.stage_bytes(16, taps * element_bytes),
+          ceil_div<int64_t>(teams, kConvThreads / spans.lanes), has_whole_filters(problem, taps)};
+}
+
+/// How threads share the channels.
+struct ChannelPlan {
+  /// Whether a thread's channels are neighbours and one access. Otherwise they are 32 apart, at any stride.
+  bool adjacent;
+  bool has_whole_filters;
+  int64_t threads;
+};
+
+inline bool has_adjacent_channels(const Conv1dProblem& problem, const Strided<3>& array) {
+  return !array || (problem.channels % kConvChannels == 0 &&
+                    array.has_aligned_runs(Conv1dProblem::kChannel, kConvChannels * size_of(array.dtype)));
+}
+
+inline ChannelPlan plan_channels(const Conv1dProblem& problem, int taps, bool with_states) {
+  const auto is_adjacent = [&](const Strided<3>& array) { return has_adjacent_channels(problem, array); };
+  const bool adjacent = problem.channels % kConvChannels == 0 && is_adjacent(problem.x) &&
+                        is_adjacent(problem.out) &&
+                        (!with_states || (is_adjacent(problem.state) && is_adjacent(problem.state_out)));
+  return {adjacent, has_whole_filters(problem, taps),
+          adjacent ? problem.channels / kConvChannels
+                   : 32 * ceil_div<int64_t>(problem.channels, 32 * kConvChannels)};
 }
 
 struct AcrossChannelsPlan {
-  /// Whether a thread takes `kConvChannels` channels in one access, rather than one with any stride.
-  bool wide;
-  int64_t channel_groups;
+  ChannelPlan channels;
   int64_t run_steps;
   int64_t runs;
   int64_t blocks;
 };
 
-inline AcrossChannelsPlan plan_across_channels(const Conv1dProblem& problem, const GpuFacts& gpu) {
-  const int bytes = kConvChannels * size_of(problem.x.dtype);
+inline AcrossChannelsPlan plan_across_channels(const Conv1dProblem& problem, int taps, const GpuFacts& gpu) {
   AcrossChannelsPlan plan;
-  // In an update the state is most of the traffic, and a thread a channel reads it best.
-  plan.wide = !problem.is_update && problem.channels % kConvChannels == 0 &&
-              problem.x.has_aligned_runs(Conv1dProblem::kChannel, bytes) &&
-              problem.out.has_aligned_runs(Conv1dProblem::kChannel, bytes);
-  plan.channel_groups = plan.wide ? problem.channels / kConvChannels : problem.channels;
-
+  plan.channels = plan_channels(problem, taps, false);
   // A long run re-reads fewer earlier inputs and filters; short ones fill the GPU when there is little work.
-  constexpr int64_t kLongestRun = 32, kThreadsToFill = 2048;
+  constexpr int64_t kLongestRun = 16, kThreadsToFill = 2048;
   const auto threads_with = [&](int64_t run) {
-    return problem.batch * plan.channel_groups * ceil_div(problem.length, run);
+    return problem.batch * plan.channels.threads * ceil_div(problem.length, run);
   };
-  plan.run_steps = kLongestRun;
+  plan.run_steps = plan.channels.adjacent ? kLongestRun : kConvStepsInFlight;
   while (plan.run_steps > kConvStepsInFlight &&
          threads_with(plan.run_steps) < gpu.multiprocessors * kThreadsToFill) {
     plan.run_steps /= 2;
   }
-  if (problem.is_update) plan.run_steps = problem.length;
   plan.runs = ceil_div(problem.length, plan.run_steps);
   plan.blocks = ceil_div<int64_t>(threads_with(plan.run_steps), kConvThreads);
   return plan;
+}
+
+/// The first blocks own the sequences' ends. The others fill what is left of blank sequences: each looks at
+/// 32 sequences, and takes one of `slices` parts of every blank one.
+struct EndsPlan {
+  ChannelPlan channels;
+  int64_t steps;
+  int64_t owner_blocks, slices, blocks;
+};
+
+inline EndsPlan plan_ends(const Conv1dProblem& problem, int taps, const GpuFacts& gpu) {
+  EndsPlan plan{plan_channels(problem, taps, true), problem.end_steps(), 0, 1, 0};
+  plan.blocks = plan.owner_blocks =
+      ceil_div<int64_t>(problem.sequence_count() * plan.channels.threads, kConvThreads);
+  if (problem.has_body() && problem.may_be_blank()) {
+    const int64_t groups = ceil_div<int64_t>(problem.sequence_count(), 32);
+    plan.slices = greater<int64_t>(2 * gpu.multiprocessors / groups, 1);
+    plan.blocks += groups * plan.slices;
+  }
+  return plan;
+}
+
+/// The states that the kernel for one step of decoding is compiled for.
+inline constexpr int kShortestStepState = 2, kLongestStepState = 4;
+
+enum class StepLayout { none, entries_contiguous, channels_contiguous };
+
+inline StepLayout step_layout(const Conv1dProblem& problem) {
+  const bool is_one_step = problem.is_update && problem.length == 1 && !problem.rewind &&
+                           problem.width <= 4 && problem.state_length >= kShortestStepState &&
+                           problem.state_length <= kLongestStepState;
+  if (!is_one_step || !problem.state || !plan_channels(problem, 4, false).adjacent) return StepLayout::none;
+  if (has_adjacent_channels(problem, problem.state)) return StepLayout::channels_contiguous;
+  Strided<3> rows = problem.state;
+  rows.strides[Conv1dProblem::kChannel] = 0;
+  const bool is_flat = problem.state.strides[Conv1dProblem::kChannel] == problem.state_length &&
+                       rows.has_aligned_runs(Conv1dProblem::kTime, kConvChannels * size_of(rows.dtype));
+  return is_flat ? StepLayout::entries_contiguous : StepLayout::none;
 }
 
 }  // namespace surekern::detail

@@ -6,6 +6,7 @@
 
 #include "surekern/core/device.h"
 #include "surekern/core/overlap.h"
+#include "surekern/core/scale.h"
 #include "surekern/core/status.h"
 
 namespace surekern::detail {
@@ -50,6 +51,22 @@ inline Status check_axes(const char* name, const Array& array, bool accepted, co
 inline Status check_shape(const char* name, const Array& array, const Dims& wanted, const char* meaning) {
   if (!array || array.shape == wanted) return {};
   return wrong_value(name, " has shape ", array.shape, ", but ", meaning, " is ", wanted);
+}
+
+inline Status check_one_a_sequence(const char* name, const Array& array, int64_t sequences) {
+  if (!array || array.shape == Dims{sequences}) return {};
+  return wrong_value(name, " has shape ", array.shape, ", but the batch has ", sequences, " sequences");
+}
+
+inline Status check_integer_a_sequence(const char* name, const Array& array, int64_t sequences) {
+  SUREKERN_TRY(check_integer(name, array));
+  return check_one_a_sequence(name, array, sequences);
+}
+
+/// The offsets of packed sequences.
+inline Status check_bounds(const char* name, const Array& bounds) {
+  SUREKERN_TRY(check_integer(name, bounds));
+  return check_axes(name, bounds, bounds.rank() == 1 && bounds.shape[0] >= 1, "(sequences + 1,)");
 }
 
 inline Status check_finite(const char* name, float value) {
@@ -127,7 +144,10 @@ inline Status check_workspace(const Workspace& workspace, size_t needed) {
 
 /// Value checks read arrays through a function like this one, which gives the array's contents in host
 /// memory, or an absent array if they cannot be had without waiting for a GPU.
-inline Array already_on_host(const Array& array) { return array; }
+template <class Device>
+Array if_on_host(const Array& array) {
+  return std::is_same_v<Device, Cpu> ? array : Array{};
+}
 
 /// Checks that `accepts` holds for each element of a host array. `wanted` describes the range.
 template <class Number, class Accepts, class... Parts>
@@ -147,6 +167,15 @@ Status check_each(const char* name, const Array& array, Accepts accepts, Parts..
     if (!accepts(value)) return wrong_value(name, "[", flat, "] is ", value, ", but must be ", wanted...);
   }
   return {};
+}
+
+/// What is divided by on the way into float8. `array` is in host memory, or absent.
+inline Status check_scale(const char* name, const PerRow<float>& scale, const Array& array) {
+  const auto accepts = [](float value) { return is_scale(value); };
+  if (!scale.given || scale.array)
+    return check_each<float>(name, array, accepts, "finite and at least 2^-126");
+  if (accepts(scale.number)) return {};
+  return wrong_value(name, " is ", scale.number, ", but must be finite and at least 2^-126");
 }
 
 /// Checks the offsets of packed sequences in a host array, against the tokens of the array that they divide.

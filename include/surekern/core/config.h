@@ -63,6 +63,15 @@ SUREKERN_HOST_DEVICE Division divide(int64_t value, int64_t divisor) {
   return {quotient, value - quotient * divisor};
 }
 
+/// Never fused into an addition. nvcc would fuse it in some kernels and not in others.
+SUREKERN_HOST_DEVICE float rounded_product(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
+
 template <class To, class From>
 SUREKERN_HOST_DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -25,6 +25,13 @@ SUREKERN_HOST_DEVICE float to_float(Float16 value) {
 #endif
 }
 
+SUREKERN_HOST_DEVICE float to_float(Float8 value) {
+  // A float16 with the same fields is 2^8 times smaller, subnormals included.
+  const int magnitude = value.bits & 0x7f;
+  return to_float(Float16{uint16_t(magnitude == 0x7f ? 0x7e00 : (value.bits & 0x80) << 8 | magnitude << 7)}) *
+         256;
+}
+
 template <class T>
 SUREKERN_HOST_DEVICE T from_float(float value);
 
@@ -64,6 +71,19 @@ SUREKERN_HOST_DEVICE Float16 from_float<Float16>(float value) {
 #endif
 }
 
+/// Saturates at 448.
+template <>
+SUREKERN_HOST_DEVICE Float8 from_float<Float8>(float value) {
+  using detail::bit_cast;
+  if (value != value) return {0x7f};
+  const uint32_t sign = bit_cast<uint32_t>(value) >> 24 & 0x80;
+  const uint32_t magnitude = detail::lesser(bit_cast<uint32_t>(value) & 0x7fffffff, 0x43e00000u);
+  // A float near 2^14 has the spacing of float8's subnormals, so this addition rounds to one.
+  if (magnitude < 0x3c800000)
+    return {uint8_t(sign | bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0x1p14f))};
+  return {uint8_t(sign | (magnitude - (120u << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20)};
+}
+
 namespace detail {
 
 SUREKERN_HOST_DEVICE float load_float(const void* data, DType dtype, int64_t index) {
@@ -78,6 +98,12 @@ SUREKERN_HOST_DEVICE float load_float(const void* data, DType dtype, int64_t ind
 SUREKERN_HOST_DEVICE int64_t load_integer(const void* data, DType dtype, int64_t index) {
   if (dtype == DType::int32) return static_cast<const int32_t*>(data)[index];
   return static_cast<const int64_t*>(data)[index];
+}
+
+/// From booleans or integers.
+SUREKERN_HOST_DEVICE bool load_flag(const void* data, DType dtype, int64_t index) {
+  return dtype == DType::boolean ? static_cast<const uint8_t*>(data)[index]
+                                 : load_integer(data, dtype, index);
 }
 
 }  // namespace detail

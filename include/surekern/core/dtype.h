@@ -8,6 +8,7 @@
 
 struct __half;
 struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
 
 namespace surekern {
 
@@ -17,6 +18,10 @@ struct Float16 {
 };
 struct BFloat16 {
   uint16_t bits;
+};
+/// e4m3 without infinities, as `__nv_fp8_e4m3`.
+struct Float8 {
+  uint8_t bits;
 };
 
 /// DLPack's type code in the high byte and the width in bits in the low one, so that an error can also name
@@ -30,6 +35,7 @@ enum class DType : uint16_t {
   float64 = 0x0240,
   bfloat16 = 0x0410,
   boolean = 0x0608,
+  float8_e4m3fn = 0x0a08,
 };
 
 namespace detail {
@@ -40,17 +46,22 @@ inline std::string name_of(DType dtype) {
   const int code = int(dtype) >> 8;
   const std::string bits = std::to_string(int(dtype) & 0xff);
   const char* const kinds[] = {"int", "uint", "float", "opaque", "bfloat", "complex"};
+  const char* const float8_kinds[] = {"e3m4",     "e4m3", "e4m3b11fnuz", "e4m3fn",
+                                      "e4m3fnuz", "e5m2", "e5m2fnuz",    "e8m0fnu"};
   if (dtype == DType::boolean) return "bool";
+  if (code >= 7 && code <= 14) return "float" + bits + "_" + float8_kinds[code - 7];
   return (code <= 5 ? kinds[code] : "float") + bits;
 }
 
 template <class T>
-constexpr DType dtype_of() {
+SUREKERN_HOST_DEVICE constexpr DType dtype_of() {
   using Plain = std::remove_cv_t<T>;
   if constexpr (std::is_same_v<Plain, Float16> || std::is_same_v<Plain, __half>) {
     return DType::float16;
   } else if constexpr (std::is_same_v<Plain, BFloat16> || std::is_same_v<Plain, __nv_bfloat16>) {
     return DType::bfloat16;
+  } else if constexpr (std::is_same_v<Plain, Float8> || std::is_same_v<Plain, __nv_fp8_e4m3>) {
+    return DType::float8_e4m3fn;
   } else if constexpr (std::is_same_v<Plain, bool>) {
     return DType::boolean;
   } else {
@@ -92,6 +103,11 @@ auto dispatch_float(DType dtype, Body&& body) {
 template <class T, class Body>
 auto dispatch_same_or_float32(DType dtype, Body&& body) {
   return dtype == DType::float32 ? body(Type<float>{}) : body(Type<T>{});
+}
+
+template <class Body>
+auto dispatch_flag(bool flag, Body&& body) {
+  return flag ? body(std::true_type{}) : body(std::false_type{});
 }
 
 /// Calls `body` with the first of the sizes that is at least `size`, or else the last, as a constant.

@@ -69,6 +69,7 @@ inline int64_t step_bytes(const Array& array, int axis) {
 struct Extent {
   int64_t first, last;
 
+  Extent() = default;
   explicit Extent(const Array& array) {
     first = int64_t(reinterpret_cast<uintptr_t>(array.data));
     last = first + size_of(array.dtype) - 1;

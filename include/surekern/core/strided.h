@@ -51,13 +51,15 @@ struct Strided {
     return load_integer(data, dtype, offset(indices...));
   }
 
-  /// Whether `axis` is contiguous, and every run along it starts on a multiple of `bytes`.
+  SUREKERN_HOST_DEVICE bool flag(int64_t index) const { return load_flag(data, dtype, offset(index)); }
+
+  /// Whether `axis` is contiguous, and every run along it starts on a multiple of `bytes`, a power of two.
   bool has_aligned_runs(int axis, int bytes) const {
     uint64_t bits = reinterpret_cast<uintptr_t>(data);
     for (int other = 0; other < kRank; ++other) {
       if (other != axis) bits |= uint64_t(strides[other] * size_of(dtype));
     }
-    return strides[axis] == 1 && bits % bytes == 0;
+    return strides[axis] == 1 && (bits & (bytes - 1)) == 0;
   }
 };
 
@@ -97,6 +99,10 @@ struct Rows {
 
   SUREKERN_HOST_DEVICE Offsets locate(int64_t row) const {
     Offsets offsets{};
+    if (rank == 1) {
+      for (int array = 0; array < kArrays; ++array) offsets.of[array] = row * strides[0][array];
+      return offsets;
+    }
     int axis = 0;
     SUREKERN_KEEP_ROLLED
     for (; axis + 1 < rank; ++axis) {
@@ -110,10 +116,10 @@ struct Rows {
     return offsets;
   }
 
-  /// Whether every row of one array starts a multiple of `elements` from the first.
+  /// Whether every row of one array starts a multiple of `elements`, a power of two, from the first.
   bool steps_by(int array, int elements) const {
     for (int axis = 0; axis < rank; ++axis) {
-      if (strides[axis][array] % elements != 0) return false;
+      if ((strides[axis][array] & (elements - 1)) != 0) return false;
     }
     return true;
   }

@@ -51,11 +51,36 @@ inline Floats first_lanes(Floats values, int count, float others) {
   return count == kLanes ? values : lane_numbers() < count ? values : broadcast(others);
 }
 
+/// With their bits as they are. The two may be the same line.
+template <class T>
+void copy_elements(Line<const T> from, Line<T> to, int64_t length) {
+  if (from.stride == 1 && to.stride == 1)
+    return void(std::memmove(to.data, from.data, size_t(length) * sizeof(T)));
+  int64_t index = 0;
+  for (; index + 4 <= length; index += 4) {
+    for (int i = 0; i < 4; ++i) to.data[(index + i) * to.stride] = from.data[(index + i) * from.stride];
+  }
+  for (; index < length; ++index) to.data[index * to.stride] = from.data[index * from.stride];
+}
+
 /// Converts `length` elements. `to` has room for whole vectors; the rest of the last becomes 0.
 template <class T>
 void copy_as_floats(Line<const T> from, int64_t length, float* to) {
-  for_each_vector(length,
-                  [=](int64_t first, int count) { store_vector(to + first, from.load(first, count)); });
+  // Strided elements are gathered many at a time: a vector load would wait for the stores just before it.
+  constexpr int64_t kGathered = 256;
+  T gathered[kGathered];
+  const int64_t piece = from.stride == 1 ? length : kGathered;
+  for (int64_t start = 0; start < length; start += piece) {
+    const int64_t size = lesser(piece, length - start);
+    Line<const T> source{from.data + start * from.stride, from.stride};
+    if (from.stride != 1) {
+      copy_elements(source, Line<T>{gathered, 1}, size);
+      source = {gathered, 1};
+    }
+    for_each_vector(size, [=](int64_t first, int count) {
+      store_vector(to + start + first, Line<const T>{source.data, 1}.load(first, count));
+    });
+  }
 }
 
 inline void copy_as_floats(const void* from, DType dtype, int64_t offset, int64_t stride, int64_t length,

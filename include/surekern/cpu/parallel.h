@@ -41,16 +41,25 @@ class FloatBuffer {
 /// would then depend on the thread that computed it.
 class DefaultFloatMode {
  public:
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+
+#ifdef __x86_64__  // <cfenv> would also save the x87 state, which takes as long as a small call.
+  DefaultFloatMode() { __builtin_ia32_ldmxcsr(0x1f80); }
+  ~DefaultFloatMode() { __builtin_ia32_ldmxcsr(callers_); }
+
+ private:
+  unsigned callers_ = __builtin_ia32_stmxcsr();
+#else
   DefaultFloatMode() {
     std::fegetenv(&callers_);
     std::fesetenv(FE_DFL_ENV);
   }
-  DefaultFloatMode(const DefaultFloatMode&) = delete;
-  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
   ~DefaultFloatMode() { std::fesetenv(&callers_); }
 
  private:
   std::fenv_t callers_;
+#endif
 };
 
 struct Tasks {

@@ -38,6 +38,7 @@ inline constexpr int kLanes = SUREKERN_VECTOR_BYTES / 4;
 typedef float Floats __attribute__((vector_size(SUREKERN_VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(SUREKERN_VECTOR_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(SUREKERN_VECTOR_BYTES)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 inline Floats broadcast(float value) { return value - Floats{}; }
 
@@ -111,6 +112,9 @@ inline Floats power_of_two(Floats x) {
   return series * Floats((Words(shifted) + 127) << 23);
 }
 
+/// x * sigmoid(x). 0 below -88.
+inline Floats silu(Floats x) { return x / (1.0f + power_of_two(x * -kLog2E)); }
+
 /// Within 1e-6 (relative).
 inline Floats hyperbolic_tangent(Floats x) {
   // Near 0 the exponential form cancels, and Taylor's series takes over.
@@ -127,6 +131,13 @@ Floats load_vector(const T* from) {
   Floats values{};
   if constexpr (std::is_same_v<T, float>) {
     std::memcpy(&values, from, sizeof values);
+  } else if constexpr (std::is_same_v<T, Float8>) {
+    Bytes bytes;
+    std::memcpy(&bytes, from, sizeof bytes);
+    const Ints bits = __builtin_convertvector(bytes, Ints), magnitude = bits & 0x7f;
+    values = magnitude < 8 ? __builtin_convertvector(magnitude, Floats) * 0x1p-9f
+                           : Floats((magnitude << 20) + (120 << 23));
+    values = magnitude == 0x7f ? broadcast(kNaN) : Floats(Words(values) | Words(bits) >> 7 << 31);
   } else {
 #if SUREKERN_VECTOR_BYTES == 64
     const __m256i packed = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
@@ -149,10 +160,21 @@ inline Words bfloat16_bits(Floats values) {
   return values == values ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fff;
 }
 
+/// As `from_float<Float8>`, in the low byte of each lane.
+inline Words float8_bits(Floats values) {
+  const Floats magnitude = minimum(Floats(Words(values) & 0x7fffffff), broadcast(448));
+  const Words bits = Words(magnitude), normal = (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  const Words rounded = magnitude < 0x1p-6f ? Words(magnitude + 0x1p14f) : normal;
+  return values == values ? rounded | Words(values) >> 31 << 7 : Words{} + 0x7f;
+}
+
 template <class T>
 void store_vector(T* to, Floats values) {
   if constexpr (std::is_same_v<T, float>) {
     std::memcpy(to, &values, sizeof values);
+  } else if constexpr (std::is_same_v<T, Float8>) {
+    const Bytes bytes = __builtin_convertvector(float8_bits(values), Bytes);
+    std::memcpy(to, &bytes, sizeof bytes);
   } else {
 #if SUREKERN_VECTOR_BYTES == 64
     const __m256i packed = std::is_same_v<T, Float16> ? _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)
@@ -168,6 +190,14 @@ void store_vector(T* to, Floats values) {
     for (int lane = 0; lane < kLanes; ++lane) to[lane] = from_float<T>(values[lane]);
 #endif
   }
+}
+
+template <class T>
+Floats rounded_to(Floats values) {
+  if constexpr (std::is_same_v<T, BFloat16>) return Floats(bfloat16_bits(values) << 16);
+  T elements[kLanes];
+  store_vector(elements, values);
+  return load_vector(elements);
 }
 
 }  // namespace SUREKERN_ISA

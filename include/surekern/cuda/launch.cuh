@@ -95,6 +95,13 @@ SUREKERN_DEVICE void wait_for_earlier_kernels() {
 #endif
 }
 
+/// The same, with these addresses computed first: left to itself, ptxas waits and then computes. They are
+/// even, so the test always holds.
+template <class... Addresses>
+SUREKERN_DEVICE void wait_for_earlier_kernels_with(Addresses... addresses) {
+  if (~(reinterpret_cast<uintptr_t>(addresses) | ...) != 0) wait_for_earlier_kernels();
+}
+
 template <auto kKernel, class... Params>
 Status launch(const Grid& grid, Cuda cuda, const Params&... params) {
   if (grid.blocks > kMaxGridBlocks) return wrong_value("the arrays need ", grid.blocks, " blocks, too many");

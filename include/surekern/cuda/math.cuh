@@ -19,6 +19,9 @@ SUREKERN_DEVICE float fast_reciprocal(float x) {
   return result;
 }
 
+/// x * sigmoid(x). 0 below -87. `fast_tanh` would be too coarse for float16.
+SUREKERN_DEVICE float silu(float x) { return __fmul_rn(x, fast_reciprocal(1.0f + fast_exp2(x * -kLog2E))); }
+
 /// Within 2^-11 (relative).
 SUREKERN_DEVICE float fast_tanh(float x) {
   float result;

@@ -20,7 +20,17 @@ SUREKERN_DEVICE T* held_in_register(T* shared) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+/// Starts to fill 16 aligned bytes with `bytes` from global memory, and then zeros.
+SUREKERN_DEVICE void start_partial_copy(uint32_t shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(bytes)
+               : "memory");
+}
+
 /// Starts a copy of 16 aligned bytes from global memory.
+SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+}
+
 /// Reads nothing, and writes zeros, unless `reads`.
 SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global, bool reads) {
   asm volatile(

@@ -85,12 +85,6 @@ inline Dims padded_shape(const Dims& shape) {
   return shape.rank() == 3 ? Dims{1, shape[0], shape[1], shape[2]} : shape;
 }
 
-inline Status check_one_a_sequence(const char* name, const Array& array, int64_t batch) {
-  SUREKERN_TRY(check_integer(name, array));
-  if (!array || array.shape == Dims{batch}) return {};
-  return wrong_value(name, " has shape ", array.shape, ", but the batch has ", batch, " sequences");
-}
-
 inline Status check_one_a_head(const char* name, const Array& array, int64_t heads) {
   SUREKERN_TRY(check_float(name, array));
   if (!array || array.shape == Dims{heads}) return {};
@@ -116,12 +110,12 @@ Status check_padding(const AttentionArgs<T>& args) {
     return wrong_value("cu_seqlens_q and cu_seqlens_k belong to varlen_attention");
   }
   const Dims &q = args.q.shape, &k = args.k.shape;
-  SUREKERN_TRY(check_one_a_sequence("q_lens", args.q_lens, q[0]));
-  SUREKERN_TRY(check_one_a_sequence("kv_lens", args.kv_lens, q[0]));
-  SUREKERN_TRY(check_one_a_sequence("kv_starts", args.kv_starts, q[0]));
+  SUREKERN_TRY(check_integer_a_sequence("q_lens", args.q_lens, q[0]));
+  SUREKERN_TRY(check_integer_a_sequence("kv_lens", args.kv_lens, q[0]));
+  SUREKERN_TRY(check_integer_a_sequence("kv_starts", args.kv_starts, q[0]));
   const Array& offsets = args.q_offset.array;
   SUREKERN_TRY(offsets.rank() == 0 ? check_integer("q_offset", offsets)
-                                   : check_one_a_sequence("q_offset", offsets, q[0]));
+                                   : check_integer_a_sequence("q_offset", offsets, q[0]));
   if (positions_matter(args) && args.kv_lens && !args.q_lens && !args.q_offset.given && q[1] == k[1] &&
       q[1] > 1) {
     return wrong_value("kv_lens alone is ambiguous when positions matter and q and k have one length, ", q[1],
@@ -137,9 +131,7 @@ Status check_packing(const AttentionArgs<T>& args) {
   }
   const Array& bounds = args.cu_seqlens_q;
   SUREKERN_TRY(check_given("cu_seqlens_q", bounds));
-  SUREKERN_TRY(check_integer("cu_seqlens_q", bounds));
-  SUREKERN_TRY(
-      check_axes("cu_seqlens_q", bounds, bounds.rank() == 1 && bounds.shape[0] >= 1, "(sequences + 1,)"));
+  SUREKERN_TRY(check_bounds("cu_seqlens_q", bounds));
   SUREKERN_TRY(check_integer("cu_seqlens_k", args.cu_seqlens_k));
   SUREKERN_TRY(check_shape("cu_seqlens_k", args.cu_seqlens_k, bounds.shape, "cu_seqlens_q's shape"));
   if (args.max_seqlen_q >= 0) return {};
@@ -284,7 +276,7 @@ Status run_checked(const AttentionArgs<T>& args, AttentionKind kind, Device devi
                                {"sinks", args.sinks}},
                               {{"out", args.out}, {"lse", args.lse}}));
     SUREKERN_TRY(check_workspace(args.workspace, workspace_bytes(args, device)));
-    if (std::is_same_v<Device, Cpu>) SUREKERN_TRY(check_values(args, already_on_host));
+    SUREKERN_TRY(check_values(args, if_on_host<Device>));
     if (args.out.empty()) return {};
     const AttentionProblem problem = describe_problem(args);
     return dispatch_float<T>(args.q.dtype, [&](auto type) { return run(problem, type); });

@@ -18,22 +18,30 @@ struct NormArgs {
   AnyInput bias;             ///< Optional: (width), any float type.
   std::optional<float> eps;  ///< By default 1e-6 for RMSNorm and 1e-5 for LayerNorm.
   float weight_offset = 0;   ///< Added to the weight, if there is one.
-  AnyOutput out;             ///< x's shape and type. May be x.
+  AnyOutput out;             ///< x's shape, and x's type unless there is an out_scale. May be x.
   AnyOutput residual_out;    ///< The add_ forms only: residual's shape and type. May be residual.
+
+  /// Optional: a number, or a float32 array of one element. `out` is then float8 e4m3, and gets the result
+  /// divided by this, saturating.
+  PerRow<float> out_scale;
+  View<const T> gate;       ///< gated_rms_norm only: x's shape.
+  bool norm_first = false;  ///< gated_rms_norm only.
+  /// gated_rms_norm only: each run of this many columns is normalised by itself. By default the whole row.
+  std::optional<int64_t> group_size;
 };
 
 namespace detail {
 
 struct NormKind {
   const char* name;
-  bool centres;
-  bool adds;
+  bool centres, adds, gates;
 };
 
-inline constexpr NormKind kRmsNorm{"rms_norm", false, false};
-inline constexpr NormKind kLayerNorm{"layer_norm", true, false};
-inline constexpr NormKind kAddRmsNorm{"add_rms_norm", false, true};
-inline constexpr NormKind kAddLayerNorm{"add_layer_norm", true, true};
+inline constexpr NormKind kRmsNorm{"rms_norm", false, false, false};
+inline constexpr NormKind kLayerNorm{"layer_norm", true, false, false};
+inline constexpr NormKind kAddRmsNorm{"add_rms_norm", false, true, false};
+inline constexpr NormKind kAddLayerNorm{"add_layer_norm", true, true, false};
+inline constexpr NormKind kGatedRmsNorm{"gated_rms_norm", false, false, true};
 
 inline Status check_columns(const char* name, const Array& array, int64_t width) {
   SUREKERN_TRY(check_float(name, array));
@@ -42,74 +50,176 @@ inline Status check_columns(const char* name, const Array& array, int64_t width)
 }
 
 template <class T>
+Status check_residual(const NormArgs<T>& args, NormKind kind) {
+  if (!kind.adds) {
+    if (!args.residual && !args.residual_out) return {};
+    return wrong_value("residual and residual_out belong to add_rms_norm and add_layer_norm");
+  }
+  SUREKERN_TRY(check_given("residual", args.residual));
+  SUREKERN_TRY(check_float("residual", args.residual));
+  if (args.residual.dtype != args.x.dtype && args.residual.dtype != DType::float32) {
+    return wrong_type("residual is ", args.residual.dtype, ", but must be float32 or x's type, ",
+                      args.x.dtype);
+  }
+  SUREKERN_TRY(check_shape("residual", args.residual, args.x.shape, "x's shape"));
+  SUREKERN_TRY(check_given("residual_out", args.residual_out));
+  SUREKERN_TRY(check_same_type("residual_out", args.residual_out, "residual", args.residual));
+  return check_shape("residual_out", args.residual_out, args.x.shape, "x's shape");
+}
+
+template <class T>
+Status check_gate(const NormArgs<T>& args, NormKind kind) {
+  if (!kind.gates) {
+    if (!args.gate && !args.norm_first && !args.group_size) return {};
+    return wrong_value("gate, norm_first and group_size belong to gated_rms_norm");
+  }
+  SUREKERN_TRY(check_given("gate", args.gate));
+  SUREKERN_TRY(check_same_type("gate", args.gate, "x", args.x));
+  SUREKERN_TRY(check_shape("gate", args.gate, args.x.shape, "x's shape"));
+  if (args.bias || args.out_scale.given) return wrong_value("bias and out_scale belong to the other norms");
+  const int64_t width = args.x.shape.back();
+  if (!args.group_size || (*args.group_size > 0 && width % *args.group_size == 0)) return {};
+  return wrong_value("group_size is ", *args.group_size, ", but must be positive and divide x's last axis, ",
+                     width);
+}
+
+template <class T>
+Status check_result(const NormArgs<T>& args) {
+  const Array& scale = args.out_scale.array;
+  SUREKERN_TRY(check_type("out_scale", scale, scale.dtype == DType::float32, "float32"));
+  SUREKERN_TRY(check_axes("out_scale", scale, count_of(scale.shape) == 1, "one element"));
+  SUREKERN_TRY(check_given("out", args.out));
+  const bool is_float8 = args.out.dtype == DType::float8_e4m3fn;
+  if (args.out_scale.given) {
+    SUREKERN_TRY(check_type("out", args.out, is_float8, "float8_e4m3fn, because there is an out_scale"));
+  } else if (is_float8) {
+    return wrong_type("out is ", args.out.dtype, ", but that needs an out_scale");
+  } else {
+    SUREKERN_TRY(check_same_type("out", args.out, "x", args.x));
+  }
+  return check_shape("out", args.out, args.x.shape, "x's shape");
+}
+
+template <class T>
 Status check_shapes(const NormArgs<T>& args, NormKind kind) {
   SUREKERN_TRY(check_given("x", args.x));
   SUREKERN_TRY(check_float("x", args.x));
   SUREKERN_TRY(check_axes("x", args.x, args.x.rank() >= 1, "(..., width)"));
-  if (kind.adds) {
-    SUREKERN_TRY(check_given("residual", args.residual));
-    SUREKERN_TRY(check_float("residual", args.residual));
-    if (args.residual.dtype != args.x.dtype && args.residual.dtype != DType::float32) {
-      return wrong_type("residual is ", args.residual.dtype, ", but must be float32 or x's type, ",
-                        args.x.dtype);
-    }
-    SUREKERN_TRY(check_shape("residual", args.residual, args.x.shape, "x's shape"));
-    SUREKERN_TRY(check_given("residual_out", args.residual_out));
-    SUREKERN_TRY(check_same_type("residual_out", args.residual_out, "residual", args.residual));
-    SUREKERN_TRY(check_shape("residual_out", args.residual_out, args.x.shape, "x's shape"));
-  } else if (args.residual || args.residual_out) {
-    return wrong_value("residual and residual_out belong to add_", kind.name);
-  }
+  SUREKERN_TRY(check_residual(args, kind));
+  SUREKERN_TRY(check_gate(args, kind));
   SUREKERN_TRY(check_columns("weight", args.weight, args.x.shape.back()));
   SUREKERN_TRY(check_columns("bias", args.bias, args.x.shape.back()));
   if (args.eps && !(*args.eps >= 0 && *args.eps < kInfinity)) {
     return wrong_value("eps is ", *args.eps, ", but must be finite and at least 0");
   }
   SUREKERN_TRY(check_finite("weight_offset", args.weight_offset));
-  SUREKERN_TRY(check_given("out", args.out));
-  SUREKERN_TRY(check_same_type("out", args.out, "x", args.x));
-  return check_shape("out", args.out, args.x.shape, "x's shape");
+  return check_result(args);
 }
 
+template <class T, class OnHost>
+Status check_values(const NormArgs<T>& args, OnHost on_host) {
+  return check_scale("out_scale", args.out_scale, on_host(args.out_scale.array));
+}
+
+/// With groups, a row is one group of a row of x.
 struct NormProblem {
-  enum { kX, kResidual, kOut, kResidualOut, kArrays };
+  /// The second input is the residual or the gate.
+  enum { kX, kSecond, kOut, kResidualOut, kArrays };
 
-  Rows<kArrays> rows;
-  Strided<1> arrays[kArrays];
-  Strided<1> weight, bias;
-  int64_t width;
+  int64_t width, groups;
   float eps, weight_offset;
-  bool centres;
+  bool centres, adds, gates, norm_first;
+  Strided<1> weight, bias;
+  Strided<1> arrays[kArrays];
+  Rows<kArrays> rows;
+  Scale out_scale;
+  Extent extents[2];  ///< Of the two inputs.
 
-  SUREKERN_HOST_DEVICE bool adds() const { return bool(arrays[kResidual]); }
-  /// The type of what is normalised: the residual's if there is one.
-  DType total_type() const { return arrays[adds() ? kResidual : kX].dtype; }
+  SUREKERN_HOST_DEVICE int64_t row_count() const { return rows.count * groups; }
+  SUREKERN_HOST_DEVICE bool quantises() const { return arrays[kOut].dtype == DType::float8_e4m3fn; }
+  /// The type of what is normalised.
+  DType total_type() const { return gates ? DType::float32 : arrays[adds ? kSecond : kX].dtype; }
+
+  /// In which a kernel holds the weight and the bias.
+  DType column_type() const {
+    const DType x = arrays[kX].dtype;
+    return (!weight || weight.dtype == x) && (!bias || bias.dtype == x) ? x : DType::float32;
+  }
+
+  struct Place {
+    Rows<kArrays>::Offsets offsets;
+    int64_t first_column;
+  };
+
+  template <class Types>
+  SUREKERN_HOST_DEVICE Place locate(int64_t row) const {
+    if (!Types::kGates || groups == 1) return {rows.locate(row), 0};
+    const Division split = divide(row, groups);
+    return {rows.locate(split.quotient), split.remainder * width};
+  }
 
   template <class T>
-  SUREKERN_HOST_DEVICE T* row(int array, const Rows<kArrays>::Offsets& offsets) const {
-    return static_cast<T*>(arrays[array].data) + offsets.of[array];
+  SUREKERN_HOST_DEVICE T* at(int array, const Place& place, int64_t column) const {
+    return arrays[array].at<T>(place.first_column + column) + place.offsets.of[array];
   }
 };
 
+/// What a kernel is compiled for. `Total` is the type in which it holds what it normalises.
+template <class Input, class Held, bool kWithGate>
+struct NormTypes {
+  using T = Input;
+  using Total = Held;
+  using Second = std::conditional_t<kWithGate, T, Total>;
+  static constexpr bool kGates = kWithGate;
+  static constexpr int kWidening = sizeof(Total) / sizeof(T);
+};
+
+/// Calls `body(NormTypes<T, ...>{})`.
+template <class T, class Body>
+Status dispatch_norm_types(const NormProblem& problem, Body body) {
+  if (problem.gates) return body(NormTypes<T, float, true>{});
+  return dispatch_same_or_float32<T>(problem.total_type(), [&](auto total) {
+    return body(NormTypes<T, typename decltype(total)::type, false>{});
+  });
+}
+
+template <class T>
+NormProblem describe_problem(const NormArgs<T>& args, NormKind kind) {
+  const Array& second = kind.gates ? static_cast<const Array&>(args.gate) : args.residual;
+  const int64_t columns = args.x.shape.back();
+  return {args.group_size.value_or(columns),
+          args.group_size ? columns / *args.group_size : 1,
+          args.eps.value_or(kind.centres ? 1e-5f : 1e-6f),
+          args.weight && args.weight_offset != 0 ? args.weight_offset : -0.0f,  // -0 changes no bit
+          kind.centres,
+          kind.adds,
+          kind.gates,
+          args.norm_first,
+          Strided<1>(args.weight),
+          Strided<1>(args.bias),
+          {Strided<1>(args.x), Strided<1>(second), Strided<1>(args.out), Strided<1>(args.residual_out)},
+          {without_last(args.x.shape),
+           {&args.x.strides, &second.strides, &args.out.strides, &args.residual_out.strides}},
+          Scale(args.out_scale),
+          {Extent(args.x), Extent(second)}};
+}
+
 /// Checks the arguments and, unless they are empty, calls `run(problem, Type<Element>{})`.
-template <class T, class Run>
-Status run_checked(const NormArgs<T>& args, NormKind kind, Run run) {
+template <class T, class Device, class Run>
+Status run_checked(const NormArgs<T>& args, NormKind kind, Device, Run run) {
   const auto check_and_run = [&]() -> Status {
     SUREKERN_TRY(check_shapes(args, kind));
-    SUREKERN_TRY(check_memory(
-        {{"x", args.x}, {"residual", args.residual}, {"weight", args.weight}, {"bias", args.bias}},
-        {{"out", args.out, &args.x}, {"residual_out", args.residual_out, &args.residual}}));
+    SUREKERN_TRY(
+        check_memory({{"x", args.x},
+                      {"residual", args.residual},
+                      {"gate", args.gate},
+                      {"weight", args.weight},
+                      {"bias", args.bias},
+                      {"out_scale", args.out_scale.array}},
+                     {{"out", args.out, &args.x}, {"residual_out", args.residual_out, &args.residual}}));
+    SUREKERN_TRY(check_values(args, if_on_host<Device>));
     if (args.x.empty()) return {};
-    const NormProblem problem{
-        {without_last(args.x.shape),
-         {&args.x.strides, &args.residual.strides, &args.out.strides, &args.residual_out.strides}},
-        {Strided<1>(args.x), Strided<1>(args.residual), Strided<1>(args.out), Strided<1>(args.residual_out)},
-        Strided<1>(args.weight),
-        Strided<1>(args.bias),
-        args.x.shape.back(),
-        args.eps.value_or(kind.centres ? 1e-5f : 1e-6f),
-        args.weight ? args.weight_offset : 0.0f,
-        kind.centres};
+    const NormProblem problem = describe_problem(args, kind);
     return dispatch_float<T>(args.x.dtype, [&](auto type) { return run(problem, type); });
   };
   return named(kind.name, check_and_run());

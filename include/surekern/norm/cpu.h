@@ -1,108 +1,186 @@
-// The norms on the CPU. One thread takes a whole row, and re-reads it from its cache for each pass.
+// The norms on the CPU. One thread takes a whole row, and re-reads it from its cache for the second pass.
 #pragma once
 
 #include "surekern/cpu/line.h"
 #include "surekern/cpu/parallel.h"
-#include "surekern/norm/args.h"
+#include "surekern/norm/statistics.h"
 
 namespace surekern::detail {
 inline namespace SUREKERN_ISA {
 
-/// Adds `term(first, count, sum)` up over a row, in an order that follows from the width alone.
-template <class Term>
-float sum_over_row(int64_t width, Term term) {
+/// Of `values(first, count)` over a row, in an order that follows from the width alone.
+template <class Values>
+[[gnu::always_inline]] inline Moments moments_of(int64_t width, Values values) {
   constexpr int kChains = 4;        // hide the latency of an addition
   constexpr int64_t kBlock = 4096;  // partial sums keep the error of very wide rows small
-  Floats total{};
+  Floats sum{}, squares{};
   for (int64_t first = 0; first < width;) {
     const int64_t end = lesser(first + kBlock, width);
-    Floats sums[kChains] = {};
-    for (; first + kChains * kLanes <= end; first += kChains * kLanes) {
-      for (int chain = 0; chain < kChains; ++chain) {
-        sums[chain] = term(first + chain * kLanes, kLanes, sums[chain]);
-      }
-    }
-    for (; first < end; first += kLanes) {
-      sums[0] = term(first, int(lesser<int64_t>(kLanes, end - first)), sums[0]);
-    }
-    total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  }
-  return sum_lanes(total);
-}
-
-/// `scales` and `shifts` are the weight and the bias as floats, or null.
-template <bool kCentres, class T, class Total>
-void normalise_row(Line<const Total> total, Line<T> out, int64_t width, float eps, const float* scales,
-                   const float* shifts) {
-  const auto mean_of = [width](auto term) { return sum_over_row(width, term) / float(width); };
-  // The mean is held as two floats: the second is what rounding took from the first.
-  float mean = 0, correction = 0;
-  const auto centred = [&](int64_t first, int count) {
-    const Floats values = total.load(first, count);
-    return kCentres ? first_lanes(values - mean - correction, count, 0) : values;
-  };
-  if constexpr (kCentres) {
-    const auto add = [&](int64_t first, int count, Floats sum) { return sum + centred(first, count); };
-    mean = mean_of(add);
-    correction = mean_of(add);
-  }
-  const float variance = mean_of([&](int64_t first, int count, Floats sum) {
-    const Floats values = centred(first, count);
-    return multiply_add(values, values, sum);
-  });
-  const float inverse_deviation = 1 / std::sqrt(variance + eps);
-  for_each_vector(width, [=](int64_t first, int count) {
-    const Floats scale = scales ? load_vector(scales + first) : broadcast(1);
-    const Floats shift = shifts ? load_vector(shifts + first) : broadcast(-0.0f);
-    out.store(first, count, multiply_add(centred(first, count) * inverse_deviation, scale, shift));
-  });
-}
-
-template <class T, class Total>
-Status norm_rows(const NormProblem& problem, const float* scales, const float* shifts, Cpu cpu) {
-  return parallel_for(cpu, {problem.rows.count, problem.width}, [&](int64_t row, float*) {
-    const auto offsets = problem.rows.locate(row);
-    const auto line = [&](auto type, int array) {
-      using Element = typename decltype(type)::type;
-      return Line<Element>{problem.row<Element>(array, offsets), problem.arrays[array].strides[0]};
+    Floats sums[kChains] = {}, square_sums[kChains] = {};
+    const auto add = [&](int chain, Floats terms) {
+      sums[chain] += terms;
+      square_sums[chain] = multiply_add(terms, terms, square_sums[chain]);
     };
-    if (problem.adds()) {
-      const auto x = line(Type<const T>{}, NormProblem::kX);
-      const auto residual = line(Type<const Total>{}, NormProblem::kResidual);
-      const auto sum = line(Type<Total>{}, NormProblem::kResidualOut);
-      for_each_vector(problem.width, [=](int64_t first, int count) {
-        sum.store(first, count, x.load(first, count) + residual.load(first, count));
+    for (; first + kChains * kLanes <= end; first += kChains * kLanes) {
+      for (int chain = 0; chain < kChains; ++chain) add(chain, values(first + chain * kLanes, kLanes));
+    }
+    for (; first < end; first += kLanes) add(0, values(first, int(lesser<int64_t>(kLanes, end - first))));
+    sum += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    squares += (square_sums[0] + square_sums[1]) + (square_sums[2] + square_sums[3]);
+  }
+  return {sum_lanes(sum), sum_lanes(squares)};
+}
+
+template <class Types>
+class NormRow {
+ public:
+  /// `scratch` holds a gated row.
+  NormRow(const NormProblem& problem, int64_t row, float* scratch)
+      : problem_(problem),
+        place_(problem.locate<Types>(row)),
+        next_(problem.locate<Types>(row + 1)),
+        total_(total_line(scratch)) {}
+
+  /// Also stores what is normalised, unless that is x itself.
+  RowStatistics find_statistics() const {
+    const Line<Total> total = total_;
+    const Line<const T> x = line<const T>(NormProblem::kX);
+    const auto second = line<const typename Types::Second>(NormProblem::kSecond);
+    const Ahead out = ahead(NormProblem::kOut, place_);
+    Moments raw;
+    if constexpr (Types::kGates) {
+      raw = moments_of(problem_.width, [=, norm_first = problem_.norm_first](int64_t first, int count) {
+        out.fetch(first);
+        const Floats values = x.load(first, count), gated = values * silu(second.load(first, count));
+        store_vector(total.data + first, gated);
+        return norm_first ? values : gated;
+      });
+    } else if (problem_.adds) {
+      raw = moments_of(problem_.width, [=](int64_t first, int count) {
+        out.fetch(first);
+        const Floats sums = rounded_to<Total>(x.load(first, count) + second.load(first, count));
+        total.store(first, count, sums);
+        return sums;
+      });
+    } else {
+      raw = moments_of(problem_.width, [=](int64_t first, int count) {
+        out.fetch(first);
+        return total.load(first, count);
       });
     }
-    const auto total =
-        line(Type<const Total>{}, problem.adds() ? NormProblem::kResidualOut : NormProblem::kX);
-    const auto normalise = problem.centres ? normalise_row<true, T, Total> : normalise_row<false, T, Total>;
-    normalise(total, line(Type<T>{}, NormProblem::kOut), problem.width, problem.eps, scales, shifts);
+    RowStatistics row(problem_, 1 / float(problem_.width), raw);
+    if (row.is_rough) {
+      row.refine(problem_, moments_of(problem_.width, [=](int64_t first, int count) {
+                   return first_lanes((total.load(first, count) - row.mean) * row.unit, count, 0);
+                 }));
+    }
+    return row;
+  }
+
+  /// `weights` and `biases` are contiguous, or null.
+  template <class Out, class Weight>
+  void store(const RowStatistics row, const Weight* weights, const Weight* biases) const {
+    const Line<Total> total = total_;
+    const Line<Out> out = line<Out>(NormProblem::kOut);
+    const Line<const Weight> scales{weights ? weights + place_.first_column : nullptr, 1}, shifts{biases, 1};
+    const float offset = problem_.weight_offset, per_scale = 1 / problem_.out_scale.at(0);
+    const Ahead next_x = ahead(NormProblem::kX, next_);
+    const Ahead next_second =
+        ahead(problem_.arrays[NormProblem::kSecond] ? NormProblem::kSecond : NormProblem::kX, next_);
+    for_each_vector(problem_.width, [=](int64_t first, int count) {
+      next_x.fetch(first);
+      next_second.fetch(first);
+      const Floats scale = scales.data ? scales.load(first, count) + offset : broadcast(1);
+      const Floats shift = shifts.data ? shifts.load(first, count) : broadcast(-0.0f);
+      const Floats normalised = multiply_add(total.load(first, count) - row.mean,
+                                             broadcast(row.inverse_deviation), broadcast(row.offset));
+      const Floats results = multiply_add(normalised, scale, shift);
+      out.store(first, count, std::is_same_v<Out, Float8> ? results * per_scale : results);
+    });
+  }
+
+ private:
+  using T = typename Types::T;
+  using Total = typename Types::Total;
+
+  /// A row that the next pass needs. Each pass fetches for the other, which keeps memory busy throughout.
+  struct Ahead {
+    uintptr_t first;
+    int64_t step_bytes;
+
+    void fetch(int64_t column) const {
+      __builtin_prefetch(reinterpret_cast<const void*>(first + column * step_bytes), 0, 2);
+    }
+  };
+
+  Ahead ahead(int array, const NormProblem::Place& place) const {
+    const Strided<1>& rows = problem_.arrays[array];
+    const int bytes = size_of(rows.dtype);
+    return {reinterpret_cast<uintptr_t>(rows.data) +
+                (place.offsets.of[array] + rows.offset(place.first_column)) * bytes,
+            rows.strides[0] * bytes};
+  }
+
+  template <class Element>
+  Line<Element> line(int array) const {
+    return {problem_.at<Element>(array, place_, 0), problem_.arrays[array].strides[0]};
+  }
+
+  Line<Total> total_line([[maybe_unused]] float* scratch) const {
+    if constexpr (Types::kGates) return {scratch, 1};
+    return line<Total>(problem_.adds ? NormProblem::kResidualOut : NormProblem::kX);
+  }
+
+  const NormProblem& problem_;
+  NormProblem::Place place_, next_;
+  Line<Total> total_;
+};
+
+template <class Types, class Weight>
+Status norm_rows(const NormProblem& problem, const Weight* weights, const Weight* biases, Cpu cpu) {
+  const Tasks tasks{problem.row_count(), problem.width, Types::kGates ? problem.width : 0};
+  return parallel_for(cpu, tasks, [&](int64_t number, float* scratch) {
+    const NormRow<Types> row(problem, number, scratch);
+    const RowStatistics statistics = row.find_statistics();
+    if (problem.quantises()) {
+      row.template store<Float8>(statistics, weights, biases);
+    } else {
+      row.template store<typename Types::T>(statistics, weights, biases);
+    }
   });
 }
 
-inline Status columns_as_floats(const Strided<1>& columns, int64_t width, FloatBuffer& floats) {
-  if (!columns) return {};
-  SUREKERN_TRY(floats.allocate(round_up<int64_t>(width, kLanes)));
-  copy_as_floats(columns.data, columns.dtype, 0, columns.strides[0], width, floats.data());
+/// Points `floats` at the columns themselves if it can, and otherwise at a copy in `buffer`.
+inline Status columns_as_floats(const Strided<1>& columns, int64_t count, FloatBuffer& buffer,
+                                const float*& floats) {
+  floats = columns.at<const float>();
+  if (!columns || (columns.dtype == DType::float32 && columns.strides[0] == 1)) return {};
+  SUREKERN_TRY(buffer.allocate(round_up<int64_t>(count, kLanes)));
+  copy_as_floats(columns.data, columns.dtype, 0, columns.strides[0], count, buffer.data());
+  floats = buffer.data();
   return {};
+}
+
+template <class Types>
+Status norm_rows(const NormProblem& problem, Cpu cpu) {
+  using T = typename Types::T;
+  const auto is_contiguous = [](const Strided<1>& columns) { return !columns || columns.strides[0] == 1; };
+  if (problem.column_type() != DType::float32 && is_contiguous(problem.weight) &&
+      is_contiguous(problem.bias)) {
+    return norm_rows<Types>(problem, problem.weight.at<const T>(), problem.bias.at<const T>(), cpu);
+  }
+  FloatBuffer buffers[2];
+  const float *weights, *biases;
+  SUREKERN_TRY(columns_as_floats(problem.weight, problem.width * problem.groups, buffers[0], weights));
+  SUREKERN_TRY(columns_as_floats(problem.bias, problem.width * problem.groups, buffers[1], biases));
+  return norm_rows<Types>(problem, weights, biases, cpu);
 }
 
 template <class T>
 Status norm(const NormArgs<T>& args, NormKind kind, Cpu cpu) {
-  return run_checked(args, kind, [cpu](const NormProblem& problem, auto type) -> Status {
-    using Element = typename decltype(type)::type;
-    FloatBuffer scales, shifts;
-    SUREKERN_TRY(columns_as_floats(problem.weight, problem.width, scales));
-    SUREKERN_TRY(columns_as_floats(problem.bias, problem.width, shifts));
-    if (problem.weight_offset != 0) {
-      const DefaultFloatMode mode;
-      for (int64_t column = 0; column < problem.width; ++column)
-        scales.data()[column] += problem.weight_offset;
-    }
-    return dispatch_same_or_float32<Element>(problem.total_type(), [&](auto total) {
-      return norm_rows<Element, typename decltype(total)::type>(problem, scales.data(), shifts.data(), cpu);
-    });
+  return run_checked(args, kind, cpu, [cpu](const NormProblem& problem, auto type) {
+    return dispatch_norm_types<typename decltype(type)::type>(
+        problem, [&](auto types) { return norm_rows<decltype(types)>(problem, cpu); });
   });
 }
 

@@ -1,83 +1,180 @@
-// The fast norm kernel: each thread reads its chunks of a row once and keeps them in registers.
+// The norm kernel for rows of whole, aligned chunks. A thread keeps its chunks in registers between the
+// passes.
+//
+// Spread, two threads share a lane's chunks and fetch the weights at once, so that few rows finish sooner.
 #pragma once
 
-#include "surekern/cuda/launch.cuh"
-#include "surekern/cuda/pack.cuh"
-#include "surekern/norm/row.cuh"
+#include "surekern/norm/passes.cuh"
 
 namespace surekern::detail {
 
-template <class T, class Total, class Weight, bool kCentres>
-__global__ void __launch_bounds__(sizeof(Total) > sizeof(T) ? kNormMaxThreads / 2 : kNormMaxThreads, 1)
-    norm_resident_kernel(const __grid_constant__ NormProblem problem) {
-  constexpr int kCount = kChunk<T>;
-  using Totals = Pack<Total, kCount>;
-  using Weights = Pack<Weight, kCount>;
+/// A thread's chunks of a row.
+template <class Types, class Weight, NormKernel kKernel>
+class ResidentChunks {
+ public:
+  static constexpr bool kSpread = kKernel == NormKernel::spread, kInRounds = kKernel == NormKernel::in_rounds;
 
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const auto offsets = problem.rows.locate(row);
-  // Threads past the last row hold nothing, and still take part in the sums.
-  const int width = row < problem.rows.count ? int(problem.width) : 0;
-  const auto for_each_chunk = [width](auto visit) {
+  SUREKERN_DEVICE ResidentChunks(const NormProblem& problem, const NormPlan& plan, const Cluster& cluster)
+      : problem_(problem), plan_(plan), cluster_(cluster) {
+    if constexpr (!kInRounds) find<true, true>(0);
+  }
+
+  SUREKERN_DEVICE void wait() const {
+    kSpread ? wait_for_earlier_kernels_with(x_, second_, residual_out_, out_, weight_, bias_)
+            : wait_for_earlier_kernels();
+  }
+
+  SUREKERN_DEVICE Moments load(int round, [[maybe_unused]] int next) {
+    typename Chunk::Inputs inputs[kChunks];
+    typename Chunk::Seconds seconds[kChunks];
+    if constexpr (kInRounds) {
+      find<true, false>(round_ = round);
 #pragma unroll
-    for (int chunk = 0; chunk < kNormChunks; ++chunk) {
-      const int column = (chunk * blockDim.x + threadIdx.x) * kCount;
-      if (column < width) visit(chunk, column);
+      for (int chunk = 0; chunk < kChunks; ++chunk) {  // or the last round's would stay alive
+        chunks_[chunk] = {};
+        inputs[chunk] = {};
+        seconds[chunk] = {};
+      }
     }
-  };
-  const T* x = problem.row<const T>(NormProblem::kX, offsets);
-  wait_for_earlier_kernels();
-
-  Totals totals[kNormChunks];
-  if (problem.adds()) {
-    const Total* residual = problem.row<const Total>(NormProblem::kResidual, offsets);
-    Total* residual_out = problem.row<Total>(NormProblem::kResidualOut, offsets);
-    Pack<T, kCount> inputs[kNormChunks];
-    for_each_chunk([&](int chunk, int column) {
-      inputs[chunk] = Pack<T, kCount>::load(x + column);
-      totals[chunk] = Totals::load(residual + column);
-    });
-    for_each_chunk([&](int chunk, int column) {
-      totals[chunk] = Totals::of([&](int i) { return inputs[chunk][i] + totals[chunk][i]; });
-      totals[chunk].store(residual_out + column);
-    });
-  } else if constexpr (std::is_same_v<T, Total>) {
-    for_each_chunk([&](int chunk, int column) { totals[chunk] = Totals::load(x + column); });
+    const bool has_second = Chunk::has_second(problem_);
+    for_each_chunk([&](int chunk, int at) { inputs[chunk] = inputs[chunk].load(x_ + at); });
+    if (has_second)
+      for_each_chunk([&](int chunk, int at) { seconds[chunk] = seconds[chunk].load(second_ + at); });
+    if (kInRounds && unsigned(next) < unsigned(plan_.rounds - 1)) {  // only the last round may be cut short
+      const int distance = (next - round) * cluster_.blocks * plan_.spans * kSpanChunks * step();
+      for_each_chunk([&](int, int at) {
+        prefetch_to_l2(x_ + distance + at);
+        if (has_second) prefetch_to_l2(second_ + distance + at);
+      });
+    }
+    if constexpr (kSpread) {
+      for_each_chunk([&](int chunk, int at) {
+        weights_[chunk] = load_weights(at);
+        biases_[chunk] = load_biases(at);
+      });
+    }
+    return sum(
+        [&](int chunk) { return chunks_[chunk].fill(problem_, inputs[chunk], seconds[chunk], has_second); });
   }
 
-  // Weights are fetched under the sums where there are registers for them, and after the sums otherwise.
-  constexpr bool kWeightsEarly = sizeof(Totals) + sizeof(Weights) <= 32;
-  const auto load_columns = [](const Strided<1>& columns, int column, float absent) {
-    Weights loaded = Weights::filled(absent);
-    if (columns) loaded = Weights::load(columns.at<const Weight>() + column);
-    return loaded;
-  };
-  Weights scales[kNormChunks];
-  if constexpr (kWeightsEarly) {
-    for_each_chunk([&](int chunk, int column) { scales[chunk] = load_columns(problem.weight, column, 1); });
+  SUREKERN_DEVICE Moments centred_moments(const RowStatistics& row) const {
+    return sum([&](int chunk) { return chunks_[chunk].centred_moments(row); });
   }
 
-  const RowStatistics<kCentres> statistics(problem, [&](auto visit) {
-    for_each_chunk([&](int chunk, int) {
+  SUREKERN_DEVICE void store_totals() {
+    if constexpr (kInRounds) find<false, true>(round_);
+    if (!Types::kGates && problem_.adds)
+      for_each_chunk([&](int chunk, int at) { chunks_[chunk].totals().store(residual_out_ + at); });
+    if constexpr (kWeightsFollowTotals)
+      for_each_chunk([&](int chunk, int at) { weights_[chunk] = load_weights(at); });
+  }
+
+  SUREKERN_DEVICE void store_results(const RowStatistics& row, bool any_is_rough) const {
+    Chunk::template dispatch_finish<true>(plan_, any_is_rough, [&](auto finish) {
+      constexpr Finish kFinish = decltype(finish)::value;
+      const float per_scale = kFinish == Finish::to_float8 ? Chunk::reciprocal_scale(problem_) : 1;
+      for_each_chunk([&](int chunk, int at) {
+        const Weights weights = kSpread || kWeightsFollowTotals ? weights_[chunk] : load_weights(at);
+        const Weights biases = kFinish == Finish::scales ? Weights{}
+                               : kSpread                 ? biases_[chunk]
+                                                         : load_biases(at);
+        const auto results =
+            chunks_[chunk].template results<kFinish>(problem_, row, per_scale, weights, biases);
+        results.store(static_cast<typename decltype(results)::Element*>(out_) + at);
+      });
+    });
+  }
+
+ private:
+  using Chunk = NormChunk<Types, Weight>;
+  using T = typename Types::T;
+  using Weights = typename Chunk::Weights;
+  static constexpr int kThreadsPerLane = kSpread ? 2 : 1, kChunks = kSpanChunks / kThreadsPerLane;
+  /// The second input's registers are free by then, and these loads finish under the sums.
+  static constexpr bool kWeightsFollowTotals = !kSpread && sizeof(Weights) == 16;
+
+  SUREKERN_DEVICE int step() const { return plan_.lanes * Chunk::kCount; }
+
+  /// The addresses of the thread's first chunk, for what is loaded first and for the rest.
+  template <bool kInputs, bool kRest>
+  SUREKERN_DEVICE void find(int round) {
+    using Column = std::conditional_t<kInRounds, int64_t, int>;
+    const int64_t row = own_row(plan_);
+    const NormProblem::Place place = problem_.locate<Types>(row);
+    const int lane = threadIdx.x / kThreadsPerLane;
+    const Column span = (Column(round) * cluster_.blocks + cluster_.rank) * plan_.spans + lane / 32;
+    const Column first = (span * kSpanChunks + int(threadIdx.x % kThreadsPerLane) * kChunks) * step() +
+                         lane % 32 * Chunk::kCount;
+    const auto set = [&](auto*& pointer, const Strided<1>& array, int64_t offset, int element_bytes) {
+      void* address = static_cast<char*>(array.data) + (offset + place.first_column + first) * element_bytes;
+      pointer = static_cast<std::remove_reference_t<decltype(pointer)>>(computed_here(address));
+    };
+    const auto set_row = [&](auto*& pointer, int array, int element_bytes) {
+      set(pointer, problem_.arrays[array], place.offsets.of[array], element_bytes);
+    };
+    if constexpr (kInputs) {
+      const Column left = Column(problem_.width) - first;
+      columns_ = row < plan_.rows ? int(kInRounds ? lesser<Column>(left, kSpanChunks * step()) : left) : 0;
+      set_row(x_, NormProblem::kX, sizeof *x_);
+      set_row(second_, NormProblem::kSecond, sizeof *second_);
+    }
+    if constexpr (kRest) {
+      set_row(residual_out_, NormProblem::kResidualOut, sizeof *residual_out_);
+      set_row(out_, NormProblem::kOut, problem_.quantises() ? 1 : sizeof(T));
+      set(weight_, problem_.weight, 0, sizeof(Weight));
+      set(bias_, problem_.bias, 0, sizeof(Weight));
+    }
+  }
+
+  template <class Visit>
+  SUREKERN_DEVICE void for_each_chunk(Visit visit) const {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) visit(totals[chunk][i]);
-    });
-  });
-
-  Weights shifts[kNormChunks];
-  if constexpr (kWeightsEarly) {
-    for_each_chunk([&](int chunk, int column) { shifts[chunk] = load_columns(problem.bias, column, -0.0f); });
-  }
-  T* out = problem.row<T>(NormProblem::kOut, offsets);
-  for_each_chunk([&](int chunk, int column) {
-    if constexpr (!kWeightsEarly) {
-      scales[chunk] = load_columns(problem.weight, column, 1);
-      shifts[chunk] = load_columns(problem.bias, column, -0.0f);
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk * step() < columns_) visit(chunk, chunk * step());
     }
-    Pack<T, kCount>::of([&](int i) {
-      return statistics.apply(totals[chunk][i], scales[chunk][i] + problem.weight_offset, shifts[chunk][i]);
-    }).store(out + column);
-  });
+  }
+
+  template <class MomentsOf>
+  SUREKERN_DEVICE Moments sum(MomentsOf moments_of) const {
+    Moments parts[kChunks];
+    for_each_chunk([&](int chunk, int) { parts[chunk] = moments_of(chunk); });
+    return sum_in_pairs<kChunks>(parts);
+  }
+
+  SUREKERN_DEVICE Weights load_weights(int at) const {
+    return problem_.weight ? Weights::load(weight_ + at) : Weights::ones();
+  }
+  SUREKERN_DEVICE Weights load_biases(int at) const {
+    return !Types::kGates && problem_.bias ? Weights::load(bias_ + at) : Weights::negative_zeros();
+  }
+
+  const NormProblem& problem_;
+  const NormPlan& plan_;
+  const Cluster& cluster_;
+  int round_, columns_;  // from the thread's first to the row's end
+  const T* x_;
+  const typename Types::Second* second_;
+  typename Types::Total* residual_out_;
+  void* out_;
+  const Weight *weight_, *bias_;
+  Chunk chunks_[kChunks];
+  Weights weights_[kChunks], biases_[kChunks];
+};
+
+/// Two blocks on a multiprocessor leave 64 registers.
+template <class Types, class Weight, NormKernel kKernel>
+inline constexpr bool kFitsTwice =
+    Types::kWidening == 1 && (kKernel == NormKernel::resident ||
+                              (kKernel == NormKernel::spread && sizeof(Weight) == sizeof(typename Types::T)));
+
+template <class Types, class Weight, NormKernel kKernel>
+__global__ void __launch_bounds__(kNormMaxThreads, kFitsTwice<Types, Weight, kKernel> ? 2 : 1)
+    norm_resident_kernel(const __grid_constant__ NormProblem problem, const __grid_constant__ NormPlan plan) {
+  const Cluster cluster(kKernel == NormKernel::spread ? 1 : plan.blocks_per_row);
+  ResidentChunks<Types, Weight, kKernel> chunks(problem, plan, cluster);
+  chunks.wait();
+  if constexpr (kKernel == NormKernel::in_rounds) __builtin_assume(plan.rounds > 1);
+  normalise(problem, plan, cluster, kKernel == NormKernel::in_rounds ? plan.rounds : 1, chunks);
 }
 
 }  // namespace surekern::detail

@@ -1,55 +1,130 @@
 // How the norms are laid out on a GPU.
 #pragma once
 
+#include "surekern/cuda/spans.h"
 #include "surekern/norm/args.h"
 
 namespace surekern::detail {
 
-inline constexpr int kNormMaxThreads = 1024;
-/// 16-byte chunks of a row that a thread holds. More keep more loads in flight, and cost registers.
-inline constexpr int kNormChunks = 4;
+/// The variants of resident.cuh, and then those of staged.cuh.
+enum class NormKernel { resident, spread, in_rounds, staged, general };
+
+/// What is left to do with a normalised value: the weight, also a mean and a bias, or everything.
+enum class Finish { scales, shifts, anything, to_float8 };
+
+/// A larger block would be alone on its multiprocessor, which would idle during its sums.
+inline constexpr int kNormMaxThreads = 512;
+/// Smaller blocks leave the GPU waiting for its block scheduler.
+inline constexpr int kNormLeastThreads = 128;
+inline constexpr int kNormMaxBlocks = 8;
 
 struct NormPlan {
-  int threads_per_row;
-  int rows_per_block;
-  int64_t blocks;
-  /// Whether the row stays in registers between the passes, after one wide read.
-  bool resident;
+  NormKernel kernel;
+  /// A row goes to `spans` spans of `lanes` lanes in each of a cluster's blocks, in each of `rounds`. These
+  /// fix the order of the sums, so they depend only on the width, the types and the GPU.
+  int lanes, spans, blocks_per_row, rounds;
+
+  int64_t rows, blocks;
+  int cluster_bits;
+  /// In one block.
+  int threads_per_row, rows_per_block;
+  float per_column;
+  /// The weight and the bias are of the `column_type`, and their whole chunks are one access each.
+  bool has_aligned_columns;
+  Finish finish;
+
+  // Only if staged:
+  /// In a warp.
+  int teams;
+  /// A team's, for x and for the second input, and in all.
+  int stage_bytes[2], team_bytes;
+  /// A warp stores its short rows as one run, because a row's ends would be many small stores.
+  bool joins_rows;
+
+  int shared_bytes() const { return threads_per_row / lanes * rows_per_block * team_bytes; }
 };
 
-/// Whether every array can be accessed in whole, aligned chunks, with one type for the weight and the bias.
-inline bool has_whole_chunks(const NormProblem& problem, int chunk) {
-  if (problem.width % chunk != 0) return false;
-  for (int array = 0; array < NormProblem::kArrays; ++array) {
-    const Strided<1>& rows = problem.arrays[array];
-    if (rows && !(rows.has_aligned_runs(0, 16) && problem.rows.steps_by(array, 16 / size_of(rows.dtype)))) {
-      return false;
-    }
-  }
-  for (const Strided<1>& columns : {problem.weight, problem.bias}) {
-    const bool usual =
-        columns.dtype == problem.arrays[NormProblem::kX].dtype || columns.dtype == DType::float32;
-    if (columns && !(usual && columns.has_aligned_runs(0, 16))) return false;
-  }
-  return !problem.weight || !problem.bias || problem.weight.dtype == problem.bias.dtype;
+inline bool starts_on_a_chunk(const Strided<1>& array, int chunk) {
+  return !array || array.has_aligned_runs(0, lesser(chunk * size_of(array.dtype), 16));
 }
 
-/// `threads_per_row` fixes the order of the sums, so it depends on nothing but the width and x's type.
-inline NormPlan plan_norm(const NormProblem& problem) {
-  // Smaller blocks leave the GPU waiting for its block scheduler.
-  constexpr int kLeastBlockThreads = 128;
-  const int chunk = 16 / size_of(problem.arrays[NormProblem::kX].dtype);
-  const int64_t wanted = ceil_div<int64_t>(problem.width, chunk * kNormChunks);
+/// Whether every row can be accessed in whole, aligned chunks.
+inline bool has_whole_chunks(const NormProblem& problem, int chunk) {
+  for (int array = 0; array < NormProblem::kArrays; ++array) {
+    const Strided<1>& rows = problem.arrays[array];
+    const int step = rows.dtype == DType::float32 ? 4 : chunk;
+    if (rows && !(starts_on_a_chunk(rows, chunk) && problem.rows.steps_by(array, step))) return false;
+  }
+  return (problem.width & (chunk - 1)) == 0;
+}
 
-  NormPlan plan;
-  plan.threads_per_row = wanted <= 32 ? 1 << bits_for(wanted)
-                                      : int(lesser<int64_t>(round_up<int64_t>(wanted, 32), kNormMaxThreads));
-  plan.rows_per_block = ceil_div(kLeastBlockThreads, plan.threads_per_row);
-  plan.blocks = ceil_div<int64_t>(problem.rows.count, plan.rows_per_block);
-  // A float32 total beside 16-bit x takes twice the registers, which a full block does not have.
-  const bool total_is_wider = problem.total_type() != problem.arrays[NormProblem::kX].dtype;
-  plan.resident =
-      wanted <= (total_is_wider ? kNormMaxThreads / 2 : kNormMaxThreads) && has_whole_chunks(problem, chunk);
+inline bool has_no_gaps(const NormProblem& problem, int array) {
+  const bool rows_touch =
+      problem.rows.rank == 1 && problem.rows.strides[0][array] == problem.width * problem.groups;
+  return !problem.arrays[array] || (rows_touch && problem.arrays[array].strides[0] == 1);
+}
+
+inline void plan_stages(const NormProblem& problem, const Spans& spans, NormPlan& plan) {
+  const Strided<1>& second = problem.arrays[NormProblem::kSecond];
+  const bool is_usual =
+      plan.has_aligned_columns && problem.column_type() == problem.arrays[NormProblem::kX].dtype;
+  plan.kernel =
+      is_usual && plan.rounds == 1 && !problem.quantises() ? NormKernel::staged : NormKernel::general;
+  plan.teams = 32 / plan.lanes;
+  plan.stage_bytes[0] = spans.stage_bytes(16);
+  plan.stage_bytes[1] =
+      second ? spans.stage_bytes(16 * size_of(second.dtype) / size_of(problem.arrays[NormProblem::kX].dtype))
+             : 0;
+  constexpr int kMostJoinedLanes = 4;
+  plan.joins_rows = plan.lanes <= kMostJoinedLanes && has_no_gaps(problem, NormProblem::kOut) &&
+                    has_no_gaps(problem, NormProblem::kResidualOut);
+  plan.team_bytes = plan.stage_bytes[0] + plan.stage_bytes[1];
+}
+
+inline NormPlan plan_norm(const NormProblem& problem, const GpuFacts& gpu) {
+  const int element_bytes = size_of(problem.arrays[NormProblem::kX].dtype), chunk = 16 / element_bytes;
+  const Spans spans(problem.width, element_bytes);
+  // Float32 totals beside 16-bit x take twice the registers.
+  const int most_spans = kNormMaxThreads / 32 / (size_of(problem.total_type()) / element_bytes);
+
+  NormPlan plan{};
+  plan.lanes = spans.lanes;
+  plan.spans = int(spans.count);
+  plan.rounds = plan.blocks_per_row = 1;
+  if (spans.count > most_spans) {
+    const int64_t blocks = ceil_div<int64_t>(spans.count, most_spans);
+    plan.blocks_per_row = gpu.has_clusters ? 1 << bits_for(lesser<int64_t>(blocks, kNormMaxBlocks)) : 1;
+    plan.rounds = int(ceil_div<int64_t>(blocks, plan.blocks_per_row));
+    plan.spans = int(ceil_div(spans.count, int64_t{plan.blocks_per_row} * plan.rounds));
+  }
+  plan.rows = problem.row_count();
+  plan.cluster_bits = bits_for(plan.blocks_per_row);
+  plan.per_column = 1 / float(problem.width);
+  const auto is_aligned = [&](const Strided<1>& columns) {
+    return starts_on_a_chunk(columns, chunk) && (!columns || columns.dtype == problem.column_type());
+  };
+  plan.has_aligned_columns = is_aligned(problem.weight) && is_aligned(problem.bias) &&
+                             (problem.groups == 1 || problem.width % chunk == 0);
+  plan.finish = problem.quantises()               ? Finish::to_float8
+                : problem.weight_offset != 0      ? Finish::anything
+                : problem.centres || problem.bias ? Finish::shifts
+                                                  : Finish::scales;
+
+  // Spreading pays while all the threads run at once.
+  constexpr int64_t kSpreadThreads = 1024;
+  plan.threads_per_row = plan.lanes * plan.spans;
+  const bool is_rare = plan.rounds > 1 && problem.column_type() != problem.arrays[NormProblem::kX].dtype;
+  if (is_rare || !plan.has_aligned_columns || !has_whole_chunks(problem, chunk)) {
+    plan_stages(problem, spans, plan);
+  } else if (plan.rounds > 1) {
+    plan.kernel = NormKernel::in_rounds;
+  } else if (plan.blocks_per_row == 1 && 2 * plan.threads_per_row <= kNormMaxThreads &&
+             plan.rows * 2 * plan.threads_per_row <= gpu.multiprocessors * kSpreadThreads) {
+    plan.kernel = NormKernel::spread;
+    plan.threads_per_row *= 2;
+  }
+  plan.rows_per_block = plan.blocks_per_row > 1 ? 1 : ceil_div(kNormLeastThreads, plan.threads_per_row);
+  plan.blocks = ceil_div<int64_t>(plan.rows, plan.rows_per_block) * plan.blocks_per_row;
   return plan;
 }
 

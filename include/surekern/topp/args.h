@@ -162,7 +162,7 @@ Status run_sampling(const FilterArgs<T>& args, const SampleArgs<T>& draw, bool o
                              {"seed", seed},
                              {"step", step}},
                             {{"out", draw.out}, {"logprobs", draw.logprobs}}));
-  if (on_cpu) SUREKERN_TRY(check_values(args, already_on_host));
+  if (on_cpu) SUREKERN_TRY(check_values(args, if_on_host<Cpu>));
   if (draw.out.empty()) return {};
 
   SamplingProblem problem = describe_rows({&args.logits, &draw.out, &draw.logprobs, &no_slots, &temperature,

@@ -1,4 +1,7 @@
-"""The benchmarks. Each family's module has `workloads(device)` and the few of `demo(device)`."""
+"""The benchmarks. Each family's module has `workloads(device)` and the few of `demo(device)`.
+
+Some also have `sweep(device)`: one operation at many sizes.
+"""
 
 from types import ModuleType
 

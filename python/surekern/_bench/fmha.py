@@ -13,7 +13,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import surekern
 from surekern import _core
-from surekern._bench.workload import Contender, Variant, Workload, doubles, installed, random, relative_error
+from surekern._bench.workload import (
+    Contender,
+    Variant,
+    Workload,
+    doubles,
+    in_16_bits,
+    installed,
+    on_host,
+    random,
+    relative_error,
+)
 
 
 class Problem(NamedTuple):
@@ -78,6 +88,7 @@ def workloads(device: torch.device) -> list[Workload]:
         _windowed(device),
         _with_options("soft cap 50", PROMPT, PROMPT.flops, device, softcap=50.0),
         *(_masked(problem, causal, device) for problem in (ENCODER, PROMPT) for causal in (False, True)),
+        on_host(_dense(Problem(1, 128, 8, 8, 64, causal=True), {"SDPA": None}, device)),
     ]
 
 
@@ -148,25 +159,8 @@ def _beside_other_kernels(workload: Workload) -> Workload:
 
 
 def _beside_16_bit(problem: Problem, device: torch.device) -> Workload:
-    """Each set of inputs holds q, k and v in all three types."""
     dense = _dense(problem, {"SDPA": None}, device)
-    types = torch.float32, torch.bfloat16, torch.float16
-
-    def make_inputs() -> tuple[torch.Tensor, ...]:
-        inputs = dense.make_inputs()
-        return tuple(tensor.to(dtype) for dtype in types for tensor in inputs)
-
-    def given(number: int, call: Contender) -> Contender:
-        return lambda *inputs: call(*inputs[3 * number : 3 * number + 3])
-
-    return replace(
-        dense,
-        make_inputs=make_inputs,
-        ours=given(0, dense.ours),
-        error=given(0, dense.error),
-        peers={name: given(0, peer) for name, peer in dense.peers.items()},
-        variants={"bfloat16": Variant(given(1, dense.ours)), "float16": Variant(given(2, dense.ours))},
-    )
+    return replace(dense, variants=in_16_bits(dense.ours, device))
 
 
 def _with_options(

@@ -1,6 +1,7 @@
 """Workloads for the norms."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +10,17 @@ from torch.nn import functional
 import surekern
 from surekern._bench.workload import (
     Contender,
+    Inputs,
     Workload,
     compiled,
     doubles,
+    in_16_bits,
     installed,
     label,
+    on_host,
     random,
     relative_error,
+    swept_elements,
     value_type,
 )
 
@@ -33,6 +38,9 @@ SHAPES = {
     ],
     "cpu": [(1, 4096), (64, 4096), (4096, 4096)],
 }
+OPTION_SHAPE = 16384, 4096
+SWEPT_WIDTHS = [32, 63, 111, 128, 255, 500, 768, 1025, 2047, 3584, 4099, 8191, 12288, 16385, 32768, 65537]
+SWEPT_WIDTHS += [131072, 262147, 1048576]
 
 
 def _rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -48,21 +56,44 @@ def _layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> to
     return functional.layer_norm(x, weight.shape, weight, bias)
 
 
+def _gated_rms_norm(x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return _rms_norm(x * functional.silu(gate), weight)
+
+
 # PyTorch's version, and how many arrays of rows and of columns it takes.
 _OPERATIONS: dict[str, tuple[Contender, int, int]] = {
     "rms_norm": (_rms_norm, 1, 1),
     "add_rms_norm": (_add_rms_norm, 2, 1),
     "layer_norm": (_layer_norm, 1, 2),
+    "gated_rms_norm": (_gated_rms_norm, 2, 1),
 }
+_AT_EVERY_SHAPE = "rms_norm", "add_rms_norm", "layer_norm"
 
 
 def workloads(device: torch.device) -> list[Workload]:
-    kernels = [_workload(name, *shape, device) for name in _OPERATIONS for shape in SHAPES[device.type]]
-    return kernels + (_host_overhead(device) if device.type == "cuda" else [])
+    kernels = [_workload(name, *shape, device) for name in _AT_EVERY_SHAPE for shape in SHAPES[device.type]]
+    if device.type == "cpu":
+        return kernels
+    options = [_workload("gated_rms_norm", *OPTION_SHAPE, device), _wide_residual(device), _to_float8(device)]
+    return kernels + options + _host_overhead(device)
+
+
+def sweep(device: torch.device) -> list[Workload]:
+    return [
+        replace(
+            _workload(name, swept_elements(device) // width, width, device),
+            swept=("width", width),
+            variants={},
+        )
+        for name in ("rms_norm", "layer_norm")
+        for width in SWEPT_WIDTHS
+    ]
 
 
 def demo(device: torch.device) -> list[Workload]:
-    return [_workload(name, 16384 if device.type == "cuda" else 512, 3584, device) for name in _OPERATIONS]
+    return [
+        _workload(name, 16384 if device.type == "cuda" else 512, 3584, device) for name in _AT_EVERY_SHAPE
+    ]
 
 
 def _workload(name: str, rows: int, width: int, device: torch.device) -> Workload:
@@ -76,10 +107,11 @@ def _workload(name: str, rows: int, width: int, device: torch.device) -> Workloa
         ends = [0, -1]
         arrays = [doubles(array[ends] if array.ndim == 2 else array) for array in inputs]
         actual, expected = ours(*inputs), getattr(surekern.reference, name)(*arrays)
-        if row_arrays == 2:
+        if isinstance(actual, tuple):
             actual, expected = actual[0], expected[0]
         return relative_error(actual[ends], expected)
 
+    results = 2 if name.startswith("add") else 1
     shapes = [(rows, width)] * row_arrays + [(width,)] * column_arrays
     return Workload(
         name,
@@ -88,19 +120,55 @@ def _workload(name: str, rows: int, width: int, device: torch.device) -> Workloa
         ours,
         peers,
         error,
-        moved_bytes=(2 * row_arrays * rows + column_arrays) * width * value_type(device).itemsize,
+        moved_bytes=((row_arrays + results) * rows + column_arrays) * width * value_type(device).itemsize,
+        variants=in_16_bits(ours, device),
+    )
+
+
+def _wide_residual(device: torch.device) -> Workload:
+    usual = _workload("add_rms_norm", *OPTION_SHAPE, device)
+
+    def make_inputs() -> Inputs:
+        x, residual, weight = usual.make_inputs()
+        return x, residual.float(), weight
+
+    def eager(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        y, total = _add_rms_norm(x, residual, weight.float())
+        return y.to(x.dtype), total
+
+    return replace(
+        usual,
+        operation="add_rms_norm, float32 residual",
+        make_inputs=make_inputs,
+        peers={"eager": eager, **compiled(eager, device)},
+        moved_bytes=usual.moved_bytes * 3 // 2,
+    )
+
+
+def _to_float8(device: torch.device) -> Workload:
+    usual, scale = _workload("rms_norm", *OPTION_SHAPE, device), 0.05
+    ours = partial(surekern.rms_norm, out_scale=scale)
+
+    def eager(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return (_rms_norm(x, weight) / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+    def error(x: torch.Tensor, weight: torch.Tensor) -> float:
+        """Beyond float8's own rounding."""
+        expected = surekern.reference.rms_norm(doubles(x[-2:]), doubles(weight), out_scale=scale)
+        return max(relative_error(ours(x, weight)[-2:], expected) - 2**-4, 0)
+
+    peers = {"eager": eager, **compiled(eager, device)}
+    moved_bytes = usual.moved_bytes * 3 // 4
+    return replace(
+        usual, operation="rms_norm, to float8", ours=ours, peers=peers, error=error, moved_bytes=moved_bytes
     )
 
 
 def _host_overhead(device: torch.device) -> list[Workload]:
-    small = _workload("rms_norm", 1, 4096, device)
-    small = replace(small, peers={"eager": _rms_norm}, moved_bytes=0, on_host=True)
-    out = random(device, 1, 4096)
-    return [
-        replace(small, operation="rms_norm, host"),
-        replace(
-            small,
-            operation="rms_norm, host, out=",
-            ours=lambda x, weight: surekern.rms_norm(x, weight, out=out),
-        ),
-    ]
+    small, out = on_host(_workload("rms_norm", 1, 4096, device)), random(device, 1, 4096)
+    into = replace(
+        small,
+        operation=f"{small.operation}, out=",
+        ours=lambda x, weight: surekern.rms_norm(x, weight, out=out),
+    )
+    return [small, into, on_host(_workload("add_rms_norm", 1, 4096, device))]

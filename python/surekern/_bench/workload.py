@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ class Variant(NamedTuple):
     call: Contender
     # The workload's work over this call's. Its time is multiplied by this.
     work_ratio: float = 1
+    # It takes copies of the inputs in this type.
+    dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,17 @@ class Workload:
     # Times the host's share of an eager call, not the GPU's work.
     on_host: bool = False
     variants: dict[str, Variant] = field(default_factory=dict)
+    # In a sweep: what is varied, and its value here.
+    swept: tuple[str, int] | None = None
 
 
 def value_type(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def swept_elements(device: torch.device) -> int:
+    """About how many a sweep's input has at each size."""
+    return 2**25 if device.type == "cuda" else 2**21
 
 
 def random(device: torch.device, *shape: int) -> torch.Tensor:
@@ -57,6 +66,19 @@ def relative_error(actual: torch.Tensor, expected: Any) -> float:
 
 def label(*sizes: int) -> str:
     return " x ".join(map(str, sizes))
+
+
+def on_host(workload: Workload) -> Workload:
+    """The host's share of a small workload's eager call, beside its first peer's."""
+    peers = dict([next(iter(workload.peers.items()))])
+    name = f"{workload.operation}, host"
+    return replace(workload, operation=name, peers=peers, moved_bytes=0, flops=0, variants={}, on_host=True)
+
+
+def in_16_bits(call: Contender, device: torch.device) -> dict[str, Variant]:
+    """On the CPU, whose workloads are float32."""
+    types = {"bfloat16": torch.bfloat16, "float16": torch.float16} if device.type == "cpu" else {}
+    return {name: Variant(call, dtype=dtype) for name, dtype in types.items()}
 
 
 def compiled(function: Contender, device: torch.device) -> dict[str, Contender]:

@@ -46,6 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", parents=[device], help="time the kernels against their peers")
     bench.add_argument("families", nargs="*", metavar="FAMILY", help=f"{', '.join(FAMILIES)} (default: all)")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
+    bench.add_argument(
+        "--plot", type=Path, metavar="FILE", help="also sweep widths and lengths, and draw the results here"
+    )
     bench.set_defaults(run=_bench, extra="torch")
 
     generate = commands.add_parser("generate", parents=[device], help="stream text from a pretrained model")
@@ -81,9 +84,11 @@ def _bench(options: argparse.Namespace) -> None:
     for family in options.families:
         if family not in FAMILIES:
             raise CommandError(f"there is no family {family!r}; choose from {', '.join(FAMILIES)}")
+    if options.plot:
+        require_extra("plot", "`surekern bench --plot`")
     from surekern._cli.bench import bench
 
-    bench(list(dict.fromkeys(options.families or FAMILIES)), options.device, options.json)
+    bench(list(dict.fromkeys(options.families or FAMILIES)), options.device, options.json, options.plot)
 
 
 def _generate(options: argparse.Namespace) -> None:

@@ -16,23 +16,36 @@ from surekern._cli.devices import choose_device
 from surekern._cli.errors import CommandError
 
 
-def bench(families: list[str], device_name: str | None, json_path: Path | None) -> None:
+def bench(
+    families: list[str], device_name: str | None, json_path: Path | None, plot_path: Path | None
+) -> None:
     device = choose_device(device_name)
-    if json_path:
+    if plot_path:
+        from surekern._bench import plot
+
+        if plot_path.suffix[1:].lower() not in plot.FORMATS:
+            raise CommandError(f"cannot draw {plot_path}: its name must end in .{', .'.join(plot.FORMATS)}")
+    for path in filter(None, (json_path, plot_path)):
         try:  # now, not after minutes of measuring; an existing file keeps its contents until then
-            json_path.open("a").close()
+            path.open("a").close()
         except OSError as error:
-            raise CommandError(f"cannot write {json_path}: {error.strerror}") from None
+            raise CommandError(f"cannot write {path}: {error.strerror}") from None
     console = _announce(device)
-    measurements = []
+    results: dict[str, list[Measurement]] = {}
     for family in families:
-        rows = _measure_all(FAMILIES[family].workloads(device), device)
-        console.print(family_table(family, rows))
-        measurements += [{"family": family, **asdict(row)} for row in rows]
+        module = FAMILIES[family]
+        results[family] = _measure_all(module.workloads(device), device)
+        console.print(family_table(family, results[family]))
+        if plot_path and hasattr(module, "sweep"):
+            swept = _measure_all(module.sweep(device), device)
+            console.print(family_table(f"{family}, swept", swept))
+            results[family] += swept
+    machine = describe_machine(device)
     if json_path:
-        json_path.write_text(
-            json.dumps({**describe_machine(device), "measurements": measurements}, indent=1) + "\n"
-        )
+        measurements = [{"family": family, **asdict(row)} for family, rows in results.items() for row in rows]
+        json_path.write_text(json.dumps({**machine, "measurements": measurements}, indent=1) + "\n")
+    if plot_path:
+        plot.draw(results, machine["device"], plot_path)
 
 
 def demo(device_name: str | None) -> None:

@@ -1,14 +1,13 @@
 """Runs an operation in the framework of its first input. An adapter is imported on first use."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from surekern._frameworks.adapter import adapter_for
 from surekern._operation import Operation
 
 
-def run(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+def run(operation: Operation, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> list[Any]:
     """Return the outputs (None for one that is not wanted), then the updated inputs.
 
     `outs` has an array to write, or None, for each output.
@@ -22,4 +21,5 @@ def run(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> lis
         from surekern._frameworks.torch_operators import call_operator
 
         return call_operator(operation, inputs, outs)
-    return adapter_for(inputs[0]).run(operation, inputs, outs)
+    quick: Any = operation.shortcut.run(operation, inputs, outs)
+    return quick or adapter_for(inputs[0]).run(operation, inputs, outs)

@@ -69,6 +69,10 @@ class Adapter:
             )
         namespace = first.__array_namespace__()
         shape, dtype = operation.shape_of(output, inputs), operation.dtype_of(output, inputs)
+        if output.dtype_if and dtype and not hasattr(namespace, dtype):
+            raise TypeError(
+                f"{operation.name}: the result is {dtype}, which {type(first).__name__} lacks; pass out="
+            )
         return namespace.empty(
             first.shape if shape is None else shape,
             dtype=getattr(namespace, dtype, first.dtype) if dtype else first.dtype,

@@ -23,7 +23,7 @@ def list_as_array(operation: Operation, position: int, values: Sequence[Any] | f
 def host_array(label: str, kind: Kind, values: Any) -> NDArray[Any]:
     """A number or a list, nested or not, as a contiguous float32 or int64 array. `label` begins an error."""
     items = np.array(values, dtype=object)
-    wanted = numbers.Real if kind is Kind.REALS else numbers.Integral
+    wanted = numbers.Real if kind is Kind.REALS else (numbers.Integral, np.bool_)
     for item in items.flat:
         if not isinstance(item, wanted):
             noun = "numbers" if kind is Kind.REALS else "integers"

@@ -1,5 +1,6 @@
 """NumPy arrays."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,18 @@ from surekern import _core
 from surekern._frameworks.adapter import Adapter
 from surekern._operation import Array, Operation, Output
 
-_BUILT_IN_KINDS = "fiub"
+_EXTENSION_TYPES = ("bfloat16", "float8_e4m3fn")
+
+
+def _native_type(operation: Operation, name: str, first: Array) -> Any:
+    if name not in _EXTENSION_TYPES:
+        return getattr(np, name, first.dtype)  # an unknown name belongs to a call that will be refused
+    try:
+        return getattr(importlib.import_module("ml_dtypes"), name)
+    except ModuleNotFoundError:
+        raise TypeError(
+            f"{operation.name}: the result is {name}, which needs the package ml_dtypes"
+        ) from None
 
 
 class NumPyAdapter(Adapter):
@@ -19,16 +31,15 @@ class NumPyAdapter(Adapter):
     def allocate(self, operation: Operation, output: Output, inputs: Sequence[Any]) -> Array:
         first = inputs[0]
         shape, dtype = operation.shape_of(output, inputs), operation.dtype_of(output, inputs)
-        # An unknown name is bfloat16 like the first input, or belongs to a call that will be refused.
-        native = getattr(np, dtype, first.dtype) if dtype else first.dtype
+        native = _native_type(operation, dtype, first) if dtype else first.dtype
         if output.keeps_memory_order:
             return self.library.empty_like(first, dtype=native)
         return self.library.empty(first.shape if shape is None else shape, dtype=native)
 
     def export(self, array: Array, label: str, writes: bool) -> Any:
-        # NumPy does not export the types of ml_dtypes, which have the kind of raw bytes.
-        if array.dtype.kind not in _BUILT_IN_KINDS and array.dtype.name == "bfloat16":
-            return _core.Reinterpreted(array.view(np.uint16), "bfloat16")
+        # NumPy does not export the types of ml_dtypes.
+        if array.dtype.isbuiltin != 1 and array.dtype.name in _EXTENSION_TYPES:
+            return _core.Reinterpreted(array.view(f"u{array.itemsize}"), array.dtype.name)
         return array
 
     def fresh_seed(self, first: Array) -> int | Array:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
+from surekern import _core
 from surekern._frameworks.adapter import PLAIN_VALUES, Adapter
 from surekern._operation import Array, Operation, Output
 from surekern._streams import override
@@ -23,23 +25,10 @@ def has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _needs_dispatcher(operation: Operation, values: Sequence[Any]) -> bool:
+def _needs_dispatcher(operation: Operation, values: tuple[Any, ...]) -> bool:
     """Whether anything in PyTorch must see this call: DLPack's exchange table would bypass it all."""
-    records_gradients = operation.differentiable and torch.is_grad_enabled()
-    for value in values:
-        kind = type(value)
-        if kind in _PLAIN_TENSORS:
-            if (records_gradients and value.requires_grad) or value.is_neg():
-                return True
-        elif kind not in PLAIN_VALUES and isinstance(value, torch.Tensor):
-            return True
-    return bool(
-        forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or (operation.autocast and torch._C._is_any_autocast_enabled())
-    )
+    has_subclass = any(type(v) not in _PLAIN_TENSORS and isinstance(v, torch.Tensor) for v in values)
+    return has_subclass or operation.shortcut.is_observed(values)
 
 
 class TorchAdapter(Adapter):
@@ -94,3 +83,21 @@ class TorchAdapter(Adapter):
 
 
 ADAPTER = TorchAdapter()
+_core.lend_torch(
+    SimpleNamespace(
+        tensor=torch.Tensor,
+        parameter=torch.nn.Parameter,
+        is_grad_enabled=torch.is_grad_enabled,
+        is_autocasting=torch._C._is_any_autocast_enabled,
+        has_dispatch_modes=torch._C._len_torch_dispatch_stack,
+        has_transforms=torch._C._are_functorch_transforms_active,
+        is_tracing=torch._C._is_tracing,
+        forward_ad=forward_ad,
+        stream_override=override,
+        is_neg=torch.Tensor.is_neg,
+        empty_like=torch.empty_like,
+        increment_versions=torch._C._increment_version,
+        complete=ADAPTER.complete,
+        scratch=_scratch,
+    )
+)

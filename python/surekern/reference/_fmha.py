@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from surekern.reference._types import doubles
+from surekern.reference._numbers import doubles
 
 
 def attention(

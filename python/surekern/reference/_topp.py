@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from surekern.reference._types import Doubles, doubles
+from surekern.reference._numbers import Doubles, doubles
 
 
 def filtered_probs(

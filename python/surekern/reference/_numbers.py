@@ -8,3 +8,12 @@ Doubles: TypeAlias = NDArray[np.float64]
 
 def doubles(values: Any) -> Doubles:
     return np.asarray(values).astype(np.float64)
+
+
+def silu(x: Doubles) -> Doubles:
+    return doubles(x * np.exp(-np.logaddexp(0, -x)))
+
+
+def saturated(x: Doubles) -> Doubles:
+    """Within the range of float8 e4m3."""
+    return np.clip(x, -448, 448)

@@ -1,0 +1,64 @@
+// From a row's sums to its mean and deviation, on either device.
+//
+// One pass over the values and their squares serves most rows. A row is rough if that would lose precision:
+// its mean is large beside its deviation, or its squares leave float32's range. It then gets a second pass,
+// about that mean and in another unit. The row alone decides, so its bits do not depend on its neighbours.
+#pragma once
+
+#include "surekern/norm/args.h"
+
+namespace surekern::detail {
+
+struct Moments {
+  float sum = 0, squares = 0;
+
+  SUREKERN_HOST_DEVICE Moments operator+(Moments other) const {
+    return {sum + other.sum, squares + other.squares};
+  }
+};
+
+/// A value becomes `(value - mean) * inverse_deviation + offset`. The offset holds the whole of a small mean,
+/// and of a rough row's what rounding took from it.
+struct RowStatistics {
+  float mean, inverse_deviation;
+  float offset = 0;
+  bool is_rough;
+  /// The second pass sums `(value - mean) * unit`.
+  float unit;
+
+  /// `per_column` is 1 over the width.
+  SUREKERN_HOST_DEVICE RowStatistics(const NormProblem& problem, float per_column, Moments raw) {
+    mean = problem.centres ? rounded_product(raw.sum, per_column) : 0.0f;
+    const float mean_square = rounded_product(raw.squares, per_column),
+                square_of_mean = rounded_product(mean, mean);
+    const float variance = mean_square - square_of_mean;
+    inverse_deviation = inverse_root(variance + problem.eps);
+    unit = raw.squares > 0x1p120f ? 0x1p-80f : mean_square + problem.eps < 0x1p-100f ? 0x1p80f : 1.0f;
+    // With the norm first, what a kernel holds is no longer x.
+    is_rough = (unit != 1 || 4 * square_of_mean > variance) && !problem.norm_first;
+    if (is_rough) return;
+    offset = -rounded_product(mean, inverse_deviation);
+    mean = 0;
+  }
+
+  SUREKERN_HOST_DEVICE void refine(const NormProblem& problem, Moments centred) {
+    const float width = float(problem.width), shift = problem.centres ? centred.sum / width : 0.0f;
+    const float variance = centred.squares / width - rounded_product(shift, shift);
+    const float eps = rounded_product(problem.eps * unit, unit);
+    inverse_deviation = variance <= 0 ? inverse_root(problem.eps) : inverse_root(variance + eps) * unit;
+    const float correction = shift / unit, rough_mean = mean;
+    mean += correction;
+    offset = -rounded_product(correction - (mean - rough_mean), inverse_deviation);
+  }
+
+ private:
+  static SUREKERN_HOST_DEVICE float inverse_root(float value) {
+#ifdef __CUDA_ARCH__
+    return rsqrtf(value);
+#else
+    return 1 / std::sqrt(value);
+#endif
+  }
+};
+
+}  // namespace surekern::detail
