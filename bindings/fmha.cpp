@@ -3,7 +3,7 @@
 namespace surekern::binding {
 namespace {
 
-/// The last parameters of both forms of attention.
+/// The last parameters of every form of attention.
 struct Options {
   nb::handle causal, scale, window_left, window_right, softcap, alibi_slopes, sinks, batch_invariant,
       return_lse;
@@ -30,7 +30,7 @@ size_t finish(Call& call, AttentionArgs<>& args, detail::AttentionKind kind, con
   args.workspace =
       call.workspace(call.on_cpu() ? workspace_bytes(args, Cpu{}) : workspace_bytes(args, Cuda{}));
   return call.run(args, [kind](const auto& kernels) {
-    return kind.packed ? kernels.varlen_attention : kernels.attention;
+    return kind.paged ? kernels.paged_attention : kind.packed ? kernels.varlen_attention : kernels.attention;
   });
 }
 
@@ -66,6 +66,44 @@ size_t attend_packed(nb::handle stream, nb::handle allocate, nb::handle q, nb::h
   return finish(call, args, detail::kVarlenAttention, {options...});
 }
 
+template <class... Rest>
+size_t attend_paged(nb::handle stream, nb::handle allocate, nb::handle q, nb::handle k_cache, nb::handle v_cache,
+                    nb::handle page_table, nb::handle kv_lens, nb::handle cu_seqlens_q, nb::handle max_seqlen_q,
+                    nb::handle k_scale, nb::handle v_scale, Rest... options) {
+  Call call(detail::kPagedAttention.name, stream, allocate);
+  AttentionArgs<> args;
+  args.q = call.input("q", q);
+  args.k_cache = call.input("k_cache", k_cache);
+  args.v_cache = call.input("v_cache", v_cache);
+  args.page_table = call.values("page_table", page_table);
+  args.kv_lens = call.values("kv_lens", kv_lens);
+  args.cu_seqlens_q = call.values("cu_seqlens_q", cu_seqlens_q);
+  args.max_seqlen_q = call.optional_integer("max_seqlen_q", max_seqlen_q).value_or(0);
+  args.k_scale = call.per_row<float>("k_scale", k_scale, true);
+  args.v_scale = call.per_row<float>("v_scale", v_scale, true);
+  return finish(call, args, detail::kPagedAttention, {options...});
+}
+
+size_t append(nb::handle stream, nb::handle allocate, nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_cache,
+              nb::handle page_table, nb::handle kv_lens, nb::handle cu_seqlens, nb::handle k_scale, nb::handle v_scale) {
+  Call call(detail::kAppendName, stream, allocate);
+  AppendKvArgs<> args;
+  args.k = call.input("k", k);
+  args.v = call.input("v", v);
+  args.k_cache = call.output("k_cache", k_cache);
+  args.v_cache = call.output("v_cache", v_cache);
+  args.page_table = call.values("page_table", page_table);
+  args.kv_lens = call.values("kv_lens", kv_lens);
+  args.cu_seqlens = call.values("cu_seqlens", cu_seqlens);
+  args.k_scale = call.per_row<float>("k_scale", k_scale, true);
+  args.v_scale = call.per_row<float>("v_scale", v_scale, true);
+  call.check_early([&]() -> Status {
+    SUREKERN_TRY(detail::check_shapes(args));
+    return detail::check_values(args, call.on_host());
+  });
+  return call.run(args, [](const auto& kernels) { return kernels.append_kv; });
+}
+
 size_t merge(nb::handle stream, nb::handle allocate, nb::handle out_a, nb::handle lse_a, nb::handle out_b,
              nb::handle lse_b, nb::handle out, nb::handle lse) {
   Call call(detail::kMergeName, stream, allocate);
@@ -85,12 +123,14 @@ template <size_t... kNumbers>
 void bind_attention(nb::module_& module, std::index_sequence<kNumbers...>) {
   bind(module, detail::kAttention.name, attend<decltype(void(kNumbers), nb::handle())...>);
   bind(module, detail::kVarlenAttention.name, attend_packed<decltype(void(kNumbers), nb::handle())...>);
+  bind(module, detail::kPagedAttention.name, attend_paged<decltype(void(kNumbers), nb::handle())...>);
 }
 
 }  // namespace
 
 void bind_fmha(nb::module_& module) {
   bind_attention(module, std::make_index_sequence<sizeof(Options) / sizeof(nb::handle)>());
+  bind(module, detail::kAppendName, append);
   bind(module, detail::kMergeName, merge);
 }
 

@@ -23,7 +23,12 @@ nb::object call(nb::handle function, Handles... arguments) {
 nb::object attribute(nb::handle owner, nb::handle name) {
   return checked(PyObject_GetAttr(owner.ptr(), name.ptr()));
 }
-bool holds(const nb::object& value) { return value.ptr() != Py_False && PyObject_IsTrue(value.ptr()) != 0; }
+
+bool holds(const nb::object& value) {
+  const int truth = value.ptr() == Py_False ? 0 : PyObject_IsTrue(value.ptr());
+  if (truth < 0) throw nb::python_error();
+  return truth;
+}
 
 /// What the adapter lends once it is imported.
 struct Torch {
@@ -129,7 +134,7 @@ class Shortcut {
     for (size_t i = 0; i < results_.size(); ++i) {
       const auto [like, unless, wanted_if, keeps_order] = results_[i];
       nb::object result = nb::borrow(results[i]);
-      if (result.is_none() && (wanted_if < 0 || holds(nb::borrow(values[wanted_if])))) {
+      if (result.is_none() && (wanted_if < 0 || (is_plain_value(values[wanted_if]) && holds(nb::borrow(values[wanted_if]))))) {
         const bool is_like = like >= 0 && (unless < 0 || values[unless].is_none()) &&
                              torch->is_plain_tensor(values[like]) &&
                              (keeps_order || is_row_major(values[like]));

@@ -7,6 +7,7 @@ if(with_cuda)
   add_library(surekern_cuda STATIC
     cuda/fmha/hopper_bfloat16.cu cuda/fmha/hopper_float16.cu
     cuda/fmha/portable_bfloat16.cu cuda/fmha/portable_float16.cu
+    cuda/fmha/decoding_bfloat16.cu cuda/fmha/decoding_float16.cu
     cuda/norm/bfloat16.cu cuda/norm/float16.cu
     cuda/conv1d.cu cuda/fmha.cu cuda/norm.cu cuda/topp.cu cuda/runtime.cu)
 else()

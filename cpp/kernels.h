@@ -2,6 +2,7 @@
 #pragma once
 
 #include "surekern/conv1d/args.h"
+#include "surekern/fmha/append/args.h"
 #include "surekern/fmha/args.h"
 #include "surekern/fmha/merge/args.h"
 #include "surekern/norm/args.h"
@@ -21,7 +22,8 @@ struct Kernels {
   Entry<FilteredProbsArgs<>> filtered_probs;
   Entry<SetupArgs> setup_slots;
   Entry<SampleSlotsArgs<>> sample_slots;
-  Entry<AttentionArgs<>> attention, varlen_attention;
+  Entry<AttentionArgs<>> attention, varlen_attention, paged_attention;
+  Entry<AppendKvArgs<>> append_kv;
   Entry<MergeAttentionArgs<>> merge_attention;
 };
 

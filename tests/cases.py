@@ -21,8 +21,8 @@ class Case:
     build: Callable
     # The keywords that take arrays for the results, or one keyword that takes them all.
     outs: tuple = ("out",)
-    # The position of an argument that is updated in place. It is also the last result.
-    updates: int | None = None
+    # The positions of the arguments that are updated in place. They are also the last results.
+    updates: tuple = ()
     atol_in_eps: float = 0.0
 
     @property
@@ -33,18 +33,18 @@ class Case:
         args, kwargs = self.build(
             lambda *shape: randn(*shape, device=device, dtype=dtype),
             lambda items: torch.tensor(
-                items, dtype=torch.int32 if type(items[0]) is int else None, device=device
+                items, dtype=torch.int32 if type(np.ravel(items).tolist()[0]) is int else None, device=device
             ),
         )
         return list(args), kwargs
 
     def call(self, args, kwargs):
         """Leaves the arguments as they are."""
-        args = [value.clone() if position == self.updates else value for position, value in enumerate(args)]
+        args = [value.clone() if position in self.updates else value for position, value in enumerate(args)]
         return as_tuple(self.function(*args, **kwargs))
 
     def out_keywords(self, arrays):
-        if self.updates is None and len(self.outs) < len(arrays):
+        if not self.updates and len(self.outs) < len(arrays):
             return {self.outs[0]: tuple(arrays)}
         return dict(zip(self.outs, arrays, strict=False))
 
@@ -117,6 +117,25 @@ def _packed_attention(values, array):
     return (values(103, 4, 64), values(200, 2, 64), values(200, 2, 64)), options
 
 
+def _cache(values, array):
+    return values(12, 16, 2, 64), values(12, 16, 2, 64), array([[7, 0, 3, 9, 4], [11, 2, 5, 1, 6], [8, 10, 0, 0, 0]])
+
+
+def _decoding(values, array):
+    options = {"window": (60, None), "sinks": values(4), "return_lse": True}
+    return (values(3, 2, 4, 64), *_cache(values, array), array([80, 53, 0])), options
+
+
+def _mixed_batch(values, array):
+    options = {"cu_seqlens_q": array([0, 70, 71, 73]), "return_lse": True}
+    return (values(75, 4, 64), *_cache(values, array), array([80, 53, 20])), options
+
+
+def _append(values, array):
+    arrays = values(25, 2, 64), values(25, 2, 64), *_cache(values, array), array([80, 53, 20])
+    return arrays, {"cu_seqlens": array([0, 20, 21, 23])}
+
+
 def _merge(values, array):
     lse_a, lse_b = (array(torch.randn(15).tolist()).view(3, 5) for _ in range(2))
     return (values(3, 5, 72), lse_a, values(3, 5, 72), lse_b), {}
@@ -130,11 +149,14 @@ CASES = [
     Case("gated_rms_norm", _gated_norm),
     Case("causal_conv1d", _conv, outs=("out", "state_out")),
     Case("causal_conv1d", _packed_conv, outs=("out", "state_out")),
-    Case("causal_conv1d_update", _update, updates=1),
+    Case("causal_conv1d_update", _update, updates=(1,)),
     Case("sample", _sample),
     Case("filtered_probs", _filters),
     Case("attention", _attention, atol_in_eps=1.0),
     Case("varlen_attention", _packed_attention, atol_in_eps=1.0),
+    Case("paged_attention", _decoding, atol_in_eps=1.0),
+    Case("paged_attention", _mixed_batch, atol_in_eps=1.0),
+    Case("append_kv", _append, outs=(), updates=(2, 3)),
     Case("merge_attention", _merge),
 ]
 

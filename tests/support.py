@@ -160,7 +160,9 @@ def check_attention(q, k, v, *offsets, name="attention", **options):
     """The weights are rounded to q's type before they multiply the values, which bounds the error."""
     out, lse = run(name, q, k, v, *offsets, return_lse=True, **options)
     expected_out, expected_lse = reference(name, q, k, v, *offsets, return_lse=True, **options)
-    largest = float(v.nan_to_num().abs().max()) if v.numel() else 0.0
+    scale = options.get("v_scale")
+    largest = float(v.float().nan_to_num().abs().max()) if v.numel() else 0.0
+    largest *= 1 if scale is None else float(torch.as_tensor(scale).max())
     assert_close(out, expected_out, atol=max(torch.finfo(q.dtype).eps / 4, 2e-6) * largest)
     assert_close(lse, expected_lse, rtol=1e-5, atol=1e-4)
     return out, lse

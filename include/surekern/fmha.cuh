@@ -14,9 +14,11 @@
 // -gencode=arch=compute_90a,code=sm_90a; without it, an H100 runs the portable kernel at half the speed.
 #pragma once
 
+#include "surekern/fmha/append/cpu.h"
 #include "surekern/fmha/cpu.h"
 #include "surekern/fmha/merge/cpu.h"
 #ifdef __CUDACC__
+#include "surekern/fmha/append/cuda.cuh"
 #include "surekern/fmha/cuda.cuh"
 #include "surekern/fmha/merge/cuda.cuh"
 #endif
@@ -35,6 +37,20 @@ Status attention(const AttentionArgs<T>& args, Device device) {
 template <class T, class Device>
 Status varlen_attention(const AttentionArgs<T>& args, Device device) {
   return detail::attend(args, detail::kVarlenAttention, device);
+}
+
+/// Over a paged cache, whose table and lengths stay on the device. Set `causal`, which is not the default here.
+/// A length of 0 gives 0. On a GPU, a sequence with a length or a used page out of range gives NaN.
+template <class T, class Device>
+Status paged_attention(const AttentionArgs<T>& args, Device device) {
+  return detail::attend(args, detail::kPagedAttention, device);
+}
+
+/// Stores each sequence's new keys and values at its end in a paged cache. On a GPU, a sequence with a length or a
+/// used page out of range stores nothing.
+template <class T, class Device>
+Status append_kv(const AppendKvArgs<T>& args, Device device) {
+  return detail::append_tokens(args, device);
 }
 
 /// Joins the results of the same queries over two disjoint sets of keys.

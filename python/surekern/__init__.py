@@ -5,7 +5,7 @@ from surekern._core import version as __version__
 from surekern._runtime import get_cmake_dir, get_include, get_num_threads, info, set_num_threads
 from surekern._streams import stream
 from surekern.conv1d import causal_conv1d, causal_conv1d_update
-from surekern.fmha import attention, merge_attention, varlen_attention
+from surekern.fmha import append_kv, attention, merge_attention, paged_attention, varlen_attention
 from surekern.norm import add_layer_norm, add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from surekern.sampler import Sampler
 from surekern.topp import filtered_probs, sample
@@ -15,6 +15,7 @@ __all__ = [
     "__version__",
     "add_layer_norm",
     "add_rms_norm",
+    "append_kv",
     "attention",
     "causal_conv1d",
     "causal_conv1d_update",
@@ -26,6 +27,7 @@ __all__ = [
     "info",
     "layer_norm",
     "merge_attention",
+    "paged_attention",
     "reference",
     "rms_norm",
     "sample",

@@ -113,7 +113,10 @@ class Operation:
         return like_at, unless, wanted_if, output.keeps_memory_order
 
     def wants(self, output: Output, inputs: Sequence[Any]) -> bool:
-        return output.wanted_if is None or bool(inputs[self.position[output.wanted_if]])
+        if output.wanted_if is None:
+            return True
+        flag = inputs[self.position[output.wanted_if]]
+        return not getattr(flag, "ndim", 0) and bool(flag)  # the binding refuses an array by name
 
     def shape_of(self, output: Output, inputs: Sequence[Any]) -> Shape | None:
         """None for the shape of the first input."""

@@ -5,16 +5,17 @@ from numbers import Integral as _Integral
 from typing import Any
 
 from surekern._frameworks import run as _run
-from surekern._operation import Array, Integers
+from surekern._operation import Array, Integers, Reals
 from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
 from surekern._operation import output_pair as _pair
 
-__all__ = ["attention", "merge_attention", "varlen_attention"]
+__all__ = ["append_kv", "attention", "merge_attention", "paged_attention", "varlen_attention"]
 
 
-def _describe(name: str, sequences: dict[str, _Kind]) -> _Operation:
+def _describe(name: str, sequences: dict[str, _Kind], paged: bool = False) -> _Operation:
+    k, v = ("k_cache", "v_cache") if paged else ("k", "v")
     options = {
         "causal": _Kind.FLAG,
         "scale": _Kind.REAL,
@@ -28,12 +29,12 @@ def _describe(name: str, sequences: dict[str, _Kind]) -> _Operation:
     }
     return _Operation(
         name,
-        {"q": _Kind.ARRAY, "k": _Kind.ARRAY, "v": _Kind.ARRAY, **sequences, **options},
+        {"q": _Kind.ARRAY, k: _Kind.ARRAY, v: _Kind.ARRAY, **sequences, **options},
         [
-            _Output("out", lambda q, v: (*q[:-1], *(v or q)[-1:]), ("q", "v")),
+            _Output("out", lambda q, v: (*q[:-1], *(v or q)[-1:]), ("q", v)),
             _Output("lse", lambda q: q[:-1], ("q",), dtype="float32", wanted_if="return_lse"),
         ],
-        autocast=("q", "k", "v"),
+        autocast=("q",) if paged else ("q", k, v),  # a cache is never copied
     )
 
 
@@ -50,6 +51,26 @@ _ATTENTION = _describe(
 _VARLEN_ATTENTION = _describe(
     "varlen_attention",
     {"cu_seqlens_q": _Kind.INTEGERS, "cu_seqlens_k": _Kind.INTEGERS, "max_seqlen_q": _Kind.INTEGER},
+)
+_PAGES = {"page_table": _Kind.INTEGERS, "kv_lens": _Kind.INTEGERS}
+_SCALES = {"k_scale": _Kind.REALS, "v_scale": _Kind.REALS}
+_PAGED_ATTENTION = _describe(
+    "paged_attention",
+    {**_PAGES, "cu_seqlens_q": _Kind.INTEGERS, "max_seqlen_q": _Kind.INTEGER, **_SCALES},
+    paged=True,
+)
+_APPEND_KV = _Operation(
+    "append_kv",
+    {
+        "k": _Kind.ARRAY,
+        "v": _Kind.ARRAY,
+        "k_cache": _Kind.UPDATED_ARRAY,
+        "v_cache": _Kind.UPDATED_ARRAY,
+        **_PAGES,
+        "cu_seqlens": _Kind.INTEGERS,
+        **_SCALES,
+    },
+    [],
 )
 _MERGE_ATTENTION = _Operation(
     "merge_attention",
@@ -104,10 +125,8 @@ def attention(
 
     >>> o = sk.attention(q, k, v, causal=True)
     """
-    options = causal, scale, *_sides("attention", window), softcap, alibi_slopes, sinks, batch_invariant
-    return _attend(
-        _ATTENTION, (q, k, v, q_lens, kv_lens, kv_starts, q_offset, mask, *options), return_lse, out
-    )
+    inputs = q, k, v, q_lens, kv_lens, kv_starts, q_offset, mask
+    return _attend(_ATTENTION, inputs, causal, scale, window, softcap, alibi_slopes, sinks, batch_invariant, return_lse, out)
 
 
 def varlen_attention(
@@ -142,17 +161,73 @@ def varlen_attention(
 
     >>> o = sk.varlen_attention(q, k, v, [0, 300, 512, 2048], causal=True)
     """
-    options = (
-        causal,
-        scale,
-        *_sides("varlen_attention", window),
-        softcap,
-        alibi_slopes,
-        sinks,
-        batch_invariant,
-    )
-    inputs = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, *options
-    return _attend(_VARLEN_ATTENTION, inputs, return_lse, out)
+    inputs = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q
+    return _attend(_VARLEN_ATTENTION, inputs, causal, scale, window, softcap, alibi_slopes, sinks, batch_invariant, return_lse, out)
+
+
+def paged_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Sequence[Sequence[int]] | Array,
+    kv_lens: Sequence[int] | Array,
+    *,
+    cu_seqlens_q: Sequence[int] | Array | None = None,
+    max_seqlen_q: int | None = None,
+    k_scale: Reals | None = None,
+    v_scale: Reals | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Sequence[float] | Array | None = None,
+    sinks: Sequence[float] | Array | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Array | tuple[Array, Array] | None = None,
+) -> Any:
+    """`attention` over a paged cache, with the same options, but causal by default. There is no planning call.
+
+    Args:
+        q: (batch, Lq, H, D), or with `cu_seqlens_q` (tokens, H, D). A sequence's last query stands at its
+            last key.
+        k_cache: (pages, page size, Hk, D), with any page size and strides, of q's type or float8 e4m3.
+        v_cache: the same with Dv.
+        page_table: (batch, max pages). Entries that hold no visible key are ignored.
+        kv_lens: each sequence's keys, the queries' own included. 0 is padding, which gives 0.
+        cu_seqlens_q: batch + 1 offsets into q, so that one call serves decoding and prefill together.
+        max_seqlen_q: as in `varlen_attention`.
+        k_scale: a float8 cache's values are what is stored times this: a number, or (Hk,) float32.
+        v_scale: the same for `v_cache`.
+
+    >>> o = sk.paged_attention(q, k_cache, v_cache, page_table, kv_lens)
+    """
+    inputs = q, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q, max_seqlen_q, k_scale, v_scale
+    return _attend(_PAGED_ATTENTION, inputs, causal, scale, window, softcap, alibi_slopes, sinks, batch_invariant, return_lse, out)
+
+
+def append_kv(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Sequence[Sequence[int]] | Array,
+    kv_lens: Sequence[int] | Array,
+    *,
+    cu_seqlens: Sequence[int] | Array | None = None,
+    k_scale: Reals | None = None,
+    v_scale: Reals | None = None,
+) -> tuple[Array, Array]:
+    """Store each sequence's new keys and values at its end, in place, and return `(k_cache, v_cache)`.
+
+    `k` and `v` are (batch, L, Hk, D or Dv), or with `cu_seqlens` (tokens, Hk, D or Dv). The other arguments are
+    as in `paged_attention`: `kv_lens` counts the new tokens too, and 0 stores nothing. Into a float8 cache
+    goes each value over its scale, saturating. JAX's caches are returned as new arrays.
+
+    >>> k_cache, v_cache = sk.append_kv(k, v, k_cache, v_cache, page_table, kv_lens)
+    """
+    new_k, new_v = _run(_APPEND_KV, (k, v, k_cache, v_cache, page_table, kv_lens, cu_seqlens, k_scale, v_scale), ())
+    return new_k, new_v
 
 
 def merge_attention(
@@ -174,9 +249,10 @@ def merge_attention(
     return o, lse
 
 
-def _attend(operation: _Operation, inputs: tuple[Any, ...], return_lse: bool, out: Any) -> Any:
+def _attend(operation: _Operation, inputs: tuple[Any, ...], *options: Any) -> Any:
+    causal, scale, window, *others, return_lse, out = options
     outs = _pair(operation.name, out, "with return_lse it must be (out, lse)") if return_lse else (out, None)
-    o, lse = _run(operation, (*inputs, return_lse), outs)
+    o, lse = _run(operation, (*inputs, causal, scale, *_sides(operation.name, window), *others, return_lse), outs)
     return (o, lse) if return_lse else o
 
 

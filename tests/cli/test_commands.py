@@ -7,7 +7,7 @@ import torch
 
 import surekern as sk
 from support import as_tuple, run_python
-from surekern._bench import conv1d, fmha, measure, norm, topp
+from surekern._bench import conv1d, decode, fmha, measure, norm, topp
 from surekern._cli import main
 
 
@@ -18,6 +18,7 @@ def tiny_benchmarks(monkeypatch):
         monkeypatch.setitem(norm.SHAPES, device, [(4, 64)])
         monkeypatch.setitem(conv1d.SHAPES, device, [(1, 8, 32)])
         monkeypatch.setitem(conv1d.UPDATE_SHAPES, device, [(2, 8)])
+        monkeypatch.setitem(decode.SHAPES, device, [(2, 256)])
         monkeypatch.setitem(topp.SHAPES, device, [(2, 500)])
     monkeypatch.setattr(norm, "OPTION_SHAPE", (4, 64))
     monkeypatch.setattr(norm, "SWEPT_WIDTHS", [500, 4099])
@@ -29,6 +30,9 @@ def tiny_benchmarks(monkeypatch):
     for name in ("PROMPT", "LONG_PROMPT", "ENCODER"):
         monkeypatch.setattr(fmha, name, small)
     monkeypatch.setattr(fmha, "PACKED_LENGTHS", [100, 500, 300])
+    monkeypatch.setattr(decode, "UNEVEN", [768, 128, 128])
+    monkeypatch.setattr(decode, "SERVED", (2, 256))
+    monkeypatch.setattr(decode, "PROMPTS", [(1, 256)])
     monkeypatch.setattr(fmha, "WINDOW", 64)
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
     monkeypatch.setattr(measure, "ROUNDS", 1)
@@ -49,7 +53,7 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
     path = tmp_path / "bench.json"
     assert main(["bench", "--device", device, "--json", str(path)]) == 0
     printed, rows = capsys.readouterr().out, json.loads(path.read_text())["measurements"]
-    assert {row["family"] for row in rows} == {"norm", "conv1d", "sampling", "attention"}
+    assert {row["family"] for row in rows} == {"norm", "conv1d", "sampling", "attention", "decode"}
     for row in rows:
         assert f"{row['family']}: microseconds" in printed
         assert row["shape"] in printed

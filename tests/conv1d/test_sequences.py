@@ -186,6 +186,10 @@ def test_no_sequences_at_all(device):
     y, state = run("causal_conv1d", x, weight, cu_seqlens=[0], return_state=True)
     assert not y.any()
     assert state.shape == (0, 8, 3)
+    pool = randn(5, 8, 3, device=device)
+    before = pool.clone()
+    assert sk.causal_conv1d_update(x[:0], pool, weight, slots=integers([], device)).shape == (0, 8)
+    assert_same_bits(pool, before)
 
 
 BAD_VALUES = [
@@ -258,6 +262,8 @@ def test_refusals_name_the_cause(device):
         sk.causal_conv1d(x, weight, **in_place, slots=[1, 1, 1], slots_out=[5, 3, 2])
     with pytest.raises(ValueError, match="without slots it needs a row for each of the 3 sequences"):
         sk.causal_conv1d(x, weight, state=state)
+    with pytest.raises(TypeError, match=r"return_state is of type .*Tensor, but must be True or False"):
+        sk.causal_conv1d(x, weight, return_state=weight)
     with pytest.raises(ValueError, match="slots_out is given, but there is no state_out"):
         sk.causal_conv1d(x, weight, slots_out=[0, 1, 2])
     with pytest.raises(ValueError, match=r"x has shape \(3, 8, 20\), but must be \(tokens, channels\)"):

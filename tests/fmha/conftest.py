@@ -5,7 +5,7 @@ from surekern import _core
 
 @pytest.fixture(params=["cpu", "cuda", "cuda-portable", "cuda-general"])
 def device(request):
-    """Each device, and on a GPU each kernel."""
+    """Each device, and on a GPU each kernel. Unforced, a few queries take the decoding kernel."""
     name, _, kernel = request.param.partition("-")
     if name == "cuda":
         request.getfixturevalue("cuda")

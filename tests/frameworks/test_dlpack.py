@@ -39,8 +39,8 @@ def test_a_bare_dlpack_object_works_with_out(case, wrap, device):
     outs = [Poisoned(result).array for result in expected]
     args, kwargs = convert_tensors(wrap, args, kwargs)
     case.function(*args, **kwargs, **case.out_keywords([wrap(out) for out in outs]))
-    if case.updates is not None:
-        outs[-1] = args[case.updates].array
+    if case.updates:
+        outs[-len(case.updates) :] = [args[position].array for position in case.updates]
     assert_same_bits(tuple(outs), expected)
 
 

@@ -136,8 +136,6 @@ def test_autocast_casts_attention_and_convolution_but_not_norms(device):
 def test_work_is_ordered_on_a_side_stream(case, enter, cuda):
     args, kwargs = case.arguments(cuda)
     expected, late, side = case.call(args, kwargs), torch.zeros_like(args[0]), torch.cuda.Stream()
-    if case.updates is not None:
-        args[case.updates] = args[case.updates].clone()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(20_000_000)

@@ -123,8 +123,8 @@ def assert_each_array_is_refused(case, device, spoil, error, message, skip_first
             with pytest.raises(error, match=f"^{case.name}: " + message.format(name=name)):
                 case.function(*args, **kwargs, **out_keywords)
         assert all(is_poison(out) for out in outs)
-        if case.updates not in (None, key):
-            assert_same_bits(args[case.updates], good[0][case.updates])
+        for position in set(case.updates) - {key}:
+            assert_same_bits(args[position], good[0][position])
 
 
 @every_case
@@ -172,7 +172,7 @@ def test_float64_is_refused_with_the_cast_to_write(case, device):
 def test_a_wrong_output_is_refused(case, spoil, error, message, device):
     args, kwargs = case.arguments(device)
     results = case.call(args, kwargs)
-    for spoilt in range(len(results) - (case.updates is not None)):
+    for spoilt in range(len(results) - len(case.updates)):
         outs = [Poisoned(result).array for result in results]
         given = [spoil(out) if number == spoilt else out for number, out in enumerate(outs)]
         with pytest.raises(

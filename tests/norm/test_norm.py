@@ -115,6 +115,7 @@ def test_a_row_has_the_same_bits_in_a_large_batch(name, width, device, dtype):
     many = max(2**22 // width, 4500) if device == "cuda" else 258
     rows = [array.repeat(many // 3, 1) for array in inputs(name, 3, width, device=device, dtype=dtype)]
     rows[0][1] += 9
+    rows[0][2] = -0.0
     weight = randn(width, device=device, dtype=dtype)
     expected = as_tuple(getattr(sk, name)(*rows, weight))
     for batch in (1, 255, 256):

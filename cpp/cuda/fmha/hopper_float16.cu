@@ -1,5 +1,5 @@
 #include "surekern/fmha/hopper/kernel.cuh"
 
 namespace surekern::detail {
-template Status launch_hopper<Float16>(const AttentionProblem&, void*, Cuda, bool&);
+template Status launch_hopper<Float16>(const AttentionProblem&, TileWorkspace, Cuda, bool&);
 }

@@ -1,5 +1,5 @@
 #include "surekern/fmha/portable.cuh"
 
 namespace surekern::detail {
-template Status launch_portable<Float16>(const AttentionProblem&, void*, Cuda);
+template Status launch_portable<Float16>(const AttentionProblem&, TileWorkspace, Cuda);
 }

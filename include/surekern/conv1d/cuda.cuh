@@ -30,7 +30,6 @@ Status launch_body(const Conv1dProblem& problem, const GpuFacts& gpu, Cuda cuda)
 template <class T, int kTaps>
 Status launch_ends(const Conv1dProblem& problem, const GpuFacts& gpu, Cuda cuda) {
   const EndsPlan plan = plan_ends(problem, kTaps, gpu);
-  if (plan.blocks == 0) return {};
   return dispatch_flag(plan.channels.adjacent, [&](auto adjacent) {
     return launch<conv_ends_kernel<T, kTaps, decltype(adjacent)::value>>({plan.blocks, kConvThreads}, cuda,
                                                                          problem, plan);

@@ -104,6 +104,7 @@ SUREKERN_DEVICE void wait_for_earlier_kernels_with(Addresses... addresses) {
 
 template <auto kKernel, class... Params>
 Status launch(const Grid& grid, Cuda cuda, const Params&... params) {
+  if (grid.blocks == 0) return {};
   if (grid.blocks > kMaxGridBlocks) return wrong_value("the arrays need ", grid.blocks, " blocks, too many");
   KernelFacts facts;
   SUREKERN_TRY(kernel_facts<kKernel>(facts));

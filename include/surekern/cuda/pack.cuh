@@ -30,6 +30,20 @@ SUREKERN_DEVICE uint32_t pack_float8_pair(float low, float high) {
 #endif
 }
 
+/// From two float8 elements in the low half of a word to two float16, exactly.
+SUREKERN_DEVICE uint32_t widen_float8_pair(uint32_t word) {
+  uint32_t halves;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(word)));
+#else
+  // As in `to_float`. The carry out of a magnitude of all ones makes it NaN.
+  const uint32_t spread = __byte_perm(word, 0, 0x1404), magnitudes = (spread & 0x7f007f00) >> 1;
+  halves = (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x5c005c00));
+#endif
+  return halves;
+}
+
 /// Indices must be constants after unrolling, or the pack moves to local memory.
 template <class T, int kCount>
 struct Pack {

@@ -43,4 +43,12 @@ SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global, bool reads)
 /// Waits for this thread's copies; other threads see them after a barrier.
 SUREKERN_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+/// The copies since the last call become a group, even if there are none.
+SUREKERN_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kLaterGroups>
+SUREKERN_DEVICE void finish_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLaterGroups) : "memory");
+}
+
 }  // namespace surekern::detail

@@ -1,6 +1,7 @@
 // Tiles of 16-bit elements in shared memory, in chunks of eight, and filling them from rows of any layout.
 #pragma once
 
+#include "surekern/core/convert.h"
 #include "surekern/cuda/shared.cuh"
 
 namespace surekern::detail {
@@ -53,23 +54,24 @@ SUREKERN_DEVICE void start_copying_rows(Tile& tile, const Source& source, int fi
       start_copy(to.plus(step, 8 * panel), from + kPanelColumns * panel,
                  has_data && kPanelColumns * panel < extent.columns - 8 * own_chunk);
     }
-    from += source.distance(first + own_row + step, kRowsAtOnce);
+    from += kRowsAtOnce * source.row_stride();
   }
 }
 
-/// The same for any strides and alignment, an element at a time.
-template <int kThreads, class Tile, class Source>
+/// The same for any strides and alignment, an element at a time, as T.
+template <int kThreads, class T, class Tile, class Source>
 SUREKERN_DEVICE void gather_rows(Tile& tile, const Source& source, int first, TileExtent extent, int thread) {
   constexpr int kChunks = 8 * Tile::kPanels;
 #pragma unroll 1
   for (int number = thread; number < Tile::kRows * kChunks; number += kThreads) {
     const int row = number / kChunks, chunk = number % kChunks;
     const int count = row >= extent.first_row && row < extent.end_row ? extent.columns - 8 * chunk : 0;
-    const auto* from = source.row(first + row) + 8 * chunk * source.column_stride();
+    const auto* from = count > 0 ? source.row(first + row) + 8 * chunk * source.column_stride() : nullptr;
     uint32_t words[4] = {};
 #pragma unroll
     for (int column = 0; column < 8; ++column, from += source.column_stride()) {
-      if (column < count) words[column / 2] |= uint32_t{from->bits} << column % 2 * 16;
+      if (column >= count) continue;
+      words[column / 2] |= uint32_t(sizeof *from == 1 ? from_float<T>(to_float(*from)).bits : from->bits) << column % 2 * 16;
     }
     tile.chunk(row, chunk) = {words[0], words[1], words[2], words[3]};
   }

@@ -55,21 +55,25 @@ struct TileCorner {
   int index, row, head;
 };
 
-/// By one thread. The barrier's phase ends when the tile has landed. What lies past the array's edge reads as
-/// 0.
+/// By one thread: as many rows as the map takes at once, to `row` and on. What lies past the array's edge reads as 0.
 template <int kRows, int kColumns>
-SUREKERN_DEVICE void start_tile_load(SwizzledTile<kRows, kColumns>& tile, const CUtensorMap& map,
-                                     TileCorner corner, Barrier& barrier) {
-  barrier.arrive_expecting(sizeof tile);
+SUREKERN_DEVICE void start_piece_load(SwizzledTile<kRows, kColumns>& tile, int row, const CUtensorMap& map, TileCorner corner, Barrier& barrier) {
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.chunks[panel])),
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.chunks[panel][row])),
         "l"(&map), "r"(panel * kPanelColumns), "r"(corner.row), "r"(corner.head), "r"(corner.index),
         "r"(barrier.address())
         : "memory");
   }
+}
+
+/// By one thread, for a map that takes a whole tile. The barrier's phase ends when it has landed.
+template <class Tile>
+SUREKERN_DEVICE void start_tile_load(Tile& tile, const CUtensorMap& map, TileCorner corner, Barrier& barrier) {
+  barrier.arrive_expecting(sizeof tile);
+  start_piece_load(tile, 0, map, corner, barrier);
 }
 
 /// By one thread. Brings a tile into L2.

@@ -40,4 +40,13 @@ SUREKERN_DEVICE Value warp_inclusive_sum(Value value, int lane) {
   return value;
 }
 
+/// A named barrier for `kThreads` threads, and whether it holds for any of them.
+template <int kBarrier, int kThreads>
+SUREKERN_DEVICE bool any_at(bool holds) {
+  int result;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.or.pred p, %2, %3, p;\nselp.b32 %0, 1, 0, p;\n}"
+               : "=r"(result) : "r"(int(holds)), "n"(kBarrier), "n"(kThreads) : "memory");
+  return result;
+}
+
 }  // namespace surekern::detail

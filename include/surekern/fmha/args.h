@@ -1,10 +1,11 @@
-// The arguments of attention and varlen_attention, and their checks.
+// The arguments of attention, varlen_attention and paged_attention, and their checks.
 #pragma once
 
 #include <cfloat>
 #include <optional>
 
 #include "surekern/core/checks.h"
+#include "surekern/fmha/decode/shape.h"
 #include "surekern/fmha/problem.h"
 
 namespace surekern {
@@ -47,42 +48,49 @@ struct AttentionArgs {
   /// A query's bits then depend only on itself, its position and the keys that it sees.
   bool batch_invariant = false;
   AttentionKernel kernel = AttentionKernel::any;
+
+  /// Paged, instead of k and v: (pages, page size, Hk, D or Dv), of q's type or float8 e4m3. `kv_lens` is then
+  /// needed, and counts the queries' own keys too. With cu_seqlens_q, q and the results are packed.
+  AnyInput k_cache, v_cache;
+  AnyInput page_table;  ///< Paged: (batch, max pages), int32 or int64.
+  /// For float8 caches, whose values are what is stored times these: a number, or (Hk) float32. By default 1.
+  PerRow<float> k_scale, v_scale;
 };
 
 namespace detail {
 
-inline constexpr int kMaxHeadSize = 512;
-inline constexpr int kMaxTensorCoreHeadSize = 256;
-/// The workspace holds a counter, then this much for each row of the mask.
+/// The workspace is laid out in these.
 inline constexpr size_t kWorkspaceUnit = 16;
+/// No tensor core kernel has fewer queries in a tile of a paged call.
+inline constexpr int kFewestPagedQueries = 64;
 
 struct AttentionKind {
   const char* name;
-  bool packed;
+  bool packed, paged;
 };
 
-inline constexpr AttentionKind kAttention{"attention", false};
-inline constexpr AttentionKind kVarlenAttention{"varlen_attention", true};
+inline constexpr AttentionKind kAttention{"attention", false, false};
+inline constexpr AttentionKind kVarlenAttention{"varlen_attention", true, false};
+inline constexpr AttentionKind kPagedAttention{"paged_attention", false, true};
+
+template <class T>
+PagedCache cache_of(const AttentionArgs<T>& args) {
+  return {args.k_cache, args.v_cache, args.page_table, args.kv_lens, args.k_scale, args.v_scale};
+}
+
+template <class T>
+const Array& keys_of(const AttentionArgs<T>& args) {
+  return args.page_table ? static_cast<const Array&>(args.k_cache) : args.k;
+}
+
+template <class T>
+const Array& values_of(const AttentionArgs<T>& args) {
+  return args.page_table ? static_cast<const Array&>(args.v_cache) : args.v;
+}
 
 template <class T>
 bool positions_matter(const AttentionArgs<T>& args) {
   return args.causal || args.window.left >= 0 || args.window.right >= 0 || args.alibi_slopes;
-}
-
-inline Status check_heads(const char* name, const Array& array, const Array& q, bool packed) {
-  SUREKERN_TRY(check_given(name, array));
-  SUREKERN_TRY(check_float(name, array));
-  SUREKERN_TRY(check_same_type(name, array, "q", q));
-  SUREKERN_TRY(check_axes(name, array, array.rank() == (packed ? 3 : 4),
-                          packed ? "(tokens, heads, head size)" : "(batch, length, heads, head size)"));
-  if (array.shape.back() >= 1 && array.shape.back() <= kMaxHeadSize) return {};
-  return wrong_value(name, " has shape ", array.shape, ", but its head size must be from 1 to ",
-                     kMaxHeadSize);
-}
-
-/// As (batch, length, heads, head size).
-inline Dims padded_shape(const Dims& shape) {
-  return shape.rank() == 3 ? Dims{1, shape[0], shape[1], shape[2]} : shape;
 }
 
 inline Status check_one_a_head(const char* name, const Array& array, int64_t heads) {
@@ -133,29 +141,47 @@ Status check_packing(const AttentionArgs<T>& args) {
   SUREKERN_TRY(check_given("cu_seqlens_q", bounds));
   SUREKERN_TRY(check_bounds("cu_seqlens_q", bounds));
   SUREKERN_TRY(check_integer("cu_seqlens_k", args.cu_seqlens_k));
-  SUREKERN_TRY(check_shape("cu_seqlens_k", args.cu_seqlens_k, bounds.shape, "cu_seqlens_q's shape"));
-  if (args.max_seqlen_q >= 0) return {};
-  return wrong_value("max_seqlen_q is ", args.max_seqlen_q, ", but must be at least 0");
+  return check_shape("cu_seqlens_k", args.cu_seqlens_k, bounds.shape, "cu_seqlens_q's shape");
+}
+
+template <class T>
+Status check_dense_keys(const AttentionArgs<T>& args, bool packed) {
+  if (args.k_cache || args.v_cache || args.page_table || args.k_scale.given || args.v_scale.given) {
+    return wrong_value("k_cache, v_cache, page_table and their scales belong to paged_attention");
+  }
+  SUREKERN_TRY(check_heads("k", args.k, "q", args.q, packed));
+  SUREKERN_TRY(check_heads("v", args.v, "q", args.q, packed));
+  if (packed || args.k.shape[0] == args.q.shape[0]) return {};
+  return wrong_value("k has shape ", args.k.shape, ", but q's batch is ", args.q.shape[0]);
+}
+
+template <class T>
+Status check_paged_keys(const AttentionArgs<T>& args) {
+  if (args.k || args.v || args.q_lens || args.kv_starts || args.q_offset.given || args.mask || args.cu_seqlens_k) {
+    return wrong_value("k, v, q_lens, kv_starts, q_offset, mask and cu_seqlens_k do not go with a paged cache");
+  }
+  SUREKERN_TRY(check_bounds("cu_seqlens_q", args.cu_seqlens_q));
+  SUREKERN_TRY(check_shapes(cache_of(args), "q", args.q, args.cu_seqlens_q ? args.cu_seqlens_q.shape[0] - 1 : args.q.shape[0]));
+  return check_head_size("v_cache", args.v_cache);
 }
 
 template <class T>
 Status check_shapes(const AttentionArgs<T>& args, AttentionKind kind) {
-  SUREKERN_TRY(check_heads("q", args.q, args.q, kind.packed));
-  SUREKERN_TRY(check_heads("k", args.k, args.q, kind.packed));
-  SUREKERN_TRY(check_heads("v", args.v, args.q, kind.packed));
-  const Dims q = padded_shape(args.q.shape), k = padded_shape(args.k.shape);
-  if (k[0] != q[0]) return wrong_value("k has shape ", k, ", but q's batch is ", q[0]);
-  if (k[3] != q[3]) return wrong_value("k has shape ", args.k.shape, ", but q's head size is ", q[3]);
+  const bool packed = kind.packed || (kind.paged && args.cu_seqlens_q);
+  SUREKERN_TRY(check_heads("q", args.q, "q", args.q, packed));
+  SUREKERN_TRY(kind.paged ? check_paged_keys(args) : check_dense_keys(args, packed));
+  const char* k_name = kind.paged ? "k_cache" : "k";
+  const Dims q = padded_shape(args.q.shape), k = padded_shape(keys_of(args).shape);
+  if (k[3] != q[3]) return wrong_value(k_name, " has shape ", keys_of(args).shape, ", but q's head size is ", q[3]);
   if (k[2] == 0 ? q[2] != 0 : q[2] % k[2] != 0) {
-    return wrong_value("k has ", k[2], " heads, but that must divide q's ", q[2], " (the axes are ",
-                       kind.packed ? "tokens" : "batch, length", ", heads, head size)");
+    return wrong_value(k_name, " has ", k[2], " heads, but that must divide q's ", q[2], " (the axes are ",
+                       kind.paged ? "pages, page size" : packed ? "tokens" : "batch, length", ", heads, head size)");
   }
-  if (without_last(args.v.shape) != without_last(args.k.shape)) {
-    return wrong_value("v has shape ", args.v.shape, ", but k's leading axes are ",
-                       without_last(args.k.shape));
+  if (!kind.paged) {
+    SUREKERN_TRY(check_leading_axes(args.k, args.v));
+    SUREKERN_TRY(packed ? check_packing(args) : check_padding(args));
   }
-
-  SUREKERN_TRY(kind.packed ? check_packing(args) : check_padding(args));
+  if (packed && args.max_seqlen_q < 0) return wrong_value("max_seqlen_q is ", args.max_seqlen_q, ", but must be at least 0");
   if (args.scale) SUREKERN_TRY(check_finite("scale", *args.scale));
   if (!(args.softcap >= 0 && args.softcap < kInfinity)) {
     return wrong_value("softcap is ", args.softcap, ", but must be finite and at least 0");
@@ -165,36 +191,21 @@ Status check_shapes(const AttentionArgs<T>& args, AttentionKind kind) {
 
   const Dims rows = without_last(args.q.shape);
   Dims results = rows;
-  results.push_back(args.v.shape.back());
+  results.push_back(values_of(args).shape.back());
   SUREKERN_TRY(check_given("out", args.out));
   SUREKERN_TRY(check_same_type("out", args.out, "q", args.q));
-  SUREKERN_TRY(check_shape("out", args.out, results, kind.packed ? "(tokens, H, Dv)" : "(batch, Lq, H, Dv)"));
+  SUREKERN_TRY(check_shape("out", args.out, results, packed ? "(tokens, H, Dv)" : "(batch, Lq, H, Dv)"));
   SUREKERN_TRY(check_type("lse", args.lse, args.lse.dtype == DType::float32, "float32"));
-  return check_shape("lse", args.lse, rows, kind.packed ? "(tokens, H)" : "(batch, Lq, H)");
-}
-
-template <class T, class OnHost>
-Status check_values(const AttentionArgs<T>& args, OnHost on_host) {
-  const int64_t queries = padded_shape(args.q.shape)[1], keys = padded_shape(args.k.shape)[1];
-  const auto check_lengths = [&](const char* name, const Array& lengths, int64_t most) {
-    const auto accepts = [most](int64_t length) { return length >= 0 && length <= most; };
-    return check_each<int64_t>(name, on_host(lengths), accepts, "from 0 to ", most);
-  };
-  SUREKERN_TRY(check_lengths("q_lens", args.q_lens, queries));
-  SUREKERN_TRY(check_lengths("kv_lens", args.kv_lens, keys));
-  SUREKERN_TRY(check_lengths("kv_starts", args.kv_starts, keys));
-  SUREKERN_TRY(check_offsets("cu_seqlens_q", on_host(args.cu_seqlens_q), "q", queries));
-  return args.cu_seqlens_k ? check_offsets("cu_seqlens_k", on_host(args.cu_seqlens_k), "k", keys)
-                           : check_offsets("cu_seqlens_q", on_host(args.cu_seqlens_q), "k", keys);
+  return check_shape("lse", args.lse, rows, packed ? "(tokens, H)" : "(batch, Lq, H)");
 }
 
 template <class T>
 AttentionProblem describe_problem(const AttentionArgs<T>& args) {
-  const Dims q = padded_shape(args.q.shape), k = padded_shape(args.k.shape);
+  const Dims q = padded_shape(args.q.shape), k = padded_shape(keys_of(args).shape);
   AttentionProblem problem{};
   problem.q = Strided<4>(args.q);
-  problem.k = Strided<4>(args.k);
-  problem.v = Strided<4>(args.v);
+  problem.k = Strided<4>(keys_of(args));
+  problem.v = Strided<4>(values_of(args));
   problem.out = Strided<4>(args.out);
   problem.mask = Strided<4>(args.mask);
   problem.lse = Strided<3>(args.lse);
@@ -202,24 +213,26 @@ AttentionProblem describe_problem(const AttentionArgs<T>& args) {
   problem.kv_lens = Strided<1>(args.kv_lens);
   problem.kv_starts = Strided<1>(args.kv_starts);
   problem.q_offsets = Strided<1>(args.q_offset.array);
-  problem.q_bounds = Strided<1>(args.cu_seqlens_q);
+  problem.packing = Packing(args.cu_seqlens_q, q[1]);
   problem.k_bounds = Strided<1>(args.cu_seqlens_k ? args.cu_seqlens_k : args.cu_seqlens_q);
   problem.slopes = Strided<1>(args.alibi_slopes);
   problem.sinks = Strided<1>(args.sinks);
   problem.batch = q[0];
   problem.q_length = problem.usual_queries = q[1];
-  problem.k_length = k[1];
+  problem.k_length = args.page_table ? cache_of(args).capacity() : k[1];
+  if (args.page_table) problem.pages = PageTable(args.page_table, args.k_cache);
+  problem.k_scale = Scale(args.k_scale);
+  problem.v_scale = Scale(args.v_scale);
   problem.heads = q[2];
   problem.kv_heads = k[2];
   if (problem.is_packed()) {
-    problem.packed_sequences = args.cu_seqlens_q.shape[0] - 1;
     problem.may_be_longer = args.max_seqlen_q == 0;
     problem.usual_queries = args.max_seqlen_q > 0
                                 ? lesser(args.max_seqlen_q, q[1])
-                                : ceil_div(q[1], greater<int64_t>(problem.packed_sequences, 1));
+                                : ceil_div(q[1], greater<int64_t>(problem.packing.sequences, 1));
   }
   problem.head_size = int(q[3]);
-  problem.value_size = int(args.v.shape.back());
+  problem.value_size = int(values_of(args).shape.back());
 
   const float scale = args.scale.value_or(float(1 / std::sqrt(double(q[3]))));
   problem.score = {false, 0, scale};
@@ -234,6 +247,50 @@ AttentionProblem describe_problem(const AttentionArgs<T>& args) {
   return problem;
 }
 
+template <class T, class OnHost>
+Status check_paged_values(const AttentionArgs<T>& args, OnHost on_host) {
+  SUREKERN_TRY(check_values(cache_of(args), on_host));
+  const Array offsets = on_host(args.cu_seqlens_q), lengths = on_host(args.kv_lens), table = on_host(args.page_table);
+  SUREKERN_TRY(check_offsets("cu_seqlens_q", offsets, "q", args.q.shape[0]));
+  if (!table || !lengths || (args.cu_seqlens_q && !offsets)) return {};
+  AttentionProblem problem = describe_problem(args);
+  problem.packing = Packing(offsets, problem.q_length);
+  problem.kv_lens = Strided<1>(lengths);
+  for (int64_t number = 0; number < table.shape[0]; ++number) {
+    SUREKERN_TRY(check_pages(PageTable(table, args.k_cache), number, problem.sequence(number).keys));
+  }
+  return {};
+}
+
+template <class T, class OnHost>
+Status check_values(const AttentionArgs<T>& args, OnHost on_host) {
+  if (args.page_table) return check_paged_values(args, on_host);
+  const int64_t queries = padded_shape(args.q.shape)[1], keys = padded_shape(args.k.shape)[1];
+  const auto check_lengths = [&](const char* name, const Array& lengths, int64_t most) {
+    const auto accepts = [most](int64_t length) { return length >= 0 && length <= most; };
+    return check_each<int64_t>(name, on_host(lengths), accepts, "from 0 to ", most);
+  };
+  SUREKERN_TRY(check_lengths("q_lens", args.q_lens, queries));
+  SUREKERN_TRY(check_lengths("kv_lens", args.kv_lens, keys));
+  SUREKERN_TRY(check_lengths("kv_starts", args.kv_starts, keys));
+  SUREKERN_TRY(check_offsets("cu_seqlens_q", on_host(args.cu_seqlens_q), "q", queries));
+  return args.cu_seqlens_k ? check_offsets("cu_seqlens_k", on_host(args.cu_seqlens_k), "k", keys)
+                           : check_offsets("cu_seqlens_q", on_host(args.cu_seqlens_q), "k", keys);
+}
+
+/// The workspace's first part, for every kernel but decoding: see workspace.cuh. Decoding's follows it.
+template <class T>
+size_t tile_scratch_bytes(const AttentionArgs<T>& args, const AttentionProblem& problem) {
+  if (problem.pages) {
+    const int64_t words = problem.sequence_count() + (problem.is_packed() ? problem.query_tiles(kFewestPagedQueries) : 0);
+    return kWorkspaceUnit + round_up(sizeof(int) * size_t(words), kWorkspaceUnit);
+  }
+  // Tiles of unequal cost are handed out through a counter.
+  const bool uneven = problem.left >= 0 || problem.right >= 0 || args.q_lens || args.kv_lens || args.kv_starts || args.cu_seqlens_q || args.mask;
+  if (!uneven || !problem.suits_tensor_cores()) return 0;
+  return kWorkspaceUnit * size_t(1 + (args.mask ? count_of(without_last(args.mask.shape)) : 0));
+}
+
 }  // namespace detail
 
 template <class T>
@@ -244,15 +301,9 @@ size_t workspace_bytes(const AttentionArgs<T>&, Cpu) {
 /// Depends on shapes and options, never on addresses, strides or contents.
 template <class T>
 size_t workspace_bytes(const AttentionArgs<T>& args, Cuda) {
-  // Tiles of unequal cost are handed out through a counter.
-  const bool uneven = args.causal || args.window.left >= 0 || args.window.right >= 0 || args.q_lens ||
-                      args.kv_lens || args.kv_starts || args.cu_seqlens_q || args.mask;
-  const auto is_wide = [](const detail::Array& heads) {
-    return heads.rank() > 0 && heads.shape.back() > detail::kMaxTensorCoreHeadSize;
-  };
-  if (!uneven || args.q.dtype == DType::float32 || is_wide(args.q) || is_wide(args.v)) return 0;
-  const int64_t mask_rows = args.mask ? detail::count_of(detail::without_last(args.mask.shape)) : 0;
-  return detail::kWorkspaceUnit * size_t(1 + mask_rows);
+  if (args.q.rank() < 3 || detail::values_of(args).rank() < 3) return 0;  // the call will say what is wrong
+  const detail::AttentionProblem problem = detail::describe_problem(args);
+  return detail::tile_scratch_bytes(args, problem) + detail::DecodingShape(problem).bytes();
 }
 
 namespace detail {
@@ -273,12 +324,18 @@ Status run_checked(const AttentionArgs<T>& args, AttentionKind kind, Device devi
                                {"cu_seqlens_k", args.cu_seqlens_k},
                                {"mask", args.mask},
                                {"alibi_slopes", args.alibi_slopes},
-                               {"sinks", args.sinks}},
+                               {"sinks", args.sinks},
+                               {"k_cache", args.k_cache}, {"v_cache", args.v_cache}, {"page_table", args.page_table},
+                               {"k_scale", args.k_scale.array}, {"v_scale", args.v_scale.array}},
                               {{"out", args.out}, {"lse", args.lse}}));
-    SUREKERN_TRY(check_workspace(args.workspace, workspace_bytes(args, device)));
+    const AttentionProblem problem = describe_problem(args);
+    if (std::is_same_v<Device, Cuda>) {
+      // A dense call with no room for decoding's parts does without them, and does not split its keys.
+      const size_t least = kind.paged ? workspace_bytes(args, device) : tile_scratch_bytes(args, problem);
+      if (!check_workspace(args.workspace, least)) return check_workspace(args.workspace, workspace_bytes(args, device));
+    }
     SUREKERN_TRY(check_values(args, if_on_host<Device>));
     if (args.out.empty()) return {};
-    const AttentionProblem problem = describe_problem(args);
     return dispatch_float<T>(args.q.dtype, [&](auto type) { return run(problem, type); });
   };
   return named(kind.name, check_and_run());

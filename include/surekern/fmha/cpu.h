@@ -48,7 +48,7 @@ void multiply(FloatMatrix a, const float* b, float* c, const Floats* c_scales, i
 }
 
 /// Up to `kRows` pairs of a query and a head, against all their keys.
-template <class T, int kVectors, class KeyRows>
+template <class T, int kVectors>
 class QueryBlock {
  public:
   static constexpr int kRows = kVectors * kLanes;
@@ -63,8 +63,7 @@ class QueryBlock {
              float* scratch)
       : problem_(problem),
         sequence_(place.sequence),
-        keys_(problem.k, sequence_.index, kv_head),
-        values_(problem.v, sequence_.index, kv_head),
+        kv_head_(kv_head),
         queries_(scratch),
         outputs_(queries_ + problem.head_size * kRows),
         scores_(outputs_ + problem.value_size * kRows),
@@ -87,12 +86,12 @@ class QueryBlock {
       end = lesser(sequence_.tile_start(first, kKeys) + kKeys, seen.end);
       const int keys = int(end - first);
       if (problem_.mask && is_masked_out(first, keys)) continue;
-      find_products(as_floats(keys_, first, keys, problem_.head_size), keys);
+      find_products(as_floats(problem_.k, problem_.k_scale, first, keys, problem_.head_size), keys);
       for (int i = 0; i < kVectors; ++i) finish_scores(i, first, keys);
       if (problem_.mask) add_mask(first, keys);
       Floats rescale[kVectors];
       for (int i = 0; i < kVectors; ++i) rescale[i] = advance_softmax(i, keys);
-      multiply<kVectors, kRegisterRows>(as_floats(values_, first, keys, problem_.value_size).transposed(),
+      multiply<kVectors, kRegisterRows>(as_floats(problem_.v, problem_.v_scale, first, keys, problem_.value_size).transposed(),
                                         scores_, outputs_, rescale, 0, problem_.value_size, keys);
     }
     store_results();
@@ -118,11 +117,19 @@ class QueryBlock {
     }
   }
 
-  FloatMatrix as_floats(const KeyRows& from, int64_t first, int keys, int size) {
+  FloatMatrix as_floats(const Strided<4>& cache, const Scale& scale, int64_t first, int keys, int size) {
     const int pitch = tile_pitch(problem_);
-    for (int key = 0; key < keys; ++key) {
-      copy_as_floats(Line<const T>{from.row(first + key), from.column_stride()}, size, tile_ + key * pitch);
-    }
+    dispatch_stored<T>(cache.dtype, [&](auto stored) {
+      using Stored = typename decltype(stored)::type;
+      const auto rows = problem_.rows_of<Stored>(cache, sequence_.index, kv_head_);
+      const float factor = scale.at(kv_head_);
+      for (int key = 0; key < keys; ++key) {
+        const Line<const Stored> row{rows.row(first + key), rows.column_stride()};
+        for_each_vector(size, [=, to = tile_ + key * pitch](int64_t column, int count) {
+          store_vector(to + column, std::is_same_v<Stored, Float8> ? row.load(column, count) * factor : row.load(column, count));
+        });
+      }
+    });
     return {tile_, pitch, 1};
   }
 
@@ -236,7 +243,7 @@ class QueryBlock {
 
   const AttentionProblem& problem_;
   Sequence sequence_;
-  KeyRows keys_, values_;
+  int64_t kv_head_;
   int rows_;
   int64_t query_of_[kRows] = {}, head_of_[kRows] = {};
   KeyRange<int64_t> visible_to_[kRows] = {};
@@ -255,7 +262,7 @@ Status attend(const AttentionArgs<T>& args, AttentionKind kind, Cpu cpu) {
     constexpr int kMostVectors = kLanes == 16 ? 4 : 2;
     const int64_t usual_vectors = ceil_div<int64_t>(problem.usual_queries * group, kLanes);
     return dispatch_size<1, kMostVectors>(usual_vectors, [&](auto vectors) {
-      using Block = QueryBlock<Element, decltype(vectors)::value, DenseRows<Element>>;
+      using Block = QueryBlock<Element, decltype(vectors)::value>;
       const int64_t blocks = problem.query_tiles(Block::kRows, group);
       const int64_t cost = (problem.usual_keys() + Block::kRows) * (problem.head_size + problem.value_size);
       const Tasks tasks{problem.batch * problem.kv_heads * blocks, cost, Block::scratch_floats(problem)};

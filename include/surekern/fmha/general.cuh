@@ -7,6 +7,7 @@
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/warp.cuh"
 #include "surekern/fmha/tuning.h"
+#include "surekern/fmha/workspace.cuh"
 
 namespace surekern::detail {
 
@@ -15,15 +16,15 @@ using GeneralTile = float[kGeneralTile][kGeneralTile + 4];
 
 /// Fills `tile` from rows `first` on and `columns` columns from `first_column` on. Rows outside `live` become
 /// 0.
-template <class Source>
+template <int kInFlight = 8, class Source>
 SUREKERN_DEVICE void load_tile(GeneralTile& tile, const Source& source, int64_t first, KeyRange<int64_t> live,
-                               int first_column, int columns) {
+                               int first_column, int columns, float scale = 1) {
   const int column = threadIdx.x % kGeneralTile;
   const int64_t offset = (first_column + column) * source.column_stride();
   const KeyRange<int> rows = in_tile(live, first, column < columns ? kGeneralTile : 0);
-#pragma unroll 8
+#pragma unroll kInFlight
   for (int row = threadIdx.x / kGeneralTile; row < kGeneralTile; row += kGeneralThreads / kGeneralTile) {
-    tile[row][column] = rows.holds(row) ? to_float(source.row(first + row)[offset]) : 0.0f;
+    tile[row][column] = rows.holds(row) ? to_float(source.row(first + row)[offset]) * scale : 0.0f;
   }
 }
 
@@ -97,7 +98,20 @@ SUREKERN_DEVICE float score_of(float product, const AttentionProblem& problem, c
   return ScoreRule::with_mask(score, problem.mask_term(work.sequence.index, work.head, query, key));
 }
 
-template <class T, class KeyRows>
+template <class T, bool kPaged>
+SUREKERN_DEVICE void load_cache_tile(GeneralTile& tile, const AttentionProblem& problem, const Strided<4>& cache, const Scale& scale,
+                                     const GeneralWork& work, int64_t first_key, int first_column, int columns) {
+  if constexpr (kPaged) {
+    dispatch_stored<T>(cache.dtype, [&](auto stored) {
+      const auto rows = problem.rows_of<typename decltype(stored)::type>(cache, work.sequence.index, work.kv_head);
+      load_tile<1>(tile, rows, first_key, work.seen, first_column, columns, scale.at(work.kv_head));
+    });
+  } else {
+    load_tile(tile, DenseRows<T>(cache, work.sequence.index, work.kv_head), first_key, work.seen, first_column, columns);
+  }
+}
+
+template <class T, bool kPaged>
 SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, const GeneralWork& work) {
   constexpr int kParts = kGeneralColumns / kGeneralTile;
   alignas(16) __shared__ GeneralTile left, right;
@@ -116,8 +130,7 @@ SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, const GeneralW
       load_tile(left, DenseRows<T>(problem.q, sequence.index, work.head),
                 sequence.first_row + work.first_query, {0, sequence.first_row + sequence.queries}, column,
                 columns);
-      load_tile(right, KeyRows(problem.k, sequence.index, work.kv_head), first_key, work.seen, column,
-                columns);
+      load_cache_tile<T, kPaged>(right, problem, problem.k, problem.k_scale, work, first_key, column, columns);
       __syncthreads();  // Q and K are whole
       add_scores(scores, left, right, row, lane, columns);
     }
@@ -153,8 +166,7 @@ SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, const GeneralW
       const int column = work.first_column + part * kGeneralTile;
       if (column >= problem.value_size) break;
       if (part > 0) __syncthreads();  // the part of V before has been read
-      load_tile(right, KeyRows(problem.v, sequence.index, work.kv_head), first_key, work.seen, column,
-                problem.value_size - column);
+      load_cache_tile<T, kPaged>(right, problem, problem.v, problem.v_scale, work, first_key, column, problem.value_size - column);
       __syncthreads();  // the weights and V are whole
       add_values(outputs[part], left, right, row, lane);
     }
@@ -199,24 +211,27 @@ SUREKERN_DEVICE GeneralWork describe_general_item(const AttentionProblem& proble
           int(in_queries.remainder) * kGeneralColumns};
 }
 
-template <class T, class KeyRows>
-__global__ void __launch_bounds__(kGeneralThreads, 2)
+template <class T, bool kPaged>
+__global__ void __launch_bounds__(kGeneralThreads, kPaged ? 1 : 2)
     attention_general_kernel(const __grid_constant__ AttentionProblem problem, const GeneralPlan plan) {
   __shared__ GeneralWork work;
   wait_for_earlier_kernels();
   for (int64_t item = blockIdx.x; item < plan.items; item += gridDim.x) {
     if (threadIdx.x == 0) work = describe_general_item(problem, plan, item);
     __syncthreads();  // the work is known
-    attend_tile<T, KeyRows>(problem, work);
+    attend_tile<T, kPaged>(problem, work);
     __syncthreads();  // and no longer needed
   }
 }
 
 template <class T>
-Status launch_general(const AttentionProblem& problem, Cuda cuda) {
+Status launch_general(AttentionProblem problem, TileWorkspace workspace, Cuda cuda) {
   const GeneralPlan plan = plan_general(problem);
-  return launch<attention_general_kernel<T, DenseRows<T>>>({plan.blocks, kGeneralThreads}, cuda, problem,
-                                                           plan);
+  const Grid grid{plan.blocks, kGeneralThreads};
+  if (!problem.pages) return launch<attention_general_kernel<T, false>>(grid, cuda, problem, plan);
+  AttentionScratch scratch;
+  SUREKERN_TRY(check_pages(problem, workspace, 0, cuda, scratch));
+  return launch<attention_general_kernel<T, true>>(grid, cuda, problem, plan);
 }
 
 }  // namespace surekern::detail

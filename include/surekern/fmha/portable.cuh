@@ -4,6 +4,7 @@
 // and the next K under the softmax and the output's, as in the FlashAttention-2 paper (Dao, 2023).
 #pragma once
 
+#include "surekern/fmha/cache_tile.cuh"
 #include "surekern/fmha/results.cuh"
 #include "surekern/fmha/scores.cuh"
 #include "surekern/fmha/softmax.cuh"
@@ -18,7 +19,7 @@ struct PortableShared {
   QueryTile work;
 };
 
-template <class T, class Tiles, class KeyRows>
+template <class T, class Tiles>
 class PortableBlock {
  public:
   SUREKERN_DEVICE PortableBlock(const TensorCoreParams& params, PortableShared<Tiles>& shared)
@@ -66,27 +67,38 @@ class PortableBlock {
 
   static SUREKERN_DEVICE int first_row(int block) { return 16 * (threadIdx.x / 32 * kBlocks + block); }
 
+  /// Read afresh, or what follows from it would be kept in registers that the loop needs.
+  static SUREKERN_DEVICE unsigned thread() {
+    unsigned number;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+    return number;
+  }
+
   template <class Tile, class Source>
   static SUREKERN_DEVICE void start_load(Tile& tile, const Source& source, bool is_wide, int first,
                                          TileExtent extent) {
-    unsigned thread;  // read afresh, or what follows from it would be kept in registers that the loop needs
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
     if (!Tiles::kOptions || is_wide) {
-      start_copying_rows<Tiles::kThreads, true>(tile, source, first, extent, thread);
+      start_copying_rows<Tiles::kThreads, true>(tile, source, first, extent, thread());
     } else {
-      gather_rows<Tiles::kThreads>(tile, source, first, extent, thread);
+      gather_rows<Tiles::kThreads, T>(tile, source, first, extent, thread());
     }
   }
 
-  SUREKERN_DEVICE void start_keys(int first_key) {
-    start_load(shared_.k, KeyRows(problem_.k, work_.index, work_.kv_head), params_.wide.k, first_key,
-               work_.key_extent(first_key, problem_.head_size));
+  template <class Tile>
+  SUREKERN_DEVICE void start_cache_load(Tile& tile, const Strided<4>& cache, bool is_wide, int first_key, int size) {
+    const TileExtent extent = work_.key_extent(first_key, size);
+    if (Tiles::kOptions && problem_.pages) {
+      dispatch_stored<T>(cache.dtype, [&](auto stored) {
+        const auto rows = problem_.rows_of<typename decltype(stored)::type>(cache, work_.index, work_.kv_head);
+        start_filling<T, Tiles::kThreads>(tile, rows, is_wide, first_key, extent, thread());
+      });
+    } else {
+      start_load(tile, DenseRows<T>(cache, work_.index, work_.kv_head), is_wide, first_key, extent);
+    }
   }
 
-  SUREKERN_DEVICE void start_values(int first_key) {
-    start_load(shared_.v, KeyRows(problem_.v, work_.index, work_.kv_head), params_.wide.v, first_key,
-               work_.key_extent(first_key, problem_.value_size));
-  }
+  SUREKERN_DEVICE void start_keys(int first_key) { start_cache_load(shared_.k, problem_.k, params_.wide.k, first_key, problem_.head_size); }
+  SUREKERN_DEVICE void start_values(int first_key) { start_cache_load(shared_.v, problem_.v, params_.wide.v, first_key, problem_.value_size); }
 
   SUREKERN_DEVICE void add_scores(Scores (&scores)[kBlocks]) {
 #pragma unroll
@@ -131,12 +143,13 @@ class PortableBlock {
   RunningSoftmax softmax_[kBlocks];
 };
 
-template <class T, class Tiles, class KeyRows>
+template <class T, class Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
     attention_portable_kernel(const __grid_constant__ TensorCoreParams params) {
   alignas(1024) extern __shared__ unsigned char portable_memory[];
   auto& shared = *reinterpret_cast<PortableShared<Tiles>*>(portable_memory);
   wait_for_earlier_kernels();
+  if (Tiles::kOptions && int(blockIdx.x) >= params.items().items) return;
   if (threadIdx.x < 32) {
     const QueryTile work = describe_item<Tiles>(params, blockIdx.x);
     if (threadIdx.x == 0) shared.work = work;
@@ -147,13 +160,13 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
     const int first = threadIdx.x / 32 * kWarpRows;
     store_blank<T>(params, shared.work, first, first + kWarpRows);
   } else {
-    PortableBlock<T, Tiles, KeyRows>(params, shared).run();
+    PortableBlock<T, Tiles>(params, shared).run();
   }
 }
 
 template <class T, class Tiles>
-Status launch_portable_tiles(const AttentionProblem& problem, void* workspace, Cuda cuda) {
-  constexpr auto kKernel = attention_portable_kernel<T, Tiles, DenseRows<T>>;
+Status launch_portable_tiles(const AttentionProblem& problem, TileWorkspace workspace, Cuda cuda) {
+  constexpr auto kKernel = attention_portable_kernel<T, Tiles>;
   KernelFacts facts;
   SUREKERN_TRY(kernel_facts<kKernel>(facts));
   TensorCoreParams params{problem,
@@ -161,16 +174,16 @@ Status launch_portable_tiles(const AttentionProblem& problem, void* workspace, C
                           {},
                           portable_access(problem),
                           folds_unit(problem)};
-  SUREKERN_TRY(fill_workspace(problem, workspace, false, cuda, params.scratch));
+  SUREKERN_TRY(fill_workspace(params.problem, workspace, Tiles::kQueries, false, cuda, params.scratch));
   return launch<kKernel>({params.order.items, Tiles::kThreads, sizeof(PortableShared<Tiles>)}, cuda, params);
 }
 
 template <class T>
-Status launch_portable(const AttentionProblem& problem, void* workspace, Cuda cuda) {
+Status launch_portable(const AttentionProblem& problem, TileWorkspace workspace, Cuda cuda) {
   const auto launch_tiles = [&](auto tiles) {
     return launch_portable_tiles<T, typename decltype(tiles)::type>(problem, workspace, cuda);
   };
-  return needs_options(problem, portable_access(problem))
+  return problem.pages || needs_options(problem, portable_access(problem))
              ? dispatch_portable_tiles<true>(problem, launch_tiles)
              : dispatch_portable_tiles<false>(problem, launch_tiles);
 }

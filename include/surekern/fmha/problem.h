@@ -3,23 +3,12 @@
 
 #include <cmath>
 
-#include "surekern/core/strided.h"
+#include "surekern/fmha/cache.h"
+#include "surekern/fmha/sequences.h"
 
 namespace surekern::detail {
 
-/// Rows [begin, end) of k and v. Empty if `end` is not above `begin`.
-template <class Int>
-struct KeyRange {
-  Int begin, end;
-
-  SUREKERN_HOST_DEVICE bool empty() const { return end <= begin; }
-  SUREKERN_HOST_DEVICE bool holds(Int key) const { return key >= begin && key < end; }
-  SUREKERN_HOST_DEVICE bool covers(KeyRange other) const { return begin <= other.begin && end >= other.end; }
-  SUREKERN_HOST_DEVICE KeyRange shifted(Int by) const { return {begin + by, end + by}; }
-  SUREKERN_HOST_DEVICE KeyRange within(KeyRange other) const {
-    return {greater(begin, other.begin), lesser(end, other.end)};
-  }
-};
+inline constexpr int kMaxTensorCoreHeadSize = 256;
 
 /// The part of a range that lies in a tile of `count` from `first` on, counted from `first`.
 SUREKERN_HOST_DEVICE KeyRange<int> in_tile(KeyRange<int64_t> range, int64_t first, int count) {
@@ -31,7 +20,7 @@ SUREKERN_HOST_DEVICE KeyRange<int> in_tile(KeyRange<int64_t> range, int64_t firs
 
 /// One sequence of a padded or a packed batch.
 struct Sequence {
-  int64_t index;      ///< On the batch axis, which packed sequences do not use.
+  int64_t index;      ///< On the batch axis, which packed arrays lack, and in the page table.
   int64_t first_row;  ///< Of q and the results.
   int64_t rows;       ///< That get a result: the queries, then padding.
   int64_t queries;
@@ -42,7 +31,7 @@ struct Sequence {
   /// Query 0's window. Each later query's is one key further on.
   KeyRange<int64_t> reach;
   int64_t position;  ///< Query 0's, as a row of k.
-  /// False if a length is out of range. The sequence then has no queries, and its results are NaN.
+  /// False if a length or a page is out of range. The sequence then has no queries, and its results are NaN.
   bool valid;
 
   SUREKERN_HOST_DEVICE KeyRange<int64_t> visible(int64_t query) const { return visible(query, 1); }
@@ -137,14 +126,18 @@ struct RowTotal {
 #endif
 };
 
-/// Packed arrays have a batch axis of size 1 here.
+/// Packed arrays have a batch axis of size 1 here. With `pages`, k and v are caches, and `k_length` is what a row
+/// of the table holds.
 struct AttentionProblem {
   Strided<4> q, k, v, out, mask;
   Strided<3> lse;
-  Strided<1> q_lens, kv_lens, kv_starts, q_offsets, q_bounds, k_bounds, slopes, sinks;
+  Strided<1> q_lens, kv_lens, kv_starts, q_offsets, k_bounds, slopes, sinks;
+  Packing packing;
+  PageTable pages;
+  Scale k_scale, v_scale;
+  /// If not null, whether each sequence has a bad page.
+  const int* has_bad_page;
   int64_t batch, q_length, k_length, heads, kv_heads;
-  /// Between `q_bounds`, and 0 in a padded batch.
-  int64_t packed_sequences;
   /// The caller's guess at the most queries in a sequence, or else the mean.
   int64_t usual_queries;
   bool may_be_longer;  ///< It is the mean.
@@ -155,21 +148,25 @@ struct AttentionProblem {
   int64_t q_offset;
   bool has_q_offset, batch_invariant;
 
-  SUREKERN_HOST_DEVICE bool is_packed() const { return bool(q_bounds); }
+  SUREKERN_HOST_DEVICE bool is_packed() const { return bool(packing); }
+  SUREKERN_HOST_DEVICE bool is_quantised() const { return k.dtype == DType::float8_e4m3fn; }
+  bool suits_tensor_cores() const { return q.dtype != DType::float32 && greater(head_size, value_size) <= kMaxTensorCoreHeadSize; }
   /// In a sequence that has `usual_queries`.
-  int64_t usual_keys() const { return int64_t(double(k_length) * double(usual_queries) / double(q_length)); }
+  int64_t usual_keys() const { return pages ? k_length : int64_t(double(k_length) * double(usual_queries) / double(q_length)); }
 
   /// In a packed batch, the rows after the last sequence count as one more, which has no queries.
+  SUREKERN_HOST_DEVICE int64_t sequence_count() const { return is_packed() ? packing.sequences + 1 : batch; }
+
   SUREKERN_HOST_DEVICE Sequence sequence(int64_t number) const {
-    if (is_packed()) {
-      const bool is_rest = number == packed_sequences;
-      const int64_t first = q_bound(number), rows = (is_rest ? q_length : q_bound(number + 1)) - first;
-      if (is_rest || rows <= 0) return {0, first, rows, 0, 0, {}, {}, 0, true};
-      const KeyRange<int64_t> keys{k_bounds.integer(number), k_bounds.integer(number + 1)};
-      if (keys.begin < 0 || keys.end < keys.begin || keys.end > k_length) {
-        return {0, first, rows, 0, 0, {}, {}, 0, false};
-      }
-      return placed(0, first, rows, rows, keys, keys.end - rows);
+    if (is_packed() || pages) {
+      const bool is_rest = is_packed() && number == packing.sequences;
+      const int64_t first = is_packed() ? packing.bound(number) : 0;
+      const int64_t rows = (is_rest || !is_packed() ? q_length : packing.bound(number + 1)) - first, index = pages && !is_rest ? number : 0;
+      if (is_rest || rows <= 0) return {index, first, rows, 0, 0, {}, {}, 0, true};
+      const KeyRange<int64_t> keys = pages ? KeyRange<int64_t>{0, kv_lens.integer(number)} : KeyRange<int64_t>{k_bounds.integer(number), k_bounds.integer(number + 1)};
+      const bool valid = keys.begin >= 0 && keys.end >= keys.begin && keys.end <= k_length && !(has_bad_page && has_bad_page[number]);
+      if (!valid || (pages && keys.empty())) return {index, first, rows, 0, 0, {}, {}, 0, valid};
+      return placed(index, first, rows, rows, keys, keys.end - rows);
     }
     const int64_t queries = q_lens ? q_lens.integer(number) : q_length;
     const KeyRange<int64_t> keys{kv_starts ? kv_starts.integer(number) : 0,
@@ -183,11 +180,9 @@ struct AttentionProblem {
     return placed(number, 0, q_length, queries, keys, position);
   }
 
-  /// Tiles of `tile_rows` rows, with `group` rows a query, are numbered without knowing the lengths: each
-  /// packed sequence gets room for one tile more than its share. Some numbers therefore name no rows.
+  /// Of `tile_rows` rows, with `group` rows a query: of one padded sequence, or of all the packed ones.
   SUREKERN_HOST_DEVICE int64_t query_tiles(int tile_rows, int64_t group = 1) const {
-    return is_packed() ? q_length * group / tile_rows + packed_sequences + 1
-                       : ceil_div<int64_t>(q_length * group, tile_rows);
+    return is_packed() ? packing.tiles(tile_rows, group) : ceil_div<int64_t>(q_length * group, tile_rows);
   }
 
   struct TilePlace {
@@ -196,22 +191,8 @@ struct AttentionProblem {
   };
 
   SUREKERN_HOST_DEVICE TilePlace place(int64_t index, int64_t tile, int tile_rows, int64_t group = 1) const {
-    if (is_packed()) {
-      int64_t first_tile = 0;
-      SUREKERN_KEEP_ROLLED
-      for (int64_t last = packed_sequences; index < last;) {
-        const int64_t middle = (index + last + 1) >> 1;
-        const int64_t start = int64_t(uint64_t(q_bound(middle) * group) / unsigned(tile_rows)) + middle;
-        if (start > tile) {
-          last = middle - 1;
-        } else {
-          index = middle;
-          first_tile = start;
-        }
-      }
-      tile -= first_tile;
-    }
-    return {sequence(index), tile * tile_rows};
+    const Packing::Place found = is_packed() ? packing.place(tile, tile_rows, group) : Packing::Place{index, tile};
+    return {sequence(found.number), found.tile * tile_rows};
   }
 
   /// What the mask adds to a score.
@@ -222,14 +203,15 @@ struct AttentionProblem {
     });
   }
 
+  template <class Stored>
+  SUREKERN_HOST_DEVICE CacheRows<const Stored> rows_of(const Strided<4>& cache, int64_t index, int64_t kv_head) const {
+    return {cache, pages, index, kv_head};
+  }
+
   SUREKERN_HOST_DEVICE float sink(int64_t head) const { return sinks ? sinks.real(head) : -kInfinity; }
   SUREKERN_HOST_DEVICE float slope(int64_t head) const { return slopes ? slopes.real(head) : 0.0f; }
 
  private:
-  SUREKERN_HOST_DEVICE int64_t q_bound(int64_t number) const {
-    return greater<int64_t>(lesser(q_bounds.integer(number), q_length), 0);
-  }
-
   SUREKERN_HOST_DEVICE Sequence placed(int64_t index, int64_t first_row, int64_t rows, int64_t queries,
                                        KeyRange<int64_t> keys, int64_t position) const {
     // An edge beyond [-queries, keys.end] hides what an edge there does. Clamped first, nothing overflows.
@@ -243,24 +225,6 @@ struct AttentionProblem {
             reach,      greater(lesser(position, kFar), -kFar),
             true};
   }
-};
-
-/// One head of one sequence in an array whose rows lie at one stride. Every kernel finds its keys and values
-/// through a parameter with this interface, so another layout of the cache needs no other kernel.
-template <class T>
-class DenseRows {
- public:
-  SUREKERN_HOST_DEVICE DenseRows(const Strided<4>& array, int64_t index, int64_t head)
-      : first_(array.at<const T>(index, 0, head)), array_(array) {}
-
-  SUREKERN_HOST_DEVICE const T* row(int64_t number) const { return first_ + number * array_.strides[1]; }
-  /// In elements, from one row to the one that is `rows` further on.
-  SUREKERN_HOST_DEVICE int64_t distance(int64_t, int rows) const { return rows * array_.strides[1]; }
-  SUREKERN_HOST_DEVICE int64_t column_stride() const { return array_.strides[3]; }
-
- private:
-  const T* first_;
-  const Strided<4>& array_;
 };
 
 }  // namespace surekern::detail

@@ -15,6 +15,9 @@ struct TensorCoreParams {
   WideAccess wide;
   bool folds_unit;
 
+  /// Once the workspace is filled.
+  SUREKERN_DEVICE ItemOrder items() const { return scratch.tiles ? order.with_tiles(*scratch.tile_count) : order; }
+
   /// What the softmax still has to multiply its scores by.
   SUREKERN_DEVICE float softmax_unit() const { return folds_unit ? problem.score.unit : 1.0f; }
 };
@@ -30,7 +33,7 @@ struct alignas(16) QueryTile {
   int64_t position;
   void* out;  ///< The first row's.
   float* lse;
-  float sink, slope;
+  float sink, slope, k_scale, v_scale;
   bool valid;
 
   /// Rows past `queries` see keys too, but their results are dropped.
@@ -63,9 +66,9 @@ SUREKERN_DEVICE MaskSpan join_spans(const Strided<3>& spans, const QueryTile& ti
 template <class Tiles>
 SUREKERN_DEVICE QueryTile describe_item(const TensorCoreParams& params, int number) {
   const AttentionProblem& problem = params.problem;
-  const ItemOrder::Item item = params.order.item(number);
+  const ItemOrder::Item item = params.items().item(number);
   const unsigned heads = unsigned(problem.heads), index = item.flat_head / heads;
-  const auto [sequence, first] = problem.place(index, item.query_tile, Tiles::kQueries);
+  const auto [sequence, first] = problem.place(index, params.scratch.tiles ? params.scratch.tiles[item.query_tile] : item.query_tile, Tiles::kQueries);
 
   QueryTile tile;
   tile.index = int(sequence.index);
@@ -83,6 +86,8 @@ SUREKERN_DEVICE QueryTile describe_item(const TensorCoreParams& params, int numb
   tile.lse = problem.lse.at<float>(tile.index, tile.first_row, tile.head);
   tile.sink = problem.sink(tile.head);
   tile.slope = Tiles::kOptions ? problem.slope(tile.head) : 0.0f;
+  tile.k_scale = Tiles::kOptions ? problem.k_scale.at(tile.kv_head) : 1.0f;
+  tile.v_scale = Tiles::kOptions ? problem.v_scale.at(tile.kv_head) : 1.0f;
   tile.valid = sequence.valid;
 
   const KeyRange<int64_t> visible = sequence.visible(first, Tiles::kQueries);

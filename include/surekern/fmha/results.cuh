@@ -85,7 +85,7 @@ SUREKERN_DEVICE void store_results(const TensorCoreParams& params, const QueryTi
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first + Outputs::row(half), columns = row < queries ? problem.value_size : 0;
-    const auto word = [&, factor = totals[half].factor()](int eight) {
+    const auto word = [&, factor = totals[half].factor() * (kOptions ? tile.v_scale : 1.0f)](int eight) {
       const int i = 4 * eight + 2 * half;
       return pack_pair<T>(outputs.values[i] * factor, outputs.values[i + 1] * factor);
     };

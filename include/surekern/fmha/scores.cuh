@@ -47,6 +47,10 @@ template <class Scores>
 SUREKERN_DEVICE void apply_options(Scores& scores, const TensorCoreParams& params, const QueryTile& tile,
                                    int row, int first_key) {
   const AttentionProblem& problem = params.problem;
+  if (problem.is_quantised()) {
+#pragma unroll
+    for (int i = 0; i < Scores::kCount; ++i) scores.values[i] = __fmul_rn(scores.values[i], tile.k_scale);
+  }
   if (problem.score.caps) {
 #pragma unroll
     for (int i = 0; i < Scores::kCount; ++i)

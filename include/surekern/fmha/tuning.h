@@ -27,8 +27,7 @@ inline GeneralPlan plan_general(const AttentionProblem& problem) {
 /// The Hopper and portable kernels count keys and tiles in 32 bits.
 inline bool tensor_cores_serve(const AttentionProblem& problem) {
   constexpr int64_t kLargest = 1 << 30;
-  return problem.q.dtype != DType::float32 &&
-         greater(problem.head_size, problem.value_size) <= kMaxTensorCoreHeadSize &&
+  return problem.suits_tensor_cores() && greater(problem.pages.pages, problem.pages.page_size) < kLargest &&
          greater(problem.q_length, problem.k_length) < kLargest &&
          double(problem.batch * problem.heads) * double(problem.query_tiles(32)) < kLargest;
 }
@@ -52,18 +51,25 @@ struct WideAccess {
 
 inline WideAccess portable_access(const AttentionProblem& problem) {
   const auto has_whole_chunks = [](const Strided<4>& array, int size) {
-    return array.has_aligned_runs(3, 16) && size % 8 == 0;
+    return array.has_aligned_runs(3, 8 * size_of(array.dtype)) && size % 8 == 0;
   };
   return {has_whole_chunks(problem.q, problem.head_size), has_whole_chunks(problem.k, problem.head_size),
           has_whole_chunks(problem.v, problem.value_size),
           problem.out.has_aligned_runs(3, 8) && problem.value_size % 4 == 0};
 }
 
+inline Dims cache_shape(const AttentionProblem& problem, int size) {
+  if (problem.pages) return {problem.pages.pages, problem.pages.page_size, problem.kv_heads, size};
+  return {problem.batch, problem.k_length, problem.kv_heads, size};
+}
+
 inline WideAccess hopper_access(const AttentionProblem& problem) {
   const WideAccess wide = portable_access(problem);
-  return {wide.q && fits_tensor_map(problem.q, problem.batch, problem.q_length, problem.heads),
-          wide.k && fits_tensor_map(problem.k, problem.batch, problem.k_length, problem.kv_heads),
-          wide.v && fits_tensor_map(problem.v, problem.batch, problem.k_length, problem.kv_heads), wide.out};
+  // TMA copies a page in runs of eight rows, and converts nothing.
+  const bool follows_pages = problem.pages.page_size % 8 == 0 && !problem.is_quantised();
+  const Dims cache = cache_shape(problem, 0);
+  const auto fits = [&](const Strided<4>& array) { return follows_pages && fits_tensor_map(array, cache[0], cache[1], cache[2]); };
+  return {wide.q && fits_tensor_map(problem.q, problem.batch, problem.q_length, problem.heads), wide.k && fits(problem.k), wide.v && fits(problem.v), wide.out};
 }
 
 /// Whether the softmax may apply `score.unit` inside its exponential, after it has found the highest score.
@@ -145,7 +151,7 @@ struct PortableTiles {
 
 /// Sequences that would fill at most a quarter of a large tile. They get small blocks of the portable kernel.
 inline bool is_short(const AttentionProblem& problem) {
-  return !problem.may_be_longer && greater(problem.usual_queries, problem.usual_keys()) <= 64 &&
+  return !problem.may_be_longer && !problem.pages && greater(problem.usual_queries, problem.usual_keys()) <= 64 &&
          greater(problem.head_size, problem.value_size) <= 128;
 }
 
@@ -186,6 +192,9 @@ struct ItemOrder {
     int flat_head;
     int query_tile;
   };
+
+  /// For fewer tiles than the host could know.
+  SUREKERN_HOST_DEVICE ItemOrder with_tiles(int count) const { return {count, all_heads, section_heads, all_heads * count}; }
 
   SUREKERN_HOST_DEVICE Item item(unsigned number) const {
     const unsigned first_head = number / unsigned(section_heads * query_tiles) * section_heads;

@@ -28,7 +28,8 @@ struct RowStatistics {
 
   /// `per_column` is 1 over the width.
   SUREKERN_HOST_DEVICE RowStatistics(const NormProblem& problem, float per_column, Moments raw) {
-    mean = problem.centres ? rounded_product(raw.sum, per_column) : 0.0f;
+    // Whether a sum of -0 stayed so depends on the zeros that padded it.
+    mean = problem.centres ? rounded_product(raw.sum + 0.0f, per_column) : 0.0f;
     const float mean_square = rounded_product(raw.squares, per_column),
                 square_of_mean = rounded_product(mean, mean);
     const float variance = mean_square - square_of_mean;

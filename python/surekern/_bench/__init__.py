@@ -5,6 +5,6 @@ Some also have `sweep(device)`: one operation at many sizes.
 
 from types import ModuleType
 
-from surekern._bench import conv1d, fmha, norm, topp
+from surekern._bench import conv1d, decode, fmha, norm, topp
 
-FAMILIES: dict[str, ModuleType] = {"norm": norm, "conv1d": conv1d, "sampling": topp, "attention": fmha}
+FAMILIES: dict[str, ModuleType] = {"norm": norm, "conv1d": conv1d, "sampling": topp, "attention": fmha, "decode": decode}

@@ -97,7 +97,7 @@ def demo(device: torch.device) -> list[Workload]:
     return [_dense(problem, {"SDPA": None}, device)]
 
 
-def _sdpa(
+def sdpa(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, backend: SDPBackend | None = None, **options: Any
 ) -> torch.Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -135,7 +135,7 @@ def _workload(name: str, problem: Problem, device: torch.device, **options: Any)
 def _dense(problem: Problem, backends: dict[str, Any], device: torch.device) -> Workload:
     causal = problem.causal
     peers: dict[str, Contender] = {
-        name: partial(_sdpa, backend=backend, is_causal=causal)
+        name: partial(sdpa, backend=backend, is_causal=causal)
         for name, backend in backends.items()
         if backend != SDPBackend.FLASH_ATTENTION or problem.value_size is None  # it needs Dv = D
     }
@@ -209,7 +209,7 @@ def _masked(problem: Problem, causal: bool, device: torch.device) -> Workload:
     checked_mask = mask[-1:, :, -CHECKED_QUERIES:].cpu().numpy()
     return replace(
         workload,
-        peers={"SDPA": partial(_sdpa, attn_mask=mask)},
+        peers={"SDPA": partial(sdpa, attn_mask=mask)},
         error=lambda *inputs: _error(workload.ours(*inputs), *inputs, mask=checked_mask),
         flops=problem.flops * float(mask.float().mean()),
     )

@@ -74,7 +74,7 @@ def measure(workload: Workload, device: torch.device) -> Measurement:
             failed[name] = str(failure).strip().partition("\n")[0]
     peers = [name for name in workload.peers if name not in failed]
     for name, variant in workload.variants.items():
-        timers[name] = make_timer(variant.call, [_in_type(inputs, variant.dtype) for inputs in sets])
+        timers[name] = make_timer(variant.call, [variant.prepare(*inputs) for inputs in sets])
     twice = peers[0] if peers else "surekern"
     timers["again"] = timers[twice]
     copies = _copy_timers(workload.moved_bytes, device, make_timer)
@@ -107,10 +107,6 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         model = lines[0].partition(":")[2].strip() if lines else platform.machine()
         name = f"{model} ({info['instruction_set']}, {info['threads']} threads)"
     return {"surekern": info["version"], "torch": torch.__version__, "device": name}
-
-
-def _in_type(inputs: Inputs, dtype: torch.dtype | None) -> Inputs:
-    return tuple(value.to(dtype) if dtype and value.is_floating_point() else value for value in inputs)
 
 
 def _bytes_of(*values: Any) -> int:

@@ -8,7 +8,7 @@ from surekern._bench.measure import Measurement
 
 def family_table(family: str, rows: list[Measurement]) -> Table:
     peers = list(dict.fromkeys(peer for row in rows for peer in (*row.peers_us, *row.failed_peers)))
-    has_flops = any(row.flops for row in rows)
+    has_flops = any(row.flops for row in rows) and not any(row.floor_us for row in rows)
     yardstick = ["TFLOP/s"] if has_flops else ["floor", "x floor"]
     variants = list(dict.fromkeys(name for row in rows for name in row.variants_us))
     table = _table(["surekern", *yardstick, *peers, "speed-up", "noise", *variants])

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ class Variant(NamedTuple):
     call: Contender
     # The workload's work over this call's. Its time is multiplied by this.
     work_ratio: float = 1
-    # It takes copies of the inputs in this type.
-    dtype: torch.dtype | None = None
+    # From the workload's inputs to this call's.
+    prepare: Callable[..., Inputs] = lambda *inputs: inputs
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,11 @@ def on_host(workload: Workload) -> Workload:
 def in_16_bits(call: Contender, device: torch.device) -> dict[str, Variant]:
     """On the CPU, whose workloads are float32."""
     types = {"bfloat16": torch.bfloat16, "float16": torch.float16} if device.type == "cpu" else {}
-    return {name: Variant(call, dtype=dtype) for name, dtype in types.items()}
+    return {name: Variant(call, prepare=partial(_in_type, dtype)) for name, dtype in types.items()}
+
+
+def _in_type(dtype: torch.dtype, *inputs: torch.Tensor) -> Inputs:
+    return tuple(value.to(dtype) if value.is_floating_point() else value for value in inputs)
 
 
 def compiled(function: Contender, device: torch.device) -> dict[str, Contender]:

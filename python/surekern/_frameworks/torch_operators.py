@@ -130,11 +130,12 @@ def _register(operation: Operation) -> None:
     def write_into(*arguments: Any) -> None:
         ADAPTER.launch(operation, *_join(operation, arguments), None)
 
+    written = "".join(f", Tensor({name}!)? {name}" for name in outputs)
     torch.library.custom_op(
         f"_surekern::{operation.name}_into",
         write_into,
         mutates_args=[operation.names[position] for position in operation.updated] + outputs,
-        schema=f"({parameters}, {', '.join(f'Tensor({name}!)? {name}' for name in outputs)}) -> ()",
+        schema=f"({parameters}{written}) -> ()",
     )
     if operation.updated:
         return

@@ -4,13 +4,14 @@ Arguments are NumPy arrays, or anything that `np.asarray` takes. Nothing is chec
 """
 
 from surekern.reference._conv1d import causal_conv1d, causal_conv1d_update
-from surekern.reference._fmha import attention, merge_attention, varlen_attention
+from surekern.reference._fmha import append_kv, attention, merge_attention, paged_attention, varlen_attention
 from surekern.reference._norm import add_layer_norm, add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from surekern.reference._topp import filtered_probs, sample
 
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
+    "append_kv",
     "attention",
     "causal_conv1d",
     "causal_conv1d_update",
@@ -18,6 +19,7 @@ __all__ = [
     "gated_rms_norm",
     "layer_norm",
     "merge_attention",
+    "paged_attention",
     "rms_norm",
     "sample",
     "varlen_attention",

@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from surekern.reference._numbers import doubles
+from surekern.reference._numbers import doubles, saturated
 
 
 def attention(
@@ -98,10 +98,86 @@ def varlen_attention(
     return (out, lse) if return_lse else out
 
 
+def paged_attention(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    page_table: Any,
+    kv_lens: Any,
+    *,
+    cu_seqlens_q: Any = None,
+    max_seqlen_q: int | None = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    q, k_cache, v_cache = doubles(q), np.asarray(k_cache), np.asarray(v_cache)
+    out, lse = np.zeros((*q.shape[:-1], v_cache.shape[-1])), np.full(q.shape[:-1], -np.inf)
+    for rows, pages, length in zip(_sequences(q, cu_seqlens_q), page_table, kv_lens, strict=True):
+        if length == 0:
+            continue
+        page, slot = _places(pages, np.arange(length), k_cache)
+        page = page.clip(0, len(k_cache) - 1)  # an entry without a visible key may hold anything
+        out[None][:, rows], lse[None][:, rows] = attention(
+            q[None, rows],
+            doubles(k_cache[page, slot])[None] * _by_head(k_scale),
+            doubles(v_cache[page, slot])[None] * _by_head(v_scale),
+            causal=causal,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            sinks=sinks,
+            return_lse=True,
+        )
+    return (out, lse) if return_lse else out
+
+
+def append_kv(
+    k: Any,
+    v: Any,
+    k_cache: Any,
+    v_cache: Any,
+    page_table: Any,
+    kv_lens: Any,
+    *,
+    cu_seqlens: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+) -> tuple[Any, Any]:
+    """Writes into the caches, which are NumPy arrays."""
+    for new, cache, scale in ((doubles(k), k_cache, k_scale), (doubles(v), v_cache, v_scale)):
+        stored = saturated(new / _by_head(scale)) if cache.itemsize == 1 else new
+        for rows, pages, length in zip(_sequences(new, cu_seqlens), page_table, kv_lens, strict=True):
+            if length > 0:
+                cache[_places(pages, np.arange(length - len(new[rows]), length), cache)] = stored[rows]
+    return k_cache, v_cache
+
+
 def merge_attention(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> tuple[Any, Any]:
     shares, lse = _softmax(np.stack([doubles(lse_a), doubles(lse_b)], axis=-1))
     parts, shares = np.stack([doubles(out_a), doubles(out_b)], axis=-1), shares[..., None, :]
     return (np.where(shares == 0, 0, parts) * shares).sum(axis=-1), lse
+
+
+def _sequences(tokens: Any, offsets: Any) -> list[Any]:
+    """What picks each sequence from a padded or a packed array."""
+    return list(range(len(tokens))) if offsets is None else [slice(*pair) for pair in pairwise(offsets)]
+
+
+def _places(pages: Any, positions: Any, cache: Any) -> tuple[Any, Any]:
+    return np.asarray(pages)[positions // cache.shape[1]], positions % cache.shape[1]
+
+
+def _by_head(scale: Any) -> Any:
+    return 1.0 if scale is None else doubles(scale).reshape(-1, 1)
 
 
 def _softmax(scores: Any) -> tuple[Any, Any]:

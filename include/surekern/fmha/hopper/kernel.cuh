@@ -17,7 +17,7 @@ inline constexpr bool kBuildsHopper = false;
 inline constexpr bool kBuildsHopper = true;
 #endif
 
-template <class T, class Tiles, class KeyRows>
+template <class T, class Tiles>
 __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
     attention_hopper_kernel([[maybe_unused]] const __grid_constant__ HopperParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   if (warp < 4) {
     give_up_registers<Tiles::kProducerRegisters>();
-    HopperLoader<T, Tiles, KeyRows> loader(params, shared);
+    HopperLoader<T, Tiles> loader(params, shared);
     if (warp == 0) {
       loader.schedule_and_load_keys();
     } else if (warp == 1) {
@@ -53,8 +53,8 @@ __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
 
 /// Does nothing, and leaves `served` false, on other GPUs and in programs that were not built for sm_90a.
 template <class T, class Tiles>
-Status launch_hopper_tiles(const AttentionProblem& problem, void* workspace, Cuda cuda, bool& served) {
-  constexpr auto kKernel = attention_hopper_kernel<T, Tiles, DenseRows<T>>;
+Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace workspace, Cuda cuda, bool& served) {
+  constexpr auto kKernel = attention_hopper_kernel<T, Tiles>;
   KernelFacts facts;
   SUREKERN_TRY(kernel_facts<kKernel>(facts));
   served = facts.max_threads >= Tiles::kThreads;
@@ -62,27 +62,27 @@ Status launch_hopper_tiles(const AttentionProblem& problem, void* workspace, Cud
 
   const WideAccess wide = hopper_access(problem);
   const ItemOrder order = order_items(problem, Tiles::kQueries, facts.gpu);
-  HopperParams params{{}, {}, {}, {problem, order, {}, wide, folds_unit(problem)}, CapSeries(problem)};
-  const int64_t batch = problem.batch, keys = problem.k_length, kv_heads = problem.kv_heads;
+  HopperParams params{{}, {}, {}, {problem, order, {}, wide, folds_unit(problem)}, CapSeries(problem),
+                      problem.pages ? int(std::gcd<int64_t>(problem.pages.page_size, Tiles::kKeys)) : Tiles::kKeys, portable_access(problem)};
   if (wide.q) {
     SUREKERN_TRY(make_tensor_map(params.q_map, problem.q,
-                                 {batch, problem.q_length, problem.heads, problem.head_size}, 64));
+                                 {problem.batch, problem.q_length, problem.heads, problem.head_size}, 64));
   }
   if (wide.k) {
     SUREKERN_TRY(
-        make_tensor_map(params.k_map, problem.k, {batch, keys, kv_heads, problem.head_size}, Tiles::kKeys));
+        make_tensor_map(params.k_map, problem.k, cache_shape(problem, problem.head_size), params.piece_keys));
   }
   if (wide.v) {
     SUREKERN_TRY(
-        make_tensor_map(params.v_map, problem.v, {batch, keys, kv_heads, problem.value_size}, Tiles::kKeys));
+        make_tensor_map(params.v_map, problem.v, cache_shape(problem, problem.value_size), params.piece_keys));
   }
   const int blocks = lesser(order.items, facts.gpu.multiprocessors);
-  SUREKERN_TRY(fill_workspace(problem, workspace, order.items > blocks, cuda, params.common.scratch));
+  SUREKERN_TRY(fill_workspace(params.common.problem, workspace, Tiles::kQueries, order.items > blocks, cuda, params.common.scratch));
   return launch<kKernel>({blocks, Tiles::kThreads, HopperShared<Tiles>::bytes()}, cuda, params);
 }
 
 template <class T>
-Status launch_hopper(const AttentionProblem& problem, void* workspace, Cuda cuda, bool& served) {
+Status launch_hopper(const AttentionProblem& problem, TileWorkspace workspace, Cuda cuda, bool& served) {
   const auto launch_tiles = [&](auto tiles) {
     return launch_hopper_tiles<T, typename decltype(tiles)::type>(problem, workspace, cuda, served);
   };

@@ -1,13 +1,14 @@
 // The Hopper kernel's three loading warps. The first also chooses the block's work.
 #pragma once
 
+#include "surekern/fmha/cache_tile.cuh"
 #include "surekern/fmha/hopper/shared.cuh"
 #include "surekern/fmha/results.cuh"
 
 namespace surekern::detail {
 
 /// Each public function is the whole life of one warp.
-template <class T, class Tiles, class KeyRows>
+template <class T, class Tiles>
 class HopperLoader {
  public:
   SUREKERN_DEVICE HopperLoader(const HopperParams& params, HopperShared<Tiles>& shared)
@@ -16,7 +17,7 @@ class HopperLoader {
   /// An item is taken only when the last one's keys are on their way, so the soonest free block gets it.
   SUREKERN_DEVICE void schedule_and_load_keys() {
     Cursor<Tiles::kStages> slot;
-    for (int item = blockIdx.x; item < params_.common.order.items; item = next_item(item)) {
+    for (int item = blockIdx.x; item < params_.common.items().items; item = next_item(item)) {
       const QueryTile described = describe_item<Tiles>(params_.common, item);
       if (described.key_tiles == 0) {
         store_blank<T>(params_.common, described, 0, Tiles::kQueries);
@@ -25,12 +26,12 @@ class HopperLoader {
       const QueryTile& work = publish(described);
       for_each_key_tile(work, [&](int first_key) {
         auto& tile = shared_.k[slot.stage];
+        const int page = page_of_own_piece(work, first_key);
         Barrier& full = claim(shared_.k_ring, slot);
         if (!Tiles::kOptions || params_.common.wide.k) {
-          if (leads()) start_tile_load(tile, params_.k_map, {work.index, first_key, work.kv_head}, full);
+          start_mapped(tile, params_.k_map, work, first_key, page, full);
         } else {
-          gather_rows<32>(tile, KeyRows(problem_.k, work.index, work.kv_head), first_key,
-                          work.key_extent(first_key, problem_.head_size), lane());
+          copy(tile, problem_.k, params_.chunks.k, work, work.key_extent(first_key, problem_.head_size), first_key);
           hand_over(full);
         }
         slot.advance();
@@ -44,7 +45,7 @@ class HopperLoader {
     for_each_work([&](const QueryTile& work) {
       const bool is_mapped = !Tiles::kOptions || params_.common.wide.q;
       const auto corner = [&](int consumer) {
-        return TileCorner{work.index, work.first_row + 64 * consumer, work.head};
+        return TileCorner{problem_.is_packed() ? 0 : work.index, work.first_row + 64 * consumer, work.head};
       };
       // With one slot, a load starts only just before it is needed.
       if (Tiles::kQueryStages == 1 && is_mapped && leads()) {
@@ -60,7 +61,7 @@ class HopperLoader {
         if (is_mapped) {
           if (leads()) start_tile_load(tile, params_.q_map, corner(consumer), full);
         } else {
-          gather_rows<32>(tile, DenseRows<T>(problem_.q, work.index, work.head), corner(consumer).row,
+          gather_rows<32, T>(tile, DenseRows<T>(problem_.q, work.index, work.head), corner(consumer).row,
                           {0, work.queries - 64 * consumer, problem_.head_size}, lane());
           hand_over(full);
         }
@@ -76,20 +77,12 @@ class HopperLoader {
     for_each_work([&](const QueryTile& work) {
       for_each_key_tile(work, [&](int first_key) {
         auto& tile = shared_.v[slot.stage];
+        const int page = page_of_own_piece(work, first_key);
         Barrier& full = claim(shared_.v_ring, slot);
-        const bool is_mapped = !Tiles::kOptions || params_.common.wide.v;
-        const int end_key = lesser(first_key + Tiles::kKeys, int(problem_.k_length));
-        if (is_mapped && work.keys.covers({first_key, end_key})) {
-          if (leads()) start_tile_load(tile, params_.v_map, {work.index, first_key, work.kv_head}, full);
+        if ((!Tiles::kOptions || params_.common.wide.v) && has_no_stray_rows(work, first_key)) {
+          start_mapped(tile, params_.v_map, work, first_key, page, full);
         } else {
-          const KeyRows values(problem_.v, work.index, work.kv_head);
-          const TileExtent extent = work.key_extent(first_key, problem_.value_size);
-          if (is_mapped) {
-            start_copying_rows<32, false>(tile, values, first_key, extent, lane());
-            finish_copies();
-          } else {
-            gather_rows<32>(tile, values, first_key, extent, lane());
-          }
+          copy(tile, problem_.v, params_.chunks.v, work, work.key_extent(first_key, problem_.value_size), first_key);
           hand_over(full);
         }
         slot.advance();
@@ -100,6 +93,47 @@ class HopperLoader {
  private:
   static SUREKERN_DEVICE int lane() { return threadIdx.x % 32; }
   static SUREKERN_DEVICE bool leads() { return lane() == 0; }
+
+  /// Lane l loads piece l of a paged tile. One without a visible key is put outside the cache, and reads as 0.
+  SUREKERN_DEVICE int page_of_own_piece(const QueryTile& work, int first_key) const {
+    const int key = first_key + lane() * params_.piece_keys;
+    if (!problem_.pages || key >= first_key + Tiles::kKeys || work.keys.within({key, key + params_.piece_keys}).empty()) return -1;
+    return int(problem_.pages.entries.integer(work.index, unsigned(key) / unsigned(problem_.pages.page_size)));
+  }
+
+  /// Whether TMA would bring only the sequence's visible rows, and zeros.
+  SUREKERN_DEVICE bool has_no_stray_rows(const QueryTile& work, int first_key) const {
+    const KeyRange<int> tile{first_key, lesser(first_key + Tiles::kKeys, int(problem_.k_length))}, seen = work.keys.within(tile);
+    if (work.keys.covers(tile)) return true;
+    const unsigned piece = params_.piece_keys;
+    return problem_.pages && unsigned(seen.begin) % piece == 0 && unsigned(seen.end) % piece == 0;
+  }
+
+  template <class Tile>
+  SUREKERN_DEVICE void start_mapped(Tile& tile, const CUtensorMap& map, const QueryTile& work, int first_key, int page, Barrier& full) const {
+    if (!problem_.pages) {
+      if (leads()) start_tile_load(tile, map, {work.index, first_key, work.kv_head}, full);
+      return;
+    }
+    if (leads()) full.arrive_expecting(sizeof tile);
+    const int row = lane() * params_.piece_keys, slot = unsigned(first_key + row) % unsigned(problem_.pages.page_size);
+    __syncwarp();  // the barrier expects the bytes before any land
+    if (row < Tiles::kKeys) start_piece_load(tile, row, map, {page, slot, work.kv_head}, full);
+  }
+
+  /// By the lanes themselves. Only the variant with options meets narrow rows and float8.
+  template <class Tile>
+  SUREKERN_DEVICE void copy(Tile& tile, const Strided<4>& cache, bool has_chunks, const QueryTile& work, TileExtent extent, int first_key) const {
+    const bool is_wide = !Tiles::kOptions || has_chunks;
+    if (Tiles::kOptions && problem_.is_quantised()) {
+      start_filling<T, 32>(tile, problem_.rows_of<Float8>(cache, work.index, work.kv_head), is_wide, first_key, extent, lane());
+    } else if (problem_.pages || !is_wide) {
+      start_filling<T, 32>(tile, problem_.rows_of<T>(cache, work.index, work.kv_head), is_wide, first_key, extent, lane());
+    } else {
+      start_copying_rows<32, false>(tile, DenseRows<T>(cache, work.index, work.kv_head), first_key, extent, lane());
+    }
+    finish_copies();
+  }
 
   SUREKERN_DEVICE int next_item(int item) const {
     int* counter = params_.common.scratch.counter;

@@ -11,6 +11,10 @@ struct HopperParams {
   CUtensorMap q_map, k_map, v_map;
   TensorCoreParams common;
   CapSeries cap_series;
+  /// TMA copies a tile in pieces of this many keys, each of which lies on one page.
+  int piece_keys;
+  /// Where TMA cannot serve, the loading warps may still copy whole chunks.
+  WideAccess chunks;
 };
 
 template <class Tiles>

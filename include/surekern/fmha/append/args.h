@@ -1,0 +1,136 @@
+// The arguments of append_kv, their checks, and the form in which kernels get them.
+#pragma once
+
+#include "surekern/fmha/problem.h"
+
+namespace surekern {
+
+/// `T` is the type of k and v, as for NormArgs. The caches, the table, the lengths and the scales are as in
+/// AttentionArgs.
+template <class T = void>
+struct AppendKvArgs {
+  View<const T> k;  ///< (batch, L, Hk, D), or with cu_seqlens (tokens, Hk, D)
+  View<const T> v;  ///< The same with Dv.
+  AnyOutput k_cache, v_cache;
+  AnyInput page_table;
+  AnyInput kv_lens;     ///< (batch). They count the new tokens too, which go last. 0 is padding.
+  AnyInput cu_seqlens;  ///< Optional: (batch + 1), rising from 0.
+  PerRow<float> k_scale, v_scale;
+};
+
+namespace detail {
+
+inline constexpr const char* kAppendName = "append_kv";
+
+/// Packed arrays have a batch axis of size 1 here.
+struct AppendProblem {
+  Strided<4> news[2], caches[2];  // of keys, and of values
+  Scale scales[2];
+  int sizes[2];
+  PageTable pages;
+  Packing packing;
+  Strided<1> kv_lens;
+  int64_t batch, length, heads, capacity;
+
+  /// Where a sequence's new tokens are, and where they go.
+  struct Tokens {
+    int64_t index, first_row;
+    KeyRange<int64_t> keys;  ///< Empty for padding, or a length out of range.
+  };
+
+  SUREKERN_HOST_DEVICE int64_t count(int64_t number) const { return packing ? packing.bound(number + 1) - packing.bound(number) : length; }
+
+  SUREKERN_HOST_DEVICE Tokens tokens(int64_t number) const {
+    const int64_t end = kv_lens.integer(number), news = count(number);
+    if (end > capacity || end < news || news <= 0) return {number, 0, {}};
+    return {number, packing ? packing.bound(number) : 0, {end - news, end}};
+  }
+
+  /// Of `tile_rows` tokens of one sequence, some of which have none.
+  int64_t tiles(int tile_rows) const { return packing ? packing.tiles(tile_rows) : batch * ceil_div<int64_t>(length, tile_rows); }
+
+  SUREKERN_HOST_DEVICE Packing::Place place(int64_t tile, int tile_rows) const {
+    if (packing) return packing.place(tile, tile_rows);
+    const Division split = divide(tile, ceil_div<int64_t>(length, tile_rows));
+    return {split.quotient, split.remainder};
+  }
+};
+
+template <class T>
+PagedCache cache_of(const AppendKvArgs<T>& args) {
+  return {args.k_cache, args.v_cache, args.page_table, args.kv_lens, args.k_scale, args.v_scale};
+}
+
+template <class T>
+Status check_shapes(const AppendKvArgs<T>& args) {
+  const bool packed = bool(args.cu_seqlens);
+  SUREKERN_TRY(check_heads("k", args.k, "k", args.k, packed));
+  SUREKERN_TRY(check_heads("v", args.v, "k", args.k, packed));
+  SUREKERN_TRY(check_leading_axes(args.k, args.v));
+  SUREKERN_TRY(check_bounds("cu_seqlens", args.cu_seqlens));
+  SUREKERN_TRY(check_shapes(cache_of(args), "k", args.k, packed ? args.cu_seqlens.shape[0] - 1 : args.k.shape[0]));
+  const auto check_fit = [](const char* name, const Array& news, const Array& cache) -> Status {
+    const Dims shape = padded_shape(news.shape);
+    if (shape[2] == cache.shape[2] && shape[3] == cache.shape[3]) return {};
+    return wrong_value(name, "_cache has shape ", cache.shape, ", but ", name, "'s heads and head size are ", Dims{shape[2], shape[3]});
+  };
+  SUREKERN_TRY(check_fit("k", args.k, args.k_cache));
+  return check_fit("v", args.v, args.v_cache);
+}
+
+template <class T>
+AppendProblem describe_problem(const AppendKvArgs<T>& args) {
+  const Dims shape = padded_shape(args.k.shape);
+  return {{Strided<4>(args.k), Strided<4>(args.v)},
+          {Strided<4>(args.k_cache), Strided<4>(args.v_cache)},
+          {Scale(args.k_scale), Scale(args.v_scale)},
+          {int(shape[3]), int(args.v.shape.back())},
+          PageTable(args.page_table, args.k_cache),
+          Packing(args.cu_seqlens, shape[1]),
+          Strided<1>(args.kv_lens),
+          args.page_table.shape[0],
+          shape[1],
+          shape[2],
+          cache_of(args).capacity()};
+}
+
+template <class T, class OnHost>
+Status check_values(const AppendKvArgs<T>& args, OnHost on_host) {
+  SUREKERN_TRY(check_values(cache_of(args), on_host));
+  const Array offsets = on_host(args.cu_seqlens), lengths = on_host(args.kv_lens), table = on_host(args.page_table);
+  SUREKERN_TRY(check_offsets("cu_seqlens", offsets, "k", args.k.shape[0]));
+  if (!lengths || (args.cu_seqlens && !offsets)) return {};
+
+  AppendProblem problem = describe_problem(args);
+  problem.packing = Packing(offsets, problem.length);
+  problem.kv_lens = Strided<1>(lengths);
+  for (int64_t number = 0; number < problem.batch; ++number) {
+    const int64_t length = problem.kv_lens.integer(number);
+    if (length != 0 && length < problem.count(number)) {
+      return wrong_value("kv_lens[", number, "] is ", length, ", but must be 0 or count the ", problem.count(number), " new tokens too");
+    }
+    if (table) SUREKERN_TRY(check_pages(PageTable(table, args.k_cache), number, problem.tokens(number).keys));
+  }
+  return {};
+}
+
+/// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{}, Type<Stored>{})`.
+template <class T, class Device, class Run>
+Status run_checked(const AppendKvArgs<T>& args, Device, Run run) {
+  const auto check_and_run = [&]() -> Status {
+    SUREKERN_TRY(check_shapes(args));
+    SUREKERN_TRY(check_memory({{"k", args.k}, {"v", args.v}, {"page_table", args.page_table}, {"kv_lens", args.kv_lens},
+                               {"cu_seqlens", args.cu_seqlens}, {"k_scale", args.k_scale.array}, {"v_scale", args.v_scale.array}},
+                              {{"k_cache", args.k_cache}, {"v_cache", args.v_cache}}));
+    SUREKERN_TRY(check_values(args, if_on_host<Device>));
+    if (args.k.empty()) return {};
+    const AppendProblem problem = describe_problem(args);
+    return dispatch_float<T>(args.k.dtype, [&](auto type) {
+      return dispatch_stored<typename decltype(type)::type>(args.k_cache.dtype, [&](auto stored) { return run(problem, type, stored); });
+    });
+  };
+  return named(kAppendName, check_and_run());
+}
+
+}  // namespace detail
+}  // namespace surekern

@@ -1,0 +1,240 @@
+// The attention kernel for a few queries a sequence, on every GPU from sm_80 on. See shape.h for who does what.
+//
+// Its speed is that of reading the cache. Each warp copies its own tiles a few steps ahead, and works on those of
+// its whole team; a team of one, as in plain decoding, waits for nobody.
+#pragma once
+
+#include "surekern/cuda/launch.cuh"
+#include "surekern/fmha/decode/loader.cuh"
+#include "surekern/fmha/decode/merge.cuh"
+#include "surekern/fmha/decode/products.cuh"
+#include "surekern/fmha/softmax.cuh"
+
+namespace surekern::detail {
+
+/// One warp's work on one sequence.
+template <class T, class Tiles>
+class DecodingWarp {
+  using Products = DecodingProducts<T, Tiles>;
+  using Scores = typename Products::Scores;
+
+ public:
+  using Stages = KeysAndValues<typename Products::Tile>[Tiles::kStages];
+
+  /// `team` is its number in the range.
+  SUREKERN_DEVICE DecodingWarp(const DecodingParams& params, const Sequence& sequence, int team)
+      : params_(params), problem_(params.problem), shape_(params.plan.shape), sequence_(sequence),
+        kv_head_(unsigned(team) / unsigned(shape_.teams_per_head)),
+        first_row_(((team - kv_head_ * shape_.teams_per_head) * shape_.team_warps + member()) * 16) {}
+
+  SUREKERN_DEVICE void attend(Stages* stages, int first_key, int steps) {
+    const int step_keys = shape_.team_warps * Tiles::kKeys, warp = threadIdx.x / 32;
+    const KeyRange<int> keys = sequence_.queries > 0 ? narrowed(sequence_.keys) : KeyRange<int>{};
+    DecodingLoader<Tiles, typename Products::Tile> loader(problem_, int(sequence_.index), kv_head_, keys, first_key + member() * Tiles::kKeys, step_keys);
+#pragma unroll 1
+    for (int step = 0; step < Tiles::kStages - 1; ++step) {
+      if (step < steps) loader.start_next(stages[warp][step]);
+      end_copy_group();
+    }
+    load_queries();
+    outputs_.clear();
+
+    const bool has_queries = first_row_ < sequence_.queries * shape_.group;
+    int stage = 0, free_stage = Tiles::kStages - 1;
+#pragma unroll 1
+    for (int left = steps; left > 0; --left, first_key += step_keys) {
+      finish_copy_groups<Tiles::kStages - 2>();
+      for_any_of_team(false);  // this step's tiles are whole, and the last one's have been read
+      if (left >= Tiles::kStages) loader.start_next(stages[warp][free_stage]);
+      end_copy_group();
+#pragma unroll 1
+      for (int other = 0, key = first_key; has_queries && other < shape_.team_warps && key < keys.end; ++other, key += Tiles::kKeys) {
+        add_tile(stages[warp - member() + other][stage], key);
+      }
+      free_stage = stage;
+      stage = stage + 1 == Tiles::kStages ? 0 : stage + 1;
+    }
+    is_valid_ = !for_any_of_team(loader.met_bad_page()) && sequence_.valid;  // and the stages are free again
+  }
+
+  SUREKERN_DEVICE void store_results() {
+    for_each_row([&](int half, Row row, RowTotal total) {
+      if (problem_.sinks && row.query < sequence_.queries) total.add_sink(problem_.sink(row.head));
+      const float factor = total.factor() == 0 ? 0 : total.factor() * problem_.v_scale.at(kv_head_);
+      T* out = problem_.out.at<T>(sequence_.index, sequence_.first_row + row.query, row.head);
+      const int64_t stride = problem_.out.strides[3];
+      Products::for_each_output(outputs_, half, problem_.value_size, [&](int column, float first, float second) {
+        const auto pair = Pack<T, 2>::of([&](int i) { return factor == 0 ? 0 : (i ? second : first) * factor; });
+        out[column * stride] = pair.element(0);
+        out[(column + 1) * stride] = pair.element(1);
+      });
+      if (problem_.lse && threadIdx.x % 4 == 0) *problem_.lse.at<float>(sequence_.index, sequence_.first_row + row.query, row.head) = total.lse();
+    });
+  }
+
+  SUREKERN_DEVICE void store_part(int part) {
+    for_each_row([&](int half, Row, RowTotal total) {
+      const int64_t place = part * shape_.part_rows + kv_head_ * shape_.rows + first_row_ + Scores::row(half);
+      if (threadIdx.x % 4 == 0) params_.part_totals[place] = {total.reference, total.sum};
+      float* values = params_.part_values + place * shape_.value_size;
+      Products::for_each_output(outputs_, half, problem_.value_size, [&](int column, float first, float second) {
+        *reinterpret_cast<float2*>(values + column) = {first, second};
+      });
+    });
+  }
+
+ private:
+  struct Row {
+    int query, head;
+  };
+
+  static SUREKERN_DEVICE KeyRange<int> narrowed(KeyRange<int64_t> keys) { return {int(keys.begin), int(keys.end)}; }
+  SUREKERN_DEVICE int member() const { return threadIdx.x / 32 & (shape_.team_warps - 1); }
+
+  /// Worked out afresh each time, to spare the registers.
+  SUREKERN_DEVICE Row row_of(int half) const {
+    unsigned row = first_row_ + Scores::row(half);
+    asm volatile("" : "+r"(row));
+    const unsigned query = row / unsigned(shape_.group);
+    return {int(query), int(kv_head_ * shape_.group + row - query * shape_.group)};
+  }
+
+  /// Also a barrier.
+  SUREKERN_DEVICE bool for_any_of_team(bool holds) const {
+    if (shape_.team_warps == kDecodingWarps) return __syncthreads_or(holds);
+    if (shape_.team_warps == 2) return threadIdx.x < 64 ? any_at<1, 64>(holds) : any_at<2, 64>(holds);
+    __syncwarp();
+    return __any_sync(kWholeWarp, holds);
+  }
+
+  SUREKERN_DEVICE void load_queries() {
+    const float k_scale = problem_.k_scale.at(kv_head_);
+    open_ = narrowed(sequence_.visible(0).within(sequence_.visible(sequence_.queries - 1)));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row = row_of(half);
+      const bool is_query = row.query < sequence_.queries;
+      const T* from = is_query ? problem_.q.at<const T>(sequence_.index, sequence_.first_row + row.query, row.head) : nullptr;
+      factors_[half] = products_.load_query(half, from, problem_.q.strides[3], problem_.head_size) * k_scale *
+                       (problem_.score.caps ? problem_.score.cap_factor : problem_.score.unit);
+      // Other rows see every key, because a row that has seen none yet slows the softmax.
+      visible_[half] = narrowed(is_query ? sequence_.visible(row.query) : sequence_.keys);
+    }
+  }
+
+  template <class Change>
+  static SUREKERN_DEVICE void change_scores(Scores& scores, int first_key, Change change) {
+#pragma unroll
+    for (int i = 0; i < Scores::kCount; ++i) {
+      scores.values[i] = change(scores.values[i], Scores::half_of(i), first_key + Scores::first_column() + Scores::column_of(i));
+    }
+  }
+
+  SUREKERN_DEVICE void add_tile(KeysAndValues<typename Products::Tile>& tiles, int first_key) {
+    Scores scores;
+    products_.find_scores(scores, tiles.k);
+    const auto change = [&](auto step) { change_scores(scores, first_key, step); };
+    change([&](float product, int half, int) { return __fmul_rn(product, factors_[half]); });
+    if (problem_.score.caps) change([&](float score, int, int) { return __fmul_rn(fast_tanh(score), problem_.score.unit); });
+    if (problem_.slopes) add_alibi(scores, first_key);
+    if constexpr (sizeof(typename Tiles::Stored) > 1) {  // only a dense cache has a mask
+      if (problem_.mask) add_mask(scores, first_key);
+    }
+    if (!open_.covers({first_key, first_key + Tiles::kKeys})) {
+      change([&](float score, int half, int key) { return visible_[half].holds(key) ? score : -kInfinity; });
+    }
+    typename Products::Weights weights;
+    softmax_.weigh(scores, 1, weights).apply(outputs_);
+    Products::add_values(outputs_, weights, tiles.v);
+  }
+
+  SUREKERN_DEVICE void add_alibi(Scores& scores, int first_key) const {
+    const Row rows[] = {row_of(0), row_of(1)};
+    const float slopes[] = {problem_.slope(rows[0].head), problem_.slope(rows[1].head)};
+    const int64_t distance = sequence_.position - first_key;
+    const float distances[] = {float(distance + rows[0].query), float(distance + rows[1].query)};
+    change_scores(scores, first_key, [&](float score, int half, int key) {
+      return ScoreRule::with_alibi(score, slopes[half], distances[half] - float(key - first_key));
+    });
+  }
+
+  SUREKERN_DEVICE void add_mask(Scores& scores, int first_key) const {
+    dispatch_mask(problem_.mask.dtype, [&](auto type) {
+      using Entry = typename decltype(type)::type;
+      const auto row = [&](int half) {
+        const Row own = row_of(half);
+        return problem_.mask.at<const Entry>(sequence_.index, own.head, lesser<int>(own.query, sequence_.queries - 1));
+      };
+      const Entry* entries[] = {row(0), row(1)};
+      change_scores(scores, first_key, [&](float score, int half, int key) {
+        return ScoreRule::with_mask(score, ScoreRule::mask_term(entries[half][lesser<int>(key, problem_.k_length - 1) * problem_.mask.strides[3]]));
+      });
+    });
+  }
+
+  /// Those that have a result.
+  template <class Visit>
+  SUREKERN_DEVICE void for_each_row(Visit visit) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowTotal total = softmax_.total(half, 1);
+      const Row row = row_of(half);
+      if (row.query < sequence_.rows) visit(half, row, is_valid_ && row.query < sequence_.queries ? total : RowTotal::blank(is_valid_));
+      __syncwarp();  // the next total is a shuffle
+    }
+  }
+
+  const DecodingParams& params_;
+  const AttentionProblem& problem_;
+  const DecodingShape& shape_;
+  const Sequence& sequence_;
+  int kv_head_, first_row_;  // among the rows of that head
+  float factors_[2];
+  KeyRange<int> visible_[2], open_;  // every query sees these
+  bool is_valid_;
+  Products products_;
+  typename Products::Outputs outputs_;
+  RunningSoftmax softmax_;
+};
+
+template <class T, class Tiles>
+__global__ void __launch_bounds__(kDecodingThreads, 2) attention_decoding_kernel(const __grid_constant__ DecodingParams params) {
+  using Warp = DecodingWarp<T, Tiles>;
+  alignas(1024) extern __shared__ unsigned char decoding_memory[];
+  __shared__ Piece pieces[kDecodingWarps];
+  const DecodingShape& shape = params.plan.shape;
+  const unsigned warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  const unsigned team = (blockIdx.x * kDecodingWarps + warp) / unsigned(shape.team_warps), number = team / unsigned(shape.teams);
+  wait_for_earlier_kernels();
+
+  Piece& piece = pieces[warp];
+  for (Range range = find_range(params, number, Tiles::kKeys); take_piece(params, range, number, Tiles::kKeys, piece); range = piece.rest) {
+    Warp work(params, piece.sequence, team - number * shape.teams);
+    work.attend(reinterpret_cast<typename Warp::Stages*>(decoding_memory), piece.first_key, piece.steps);
+    piece.part < 0 ? work.store_results() : work.store_part(piece.part);
+  }
+}
+
+/// Does nothing, and leaves `served` false, on a GPU with too little shared memory.
+template <class T>
+Status launch_decoding(const AttentionProblem& problem, const DecodingShape& shape, void* scratch, Cuda cuda, bool& served) {
+  return dispatch_decoding_tiles<T>(problem, [&](auto tiles) -> Status {
+    using Tiles = typename decltype(tiles)::type;
+    constexpr auto kKernel = attention_decoding_kernel<T, Tiles>;
+    KernelFacts facts;
+    SUREKERN_TRY(kernel_facts<kKernel>(facts));
+    served = facts.gpu.shared_bytes_per_block >= Tiles::kSharedBytes;
+    if (!served) return {};
+    char* const memory = static_cast<char*>(scratch);
+    DecodingParams params{problem, plan_decoding(shape, Tiles::kSharedBytes, facts.gpu), nullptr, nullptr, nullptr};
+    if (params.plan.ranges > 1) {
+      params.splits = reinterpret_cast<SplitSequence*>(memory);
+      params.part_totals = reinterpret_cast<float2*>(memory + shape.totals_offset());
+      params.part_values = reinterpret_cast<float*>(memory + shape.values_offset());
+    }
+    SUREKERN_TRY(launch<kKernel>({params.plan.blocks, kDecodingThreads, Tiles::kSharedBytes}, cuda, params));
+    return params.splits ? launch<merge_parts_kernel<T>>({params.plan.merge_blocks, kPartsMergeThreads}, cuda, params) : Status{};
+  });
+}
+
+}  // namespace surekern::detail
