@@ -50,7 +50,8 @@ def test_bare_objects_may_follow_a_tensor(case, device):
     expected = case.call(args, kwargs)
     others, kwargs = convert_tensors(Bare, args[1:], kwargs)
     results = case.function(args[0], *others, **kwargs)
-    assert_same_bits(results[0] if isinstance(results, tuple) else results, expected[0])
+    first = results[0] if isinstance(results, tuple) else results
+    assert_same_bits(first.array if isinstance(first, Bare) else first, expected[0])
 
 
 def test_without_out_the_error_says_to_pass_it():

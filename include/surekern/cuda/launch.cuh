@@ -86,13 +86,34 @@ struct Grid {
   int cluster_blocks = 1;
 };
 
-/// Every kernel calls this before it touches global memory. `launch` lets a kernel start while the one
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kOverlapsLaunches = true;
+#else
+inline constexpr bool kOverlapsLaunches = false;
+#endif
+
+SUREKERN_DEVICE void let_later_kernels_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Brings a kernel's parameters into the constant caches, while it has to wait anyway.
+template <class Params>
+SUREKERN_DEVICE void touch_parameters(const Params& params) {
+  int seen = 0;
+#pragma unroll
+  for (int word = 0; word < int(sizeof params / sizeof(int)); word += 16) seen ^= reinterpret_cast<const int*>(&params)[word];
+  asm volatile("{\n.reg .pred never;\nsetp.eq.u32 never, %0, 0x9e3779b9;\n@never nanosleep.u32 0;\n}" ::"r"(seen));
+}
+
+/// Every kernel calls this before it writes global memory, or relies on what it reads there. `launch` lets a kernel start while the one
 /// before it in the stream is finishing, which hides the gap between the two.
 SUREKERN_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  let_later_kernels_start();
 }
 
 /// The same, with these addresses computed first: left to itself, ptxas waits and then computes. They are

@@ -20,6 +20,16 @@ SUREKERN_DEVICE T* held_in_register(T* shared) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+SUREKERN_DEVICE uint2 load_shared_pair(uint32_t shared) {
+  uint2 words;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "r"(shared) : "memory");
+  return words;
+}
+
+SUREKERN_DEVICE void store_shared(uint32_t shared, uint4 words) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w) : "memory");
+}
+
 /// Starts to fill 16 aligned bytes with `bytes` from global memory, and then zeros.
 SUREKERN_DEVICE void start_partial_copy(uint32_t shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(bytes)
@@ -31,13 +41,23 @@ SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
 }
 
-/// Reads nothing, and writes zeros, unless `reads`.
+/// Of 16 or 8 aligned bytes. Reads nothing, and writes zeros, unless `reads`.
+template <int kBytes = 16>
 SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global, bool reads) {
-  asm volatile(
-      "{\n.reg .pred skips;\nsetp.eq.b32 skips, %2, 0;\n"
-      "cp.async.cg.shared.global [%0], [%1], 16, skips;\n}" ::"r"(shared),
-      "l"(global), "r"(int(reads))
-      : "memory");
+  if constexpr (kBytes == 16) {
+    asm volatile(
+        "{\n.reg .pred skips;\nsetp.eq.b32 skips, %2, 0;\n"
+        "cp.async.cg.shared.global [%0], [%1], 16, skips;\n}" ::"r"(shared),
+        "l"(global), "r"(int(reads))
+        : "memory");
+  } else {
+    static_assert(kBytes == 8);
+    asm volatile(
+        "{\n.reg .pred skips;\nsetp.eq.b32 skips, %2, 0;\n"
+        "cp.async.ca.shared.global [%0], [%1], 8, skips;\n}" ::"r"(shared),
+        "l"(global), "r"(int(reads))
+        : "memory");
+  }
 }
 
 /// Waits for this thread's copies; other threads see them after a barrier.

@@ -9,6 +9,11 @@ namespace surekern::detail {
 
 inline constexpr unsigned kWholeWarp = 0xffffffff;
 
+template <class T>
+SUREKERN_DEVICE T* from_lane(T* own, int lane) {
+  return reinterpret_cast<T*>(__shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own), lane));
+}
+
 /// Over each aligned group of `lanes`, a power of two. Every lane of a group gets the same bits.
 template <class Value, class Combine>
 SUREKERN_DEVICE Value warp_reduce(Value value, int lanes, Combine combine) {

@@ -31,6 +31,11 @@ struct PageTable {
   SUREKERN_HOST_DEVICE explicit operator bool() const { return page_size > 0; }
   SUREKERN_HOST_DEVICE bool is_page(int64_t entry) const { return uint64_t(entry) < uint64_t(pages); }
 
+  /// Of an entry that is a page under 2^31. Its low word serves for either type, with no branch to wait at.
+  SUREKERN_HOST_DEVICE int checked_page(int64_t index, int64_t place) const {
+    return entries.at<const int32_t>()[entries.offset(index, place) * (entries.dtype == DType::int64 ? 2 : 1)];
+  }
+
   /// The place in a sequence's row of an entry that holds one of `keys` and is no page, or -1. Each of `threads`
   /// threads looks at its share.
   SUREKERN_HOST_DEVICE int64_t find_bad_entry(int64_t index, KeyRange<int64_t> keys, int thread = 0, int threads = 1) const {

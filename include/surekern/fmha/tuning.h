@@ -173,10 +173,11 @@ auto dispatch_portable_tiles(const AttentionProblem& problem, Body body) {
   }
 }
 
-/// Without TMA the Hopper kernel has only one warp to load each array, and the portable one is faster.
+/// The Hopper kernel has only one warp to load each array, which is too few for an element at a time.
 inline bool prefers_hopper(const AttentionProblem& problem) {
   if (problem.batch_invariant) return true;
-  const WideAccess access = hopper_access(problem);
+  const WideAccess access = hopper_access(problem), chunks = portable_access(problem);
+  if (problem.pages) return access.q && chunks.inputs();
   return access.inputs() && (!is_short(problem) || needs_options(problem, access));
 }
 

@@ -21,16 +21,25 @@ class DecodingWarp {
  public:
   using Stages = KeysAndValues<typename Products::Tile>[Tiles::kStages];
 
-  /// `team` is its number in the range.
-  SUREKERN_DEVICE DecodingWarp(const DecodingParams& params, const Sequence& sequence, int team)
+  SUREKERN_DEVICE DecodingWarp(const DecodingParams& params, const Sequence& sequence, int kv_head, int first_row)
       : params_(params), problem_(params.problem), shape_(params.plan.shape), sequence_(sequence),
-        kv_head_(unsigned(team) / unsigned(shape_.teams_per_head)),
-        first_row_(((team - kv_head_ * shape_.teams_per_head) * shape_.team_warps + member()) * 16) {}
+        kv_head_(kv_head), first_row_(first_row) {}
+
+  /// Brings the first steps' tiles and the queries into L2.
+  SUREKERN_DEVICE void prefetch(int first_key, int steps) const {
+    Loader loader = loader_from(first_key);
+    const Row row = row_of(0);
+    const int column = threadIdx.x % 4 * 64;
+    if (row.query < sequence_.queries && column < problem_.head_size) {
+      prefetch_to_l2(problem_.q.at<const T>(sequence_.index, row.query, row.head, column));
+    }
+#pragma unroll 1
+    for (int step = 0; step < lesser(steps, params_.plan.prefetched); ++step) loader.prefetch_next();
+  }
 
   SUREKERN_DEVICE void attend(Stages* stages, int first_key, int steps) {
     const int step_keys = shape_.team_warps * Tiles::kKeys, warp = threadIdx.x / 32;
-    const KeyRange<int> keys = sequence_.queries > 0 ? narrowed(sequence_.keys) : KeyRange<int>{};
-    DecodingLoader<Tiles, typename Products::Tile> loader(problem_, int(sequence_.index), kv_head_, keys, first_key + member() * Tiles::kKeys, step_keys);
+    Loader loader = loader_from(first_key);
 #pragma unroll 1
     for (int step = 0; step < Tiles::kStages - 1; ++step) {
       if (step < steps) loader.start_next(stages[warp][step]);
@@ -48,7 +57,7 @@ class DecodingWarp {
       if (left >= Tiles::kStages) loader.start_next(stages[warp][free_stage]);
       end_copy_group();
 #pragma unroll 1
-      for (int other = 0, key = first_key; has_queries && other < shape_.team_warps && key < keys.end; ++other, key += Tiles::kKeys) {
+      for (int other = 0, key = first_key; has_queries && other < shape_.team_warps && key < int(sequence_.keys.end); ++other, key += Tiles::kKeys) {
         add_tile(stages[warp - member() + other][stage], key);
       }
       free_stage = stage;
@@ -78,15 +87,22 @@ class DecodingWarp {
       if (threadIdx.x % 4 == 0) params_.part_totals[place] = {total.reference, total.sum};
       float* values = params_.part_values + place * shape_.value_size;
       Products::for_each_output(outputs_, half, problem_.value_size, [&](int column, float first, float second) {
-        *reinterpret_cast<float2*>(values + column) = {first, second};
+        *reinterpret_cast<float2*>(values + column) = total.sum == 0 ? float2{} : float2{first, second};
       });
     });
   }
 
  private:
+  using Loader = DecodingLoader<Tiles, typename Products::Tile>;
+
   struct Row {
     int query, head;
   };
+
+  SUREKERN_DEVICE Loader loader_from(int first_key) const {
+    const KeyRange<int> keys = int(sequence_.queries) > 0 ? narrowed(sequence_.keys) : KeyRange<int>{};
+    return {problem_, int(sequence_.index), kv_head_, keys, first_key + member() * Tiles::kKeys, shape_.team_warps * Tiles::kKeys};
+  }
 
   static SUREKERN_DEVICE KeyRange<int> narrowed(KeyRange<int64_t> keys) { return {int(keys.begin), int(keys.end)}; }
   SUREKERN_DEVICE int member() const { return threadIdx.x / 32 & (shape_.team_warps - 1); }
@@ -205,13 +221,27 @@ __global__ void __launch_bounds__(kDecodingThreads, 2) attention_decoding_kernel
   const DecodingShape& shape = params.plan.shape;
   const unsigned warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   const unsigned team = (blockIdx.x * kDecodingWarps + warp) / unsigned(shape.team_warps), number = team / unsigned(shape.teams);
-  wait_for_earlier_kernels();
-
+  const unsigned in_range = team - number * shape.teams, kv_head = in_range / unsigned(shape.teams_per_head);
+  const int first_row = ((in_range - kv_head * shape.teams_per_head) * shape.team_warps + (warp & (shape.team_warps - 1))) * 16;
   Piece& piece = pieces[warp];
-  for (Range range = find_range(params, number, Tiles::kKeys); take_piece(params, range, number, Tiles::kKeys, piece); range = piece.rest) {
-    Warp work(params, piece.sequence, team - number * shape.teams);
-    work.attend(reinterpret_cast<typename Warp::Stages*>(decoding_memory), piece.first_key, piece.steps);
-    piece.part < 0 ? work.store_results() : work.store_part(piece.part);
+  touch_parameters(params);
+
+  // A rehearsal while the earlier kernels finish. They may still change the lengths and the table, so what it
+  // reads only decides what is brought into L2.
+#pragma unroll 1
+  for (bool rehearses = kOverlapsLaunches && params.plan.sees_whole_sequences && params.plan.prefetched > 0;; rehearses = false) {
+    if (!rehearses) wait_for_earlier_kernels();
+    Range range = find_range(params, number, Tiles::kKeys, !rehearses);
+    for (bool is_first = true; take_piece(params, range, is_first, number, Tiles::kKeys, piece); range = piece.rest, is_first = false) {
+      Warp work(params, piece.sequence, kv_head, first_row);
+      if (rehearses) {
+        work.prefetch(piece.first_key, piece.steps);
+        break;
+      }
+      work.attend(reinterpret_cast<typename Warp::Stages*>(decoding_memory), piece.first_key, piece.steps);
+      piece.part < 0 ? work.store_results() : work.store_part(piece.part);
+    }
+    if (!rehearses) return;
   }
 }
 
@@ -226,14 +256,17 @@ Status launch_decoding(const AttentionProblem& problem, const DecodingShape& sha
     served = facts.gpu.shared_bytes_per_block >= Tiles::kSharedBytes;
     if (!served) return {};
     char* const memory = static_cast<char*>(scratch);
-    DecodingParams params{problem, plan_decoding(shape, Tiles::kSharedBytes, facts.gpu), nullptr, nullptr, nullptr};
+    DecodingParams params{problem, plan_decoding<Tiles>(problem, shape, facts.gpu), nullptr, nullptr, nullptr};
     if (params.plan.ranges > 1) {
       params.splits = reinterpret_cast<SplitSequence*>(memory);
       params.part_totals = reinterpret_cast<float2*>(memory + shape.totals_offset());
       params.part_values = reinterpret_cast<float*>(memory + shape.values_offset());
     }
     SUREKERN_TRY(launch<kKernel>({params.plan.blocks, kDecodingThreads, Tiles::kSharedBytes}, cuda, params));
-    return params.splits ? launch<merge_parts_kernel<T>>({params.plan.merge_blocks, kPartsMergeThreads}, cuda, params) : Status{};
+    if (!params.splits || knob("NOMERGE", 0)) return {};
+    const Grid grid{params.plan.merge_blocks, kPartsMergeThreads};
+    return params.plan.has_many_parts ? launch<merge_parts_kernel<T, kManyPartsInFlight>>(grid, cuda, params)
+                                      : launch<merge_parts_kernel<T, kFewPartsInFlight>>(grid, cuda, params);
   });
 }
 

@@ -1,6 +1,7 @@
 // A decoding warp's copies of K and V into its own stages of shared memory, through the page table if there is one.
 #pragma once
 
+#include "surekern/cuda/pack.cuh"
 #include "surekern/cuda/tile.cuh"
 #include "surekern/fmha/decode/ranges.cuh"
 
@@ -32,6 +33,20 @@ class DecodingLoader {
     start_rows(tiles.v, v, live, problem_.value_size);
   }
 
+  SUREKERN_DEVICE void prefetch_next() {
+    const bool is_live = keys_.holds(key_) && (!problem_.pages || problem_.pages.is_page(page_));
+    const Stored *k = problem_.k.at<const Stored>(page_, slot_, kv_head_), *v = problem_.v.at<const Stored>(page_, slot_, kv_head_);
+    key_ += step_keys_;
+    look_up();
+    constexpr int kLine = 128 / sizeof(Stored), kLanesPerKey = 32 / Tiles::kKeys;
+#pragma unroll
+    for (int line = 0; line < Tiles::kRowBytes / 128; line += kLanesPerKey) {
+      const int column = (line + threadIdx.x % 32 / Tiles::kKeys) * kLine;
+      if (is_live && column < problem_.head_size) prefetch_to_l2(k + column);
+      if (is_live && column < problem_.value_size) prefetch_to_l2(v + column);
+    }
+  }
+
   /// In this lane.
   SUREKERN_DEVICE bool met_bad_page() const { return met_bad_page_; }
 
@@ -44,7 +59,7 @@ class DecodingLoader {
     if (!problem_.pages || !keys_.holds(key_)) return;
     const unsigned size = unsigned(problem_.pages.page_size), place = unsigned(key_) / size;
     slot_ = key_ - place * size;
-    page_ = problem_.pages.entries.integer(index_, place);
+    page_ = load_index(problem_.pages.entries, problem_.pages.entries.offset(index_, place));
   }
 
   /// Eight lanes copy a row, from the address that its own lane has.
@@ -54,7 +69,7 @@ class DecodingLoader {
     const int bytes = size * int(sizeof(Stored)) - 16 * own_chunk;
 #pragma unroll
     for (int step = 0; step < Tiles::kKeys; step += 4) {
-      const auto* from = reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own), step + own_row)) + 16 * own_chunk;
+      const auto* from = reinterpret_cast<const char*>(from_lane(own, step + own_row)) + 16 * own_chunk;
 #pragma unroll
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
         start_copy(to.plus(step, 8 * panel), from + 128 * panel, (live >> own_row >> step & 1) && 128 * panel < bytes);

@@ -5,8 +5,10 @@
 #pragma once
 
 #include "surekern/cuda/mma.cuh"
+#include "surekern/cuda/pack.cuh"
 #include "surekern/cuda/tile.cuh"
 #include "surekern/cuda/warp.cuh"
+#include "surekern/fmha/decode/shape.h"
 
 namespace surekern::detail {
 
@@ -33,7 +35,10 @@ class DecodingProducts {
     }
     const float factor = narrow(words);
 #pragma unroll
-    for (int pair = 0; pair < kSize / 8; ++pair) queries_[2 * pair + half] = words[pair];
+    for (int pair = 0; pair < kSize / 8; ++pair) {
+      const int step = pair / 2;
+      (step < kHeldSteps ? queries_[step] : shelved(step)).words[pair % 2 * 2 + half] = words[pair];
+    }
     return factor;
   }
 
@@ -50,10 +55,10 @@ class DecodingProducts {
           for (int step = 0; step < 2; ++step) {
             const uint32_t first = words[step], second = words[2 + step];
             const uint32_t keys[] = {widen_float8_pair(first), widen_float8_pair(first >> 16), widen_float8_pair(second), widen_float8_pair(second >> 16)};
-            add_product<Operand>(scores.values + key / 2, queries_ + column / 2 + 4 * step, keys);
+            add_product<Operand>(scores.values + key / 2, queries(column / 8 + step).words, keys);
           }
         } else {
-          add_product<Operand>(scores.values + key / 2, queries_ + column / 4, words);
+          add_product<Operand>(scores.values + key / 2, queries(column / 16).words, words);
         }
       }
     }
@@ -91,6 +96,17 @@ class DecodingProducts {
   }
 
  private:
+  /// The thread's share of 16 columns of the queries.
+  using QueryStep = Pack<Operand, 8>;
+  /// Beside the outputs of the widest heads, registers cannot hold them all. The rest lie in shared memory.
+  static constexpr int kSteps = kSize / 16, kHeldSteps = lesser(kSteps, 11);
+
+  static SUREKERN_DEVICE QueryStep& shelved(int step) {
+    __shared__ QueryStep shelf[greater(kSteps - kHeldSteps, 1)][kDecodingThreads];
+    return shelf[step - kHeldSteps][threadIdx.x];
+  }
+  SUREKERN_DEVICE QueryStep queries(int step) const { return step < kHeldSteps ? queries_[step] : shelved(step); }
+
   /// The thread has two pairs of columns in each 16.
   template <class Visit>
   static SUREKERN_DEVICE void for_each_pair(int size, Visit visit) {
@@ -119,7 +135,7 @@ class DecodingProducts {
     }
   }
 
-  uint32_t queries_[kSize / 4];
+  QueryStep queries_[kHeldSteps];
 };
 
 }  // namespace surekern::detail

@@ -1,12 +1,12 @@
 // Cutting the sequences' keys into equal ranges, by their real lengths. Every block works it out for itself.
+//
+// Memory idles meanwhile, so this counts in 32 bits, and has a short way for the usual call.
 #pragma once
 
 #include "surekern/cuda/warp.cuh"
 #include "surekern/fmha/decode/tuning.h"
 
 namespace surekern::detail {
-
-inline constexpr int kDecodingThreads = 32 * kDecodingWarps;
 
 struct DecodingParams {
   AttentionProblem problem;
@@ -17,6 +17,13 @@ struct DecodingParams {
   float* part_values;
 };
 
+/// Past L1, so that what is read before the earlier kernels have finished cannot linger there.
+template <int kRank>
+SUREKERN_DEVICE int64_t load_index(const Strided<kRank>& array, int64_t offset) {
+  if (array.dtype == DType::int32) return __ldcg(array.template at<const int32_t>() + offset);
+  return __ldcg(array.template at<const long long>() + offset);
+}
+
 /// A sequence, in steps of a tile for each warp of a team.
 struct SteppedSequence {
   Sequence sequence;
@@ -24,61 +31,79 @@ struct SteppedSequence {
   /// At least 1, for its results. 0 if another kernel takes it.
   int steps;
 
-  SUREKERN_DEVICE SteppedSequence(const DecodingParams& params, int number, int tile_keys) : sequence(params.problem.sequence(number)) {
-    const int step_bits = __ffs(tile_keys * params.plan.shape.team_warps) - 1;
-    first_key = int(sequence.keys.begin) & -tile_keys;
-    steps = sequence.keys.empty() || sequence.queries == 0 ? 1 : ((int(sequence.keys.end) - first_key - 1) >> step_bits) + 1;
-    if (sequence.rows <= 0 || sequence.rows > params.plan.shape.queries) steps = 0;
+  SUREKERN_DEVICE SteppedSequence(const DecodingParams& params, int number, int length, int tile_keys)
+      : sequence(params.plan.sees_whole_sequences ? whole(params.problem, number, length) : params.problem.sequence(number)) {
+    const int begin = int(sequence.keys.begin), end = int(sequence.keys.end);
+    first_key = begin & -tile_keys;
+    steps = end <= begin || int(sequence.queries) == 0 ? 1 : ((end - first_key - 1) >> params.plan.step_bits) + 1;
+    if (int(sequence.rows) <= 0 || int(sequence.rows) > params.plan.shape.queries) steps = 0;
+  }
+
+  /// What the constructor takes: -1 if it is out of range.
+  static SUREKERN_DEVICE int length_of(const DecodingParams& params, int number) {
+    const AttentionProblem& problem = params.problem;
+    if (!params.plan.sees_whole_sequences || !problem.kv_lens) return int(problem.k_length);
+    const int64_t length = load_index(problem.kv_lens, problem.kv_lens.offset(number));
+    return uint64_t(length) <= uint64_t(problem.k_length) ? int(length) : -1;
+  }
+
+ private:
+  static SUREKERN_DEVICE Sequence whole(const AttentionProblem& problem, int number, int length) {
+    const int rows = int(problem.q_length), queries = length < 0 || (length == 0 && problem.pages) ? 0 : rows;
+    return {number, 0, rows, queries, 0, {0, greater(length, 0)}, {-rows, problem.right == 0 ? length - rows + 1 : length}, length - rows, length >= 0};
   }
 };
 
 /// Steps [begin, end) of all the sequences end to end. Sequence `number` starts at step `start`, which is not
 /// after `begin`.
 struct Range {
-  int64_t begin, end, start;
-  int number;
+  int begin, end, start;
+  int number, length;
 };
 
-/// By the whole block, each warp for its own range. One block also tells the merge which sequences are split.
-SUREKERN_DEVICE Range find_range(const DecodingParams& params, int range, int tile_keys) {
-  __shared__ int64_t starts[kDecodingThreads], of_warps[kDecodingWarps];
-  const int sequences = params.plan.shape.sequences, lane = threadIdx.x % 32;
+/// By the whole block, each warp for its own range. With `tells_merge`, the last block, whose range is the
+/// shortest, also writes down which sequences are split.
+SUREKERN_DEVICE Range find_range(const DecodingParams& params, int range, int tile_keys, bool tells_merge) {
+  // A thread sums a run of sequences. One set for each kind of call, which may overlap.
+  __shared__ int2 all_runs[2][kDecodingThreads];
+  __shared__ int4 all_sums[2];
+  int2* const runs = all_runs[tells_merge];
+  const int sequences = params.plan.shape.sequences, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int run = ceil_div(sequences, kDecodingThreads), first = threadIdx.x * run, end = lesser(first + run, sequences);
-  int64_t steps = 0;
+  int steps = 0, first_length = 0;
 #pragma unroll 1
-  for (int number = first; number < end; ++number) steps += SteppedSequence(params, number, tile_keys).steps;
-  int64_t start = warp_inclusive_sum(steps, lane), total = 0;
-  if (lane == 31) of_warps[threadIdx.x / 32] = start;
-  __syncthreads();  // every warp's sum is written
-  start -= steps;
-#pragma unroll
-  for (int warp = 0; warp < kDecodingWarps; ++warp) {
-    if (warp < threadIdx.x / 32) start += of_warps[warp];
-    total += of_warps[warp];
+  for (int number = end - 1; number >= first; --number) {
+    first_length = SteppedSequence::length_of(params, number);
+    steps += SteppedSequence(params, number, first_length, tile_keys).steps;
   }
-  starts[threadIdx.x] = start;
-  __syncthreads();  // and every run's start
+  const int in_warp = warp_inclusive_sum(steps, lane);
+  runs[threadIdx.x] = {in_warp - steps, first_length};
+  if (lane == 31) (&all_sums[tells_merge].x)[warp] = in_warp;
+  __syncthreads();  // every run's and every warp's sum is written
+  static_assert(kDecodingWarps == 4);
+  const int4 sums = all_sums[tells_merge];
+  const int before[] = {0, sums.x, sums.x + sums.y, sums.x + sums.y + sums.z}, total = before[3] + sums.w;
+  const unsigned length = greater(ceil_div<unsigned>(total, params.plan.ranges), 1u);
 
-  const int64_t length = greater<int64_t>(divide(total + params.plan.ranges - 1, params.plan.ranges).quotient, 1);
-  // The last block's range is the shortest, so it has the time.
-  if (blockIdx.x == gridDim.x - 1 && params.plan.ranges > 1) {
+  if (tells_merge && blockIdx.x == gridDim.x - 1 && params.splits) {
+    unsigned start = in_warp - steps + (warp == 0 ? 0 : warp == 1 ? before[1] : warp == 2 ? before[2] : before[3]);
 #pragma unroll 1
     for (int number = first; number < end; ++number) {
-      const SteppedSequence stepped(params, number, tile_keys);
+      const SteppedSequence stepped(params, number, number == first ? first_length : SteppedSequence::length_of(params, number), tile_keys);
       const Sequence& sequence = stepped.sequence;
-      const int first_range = int(divide(start, length).quotient);
+      const int first_range = start / length;
       start += stepped.steps;
-      const int parts = stepped.steps > 1 ? int(divide(start - 1, length).quotient) - first_range + 1 : 1;
+      const int parts = stepped.steps > 1 ? int((start - 1) / length) - first_range + 1 : 1;
       params.splits[number] = {first_range, parts, int(sequence.index), int(sequence.first_row), int(sequence.rows), int(sequence.queries)};
     }
     __syncwarp();
   }
 
-  const int64_t begin = lesser(range * length, total);
-  int runs_before = -1;
-#pragma unroll
-  for (int warp = 0; warp < kDecodingWarps; ++warp) runs_before += __popc(__ballot_sync(kWholeWarp, starts[32 * warp + lane] <= begin));
-  return {begin, lesser(begin + length, total), starts[runs_before], runs_before * run};
+  const int begin = int(lesser<unsigned>(range * length, total));
+  const int own_warp = (before[1] <= begin) + (before[2] <= begin) + (before[3] <= begin);
+  const int base = before[3] <= begin ? before[3] : before[2] <= begin ? before[2] : before[1] <= begin ? before[1] : 0;
+  const int own_run = 32 * own_warp + __popc(__ballot_sync(kWholeWarp, base + runs[32 * own_warp + lane].x <= begin)) - 1;
+  return {begin, lesser(begin + int(length), total), base + runs[own_run].x, own_run * run, runs[own_run].y};
 }
 
 /// The steps of one sequence that lie in a range. In shared memory, to spare the registers.
@@ -91,17 +116,17 @@ struct Piece {
 };
 
 /// By a whole warp, for the first piece of what is left of range `number`. False if nothing is.
-SUREKERN_DEVICE bool take_piece(const DecodingParams& params, Range range, int number, int tile_keys, Piece& piece) {
-  for (; range.begin < range.end; ++range.number) {
-    const SteppedSequence stepped(params, range.number, tile_keys);
-    const int skipped = int(range.begin - range.start);
+SUREKERN_DEVICE bool take_piece(const DecodingParams& params, Range range, bool knows_length, int number, int tile_keys, Piece& piece) {
+  for (; range.begin < range.end && range.number < params.plan.shape.sequences; ++range.number, knows_length = false) {
+    const SteppedSequence stepped(params, range.number, knows_length ? range.length : SteppedSequence::length_of(params, range.number), tile_keys);
+    const int skipped = range.begin - range.start;
     range.start += stepped.steps;
     if (range.start <= range.begin) continue;
-    const int steps = int(lesser(range.start, range.end) - range.begin);
+    const int steps = lesser(range.start, range.end) - range.begin;
     __syncwarp();  // every lane has done with the last piece
     if (threadIdx.x % 32 == 0) {
-      piece = {stepped.sequence, stepped.first_key + skipped * params.plan.shape.team_warps * tile_keys, steps,
-               steps == stepped.steps ? -1 : 2 * number + (skipped == 0), {range.begin + steps, range.end, range.start, range.number + 1}};
+      piece = {stepped.sequence, stepped.first_key + (skipped << params.plan.step_bits), steps,
+               steps == stepped.steps ? -1 : 2 * number + (skipped == 0), {range.begin + steps, range.end, range.start, range.number + 1, 0}};
     }
     __syncwarp();  // and sees this one
     return true;

@@ -10,7 +10,7 @@
 namespace surekern::detail {
 
 inline constexpr int kMostDecodingQueries = 16;
-inline constexpr int kDecodingWarps = 4;
+inline constexpr int kDecodingWarps = 4, kDecodingThreads = 32 * kDecodingWarps;
 /// Enough for every multiprocessor of today's GPUs. The scratch is sized for it, because it must not depend on
 /// the device.
 inline constexpr int kMostDecodingWarps = 1280;

@@ -98,7 +98,7 @@ class HopperLoader {
   SUREKERN_DEVICE int page_of_own_piece(const QueryTile& work, int first_key) const {
     const int key = first_key + lane() * params_.piece_keys;
     if (!problem_.pages || key >= first_key + Tiles::kKeys || work.keys.within({key, key + params_.piece_keys}).empty()) return -1;
-    return int(problem_.pages.entries.integer(work.index, unsigned(key) / unsigned(problem_.pages.page_size)));
+    return problem_.pages.checked_page(work.index, unsigned(key) / unsigned(problem_.pages.page_size));
   }
 
   /// Whether TMA would bring only the sequence's visible rows, and zeros.
