@@ -90,6 +90,14 @@ def test_a_bad_page_or_length_raises_or_stores_nothing_of_its_sequence(table, le
     assert_same_bits(tuple(caches), tuple(expected))
 
 
+def test_a_batch_whose_tokens_would_overflow_the_grid(device):
+    batch, k = 2**21, randn(1, 1024, 1, 1, device=device)
+    caches, lengths = [torch.zeros_like(k) for _ in range(2)], torch.zeros(batch, dtype=torch.int32, device=device)
+    lengths[-1] = 1024
+    news, table = k.expand(batch, -1, -1, -1), lengths[:1].expand(batch, 1)
+    assert_same_bits(sk.append_kv(news, news, *caches, table, lengths), (k, k))
+
+
 def test_refusals_name_the_cause(device):
     k, cache = randn(1, 2, 2, 16, device=device), randn(3, 4, 2, 16, device=device)
     with pytest.raises(ValueError, match="v_cache shares memory with k_cache"):

@@ -5,7 +5,7 @@
 
 #include "surekern/conv1d/tuning.h"
 #include "surekern/core/philox.h"
-#include "surekern/fmha/tuning.h"
+#include "surekern/fmha/decode/tuning.h"
 #include "surekern/norm/tuning.h"
 #include "surekern/topp.cuh"
 #include "surekern/topp/tuning.h"
@@ -187,6 +187,35 @@ static void test_attention_items_cover_every_tile_once() {
   }
 }
 
+static void test_decoding_plans_fit_their_scratch() {
+  for (int64_t batch : {1, 7, 300, 70000}) {
+    for (int64_t queries : {1, 5, 16}) {
+      for (int64_t heads : {2, 8, 142}) {
+        for (int64_t pages : {1, 50, 4000}) {
+          AttentionArgs<BFloat16> args;
+          args.q = {address(0), {batch, queries, heads, 128}};
+          args.k_cache = {address(1), {99, 16, 2, 128}};
+          args.v_cache = {address(2), {99, 16, 2, 128}};
+          args.page_table = {address(3), DType::int32, {batch, pages}};
+          args.kv_lens = {address(4), DType::int32, {batch}};
+          args.out = {address(5), args.q.shape};
+          EXPECT(check_shapes(args, kPagedAttention));
+          const AttentionProblem problem = describe_problem(args);
+          const DecodingShape shape(problem);
+          EXPECT(decoding_serves(problem, shape) && shape.bytes() < workspace_bytes(args, Cuda{}));
+          EXPECT(shape.teams_per_head * shape.team_warps * 16 >= queries * heads / 2);
+          EXPECT(shape.bytes() < 24 << 20 && shape.totals_offset() % 16 == 0 && shape.values_offset() % 16 == 0);
+          for (const GpuFacts& gpu : {kH100, kAda}) {
+            const DecodingPlan plan = plan_decoding<DecodingTiles<BFloat16, 128>>(problem, shape, gpu);
+            EXPECT(plan.ranges >= 1 && plan.ranges <= shape.most_ranges);
+            EXPECT(plan.blocks * kDecodingWarps >= plan.ranges * shape.teams * shape.team_warps);
+          }
+        }
+      }
+    }
+  }
+}
+
 static void test_long_interleaved_views_are_disjoint() {
   constexpr int64_t kLength = 4'000'000'000;
   const AnyInput even{address(0), {kLength}, {2}};
@@ -214,6 +243,7 @@ int main() {
   test_extreme_random_words_pick_kept_tokens();
   test_attention_kernel_choice();
   test_attention_items_cover_every_tile_once();
+  test_decoding_plans_fit_their_scratch();
   test_long_interleaved_views_are_disjoint();
   test_random_bits();
   return failures != 0;

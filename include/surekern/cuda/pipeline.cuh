@@ -53,9 +53,9 @@ struct Cursor {
 template <int kStages>
 class Ring {
  public:
-  SUREKERN_DEVICE void init(int consumer_arrivals) {
+  SUREKERN_DEVICE void init(int producer_arrivals, int consumer_arrivals) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(producer_arrivals);
       empty_[stage].init(consumer_arrivals);
     }
   }

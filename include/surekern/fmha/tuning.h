@@ -173,7 +173,7 @@ auto dispatch_portable_tiles(const AttentionProblem& problem, Body body) {
   }
 }
 
-/// The Hopper kernel has only one warp to load each array, which is too few for an element at a time.
+/// The Hopper kernel has too few loading warps to copy an element at a time.
 inline bool prefers_hopper(const AttentionProblem& problem) {
   if (problem.batch_invariant) return true;
   const WideAccess access = hopper_access(problem), chunks = portable_access(problem);

@@ -51,8 +51,9 @@ Status append_tokens(const AppendKvArgs<T>& args, Cuda cuda) {
                  problem.caches[which].has_aligned_runs(3, kCount * sizeof(Stored));
     }
     // Enough blocks to fill a GPU, and so few for one sequence that looking at its pages stays cheap.
-    constexpr int64_t kBlocksPerSequence = 1024;
-    const int tile_rows = int(lesser<int64_t>(ceil_div(problem.length, kBlocksPerSequence), INT32_MAX));
+    constexpr int64_t kMostBlocksPerSequence = 1024, kEnoughBlocks = 1 << 24;
+    const int64_t blocks_per_sequence = lesser(kMostBlocksPerSequence, ceil_div(kEnoughBlocks, greater<int64_t>(problem.batch, 1)));
+    const int tile_rows = int(lesser<int64_t>(ceil_div(problem.length, blocks_per_sequence), INT32_MAX));
     const Grid grid{problem.tiles(tile_rows), kAppendThreads};
     return is_wide ? launch<append_kernel<Element, Stored, kCount>>(grid, cuda, problem, tile_rows)
                    : launch<append_kernel<Element, Stored, 1>>(grid, cuda, problem, tile_rows);

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
   extern __shared__ unsigned char hopper_memory[];
   auto& shared =
       *reinterpret_cast<HopperShared<Tiles>*>(hopper_memory + (0 - shared_address(hopper_memory)) % 1024);
-  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 0) shared.init(Tiles::kOptions && params.copies_halves ? 2 : 1);
   if (threadIdx.x == 32 && !Tiles::kOptions) {
     prefetch_tensor_map(params.q_map);
     prefetch_tensor_map(params.k_map);
@@ -43,6 +43,8 @@ __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
       loader.load_queries();
     } else if (warp == 2) {
       loader.load_values();
+    } else {
+      loader.help_with_keys();
     }
   } else {
     take_registers<Tiles::kConsumerRegisters>();
@@ -63,18 +65,14 @@ Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace worksp
   const WideAccess wide = hopper_access(problem);
   const ItemOrder order = order_items(problem, Tiles::kQueries, facts.gpu);
   HopperParams params{{}, {}, {}, {problem, order, {}, wide, folds_unit(problem)}, CapSeries(problem),
-                      problem.pages ? int(std::gcd<int64_t>(problem.pages.page_size, Tiles::kKeys)) : Tiles::kKeys, portable_access(problem)};
+                      problem.pages ? int(std::gcd<int64_t>(problem.pages.page_size, Tiles::kKeys)) : Tiles::kKeys, portable_access(problem), !wide.k || !wide.v};
   if (wide.q) {
     SUREKERN_TRY(make_tensor_map(params.q_map, problem.q,
                                  {problem.batch, problem.q_length, problem.heads, problem.head_size}, 64));
   }
-  if (wide.k) {
-    SUREKERN_TRY(
-        make_tensor_map(params.k_map, problem.k, cache_shape(problem, problem.head_size), params.piece_keys));
-  }
-  if (wide.v) {
-    SUREKERN_TRY(
-        make_tensor_map(params.v_map, problem.v, cache_shape(problem, problem.value_size), params.piece_keys));
+  if (!params.copies_halves) {
+    SUREKERN_TRY(make_tensor_map(params.k_map, problem.k, cache_shape(problem, problem.head_size), params.piece_keys));
+    SUREKERN_TRY(make_tensor_map(params.v_map, problem.v, cache_shape(problem, problem.value_size), params.piece_keys));
   }
   const int blocks = lesser(order.items, facts.gpu.multiprocessors);
   SUREKERN_TRY(fill_workspace(params.common.problem, workspace, Tiles::kQueries, order.items > blocks, cuda, params.common.scratch));

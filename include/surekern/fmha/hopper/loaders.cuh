@@ -1,4 +1,6 @@
-// The Hopper kernel's three loading warps. The first also chooses the block's work.
+// The Hopper kernel's loading warps, one each for K, Q and V. The first also chooses the block's work.
+//
+// Where TMA cannot load K and V, two warps copy half of each tile: a fourth helps with K, and Q's with V.
 #pragma once
 
 #include "surekern/fmha/cache_tile.cuh"
@@ -28,11 +30,11 @@ class HopperLoader {
         auto& tile = shared_.k[slot.stage];
         const int page = page_of_own_piece(work, first_key);
         Barrier& full = claim(shared_.k_ring, slot);
-        if (!Tiles::kOptions || params_.common.wide.k) {
-          start_mapped(tile, params_.k_map, work, first_key, page, full);
-        } else {
-          copy(tile, problem_.k, params_.chunks.k, work, work.key_extent(first_key, problem_.head_size), first_key);
+        if (copies_halves()) {
+          start_keys(tile, work, first_key, 0);
           hand_over(full);
+        } else {
+          start_mapped(tile, params_.k_map, work, first_key, page, full);
         }
         slot.advance();
       });
@@ -40,8 +42,22 @@ class HopperLoader {
     publish({});
   }
 
+  SUREKERN_DEVICE void help_with_keys() {
+    if (!copies_halves()) return;
+    Cursor<Tiles::kStages> slot;
+    for_each_work([&](const QueryTile& work) {
+      for_each_key_tile(work, [&](int first_key) {
+        Barrier& full = claim(shared_.k_ring, slot);
+        start_keys(shared_.k[slot.stage], work, first_key, 1);
+        hand_over(full);
+        slot.advance();
+      });
+    });
+  }
+
   SUREKERN_DEVICE void load_queries() {
     Cursor<Tiles::kQueryStages> slot;
+    Cursor<Tiles::kStages> value_slot;
     for_each_work([&](const QueryTile& work) {
       const bool is_mapped = !Tiles::kOptions || params_.common.wide.q;
       const auto corner = [&](int consumer) {
@@ -67,6 +83,13 @@ class HopperLoader {
         }
       }
       slot.advance();
+      if (!copies_halves()) return;
+      for_each_key_tile(work, [&](int first_key) {
+        Barrier& full = claim(shared_.v_ring, value_slot);
+        start_values(shared_.v[value_slot.stage], work, first_key, 1);
+        hand_over(full);
+        value_slot.advance();
+      });
     });
   }
 
@@ -79,10 +102,11 @@ class HopperLoader {
         auto& tile = shared_.v[slot.stage];
         const int page = page_of_own_piece(work, first_key);
         Barrier& full = claim(shared_.v_ring, slot);
-        if ((!Tiles::kOptions || params_.common.wide.v) && has_no_stray_rows(work, first_key)) {
+        if (!copies_halves() && has_no_stray_rows(work, first_key)) {
           start_mapped(tile, params_.v_map, work, first_key, page, full);
         } else {
-          copy(tile, problem_.v, params_.chunks.v, work, work.key_extent(first_key, problem_.value_size), first_key);
+#pragma unroll 1
+          for (int half = 0; half < (copies_halves() ? 1 : 2); ++half) start_values(tile, work, first_key, half);
           hand_over(full);
         }
         slot.advance();
@@ -94,10 +118,12 @@ class HopperLoader {
   static SUREKERN_DEVICE int lane() { return threadIdx.x % 32; }
   static SUREKERN_DEVICE bool leads() { return lane() == 0; }
 
+  SUREKERN_DEVICE bool copies_halves() const { return Tiles::kOptions && params_.copies_halves; }
+
   /// Lane l loads piece l of a paged tile. One without a visible key is put outside the cache, and reads as 0.
   SUREKERN_DEVICE int page_of_own_piece(const QueryTile& work, int first_key) const {
     const int key = first_key + lane() * params_.piece_keys;
-    if (!problem_.pages || key >= first_key + Tiles::kKeys || work.keys.within({key, key + params_.piece_keys}).empty()) return -1;
+    if (!problem_.pages || copies_halves() || key >= first_key + Tiles::kKeys || work.keys.within({key, key + params_.piece_keys}).empty()) return -1;
     return problem_.pages.checked_page(work.index, unsigned(key) / unsigned(problem_.pages.page_size));
   }
 
@@ -121,18 +147,28 @@ class HopperLoader {
     if (row < Tiles::kKeys) start_piece_load(tile, row, map, {page, slot, work.kv_head}, full);
   }
 
+  template <class Tile>
+  SUREKERN_DEVICE void start_keys(Tile& tile, const QueryTile& work, int first_key, int half) const {
+    start_copying(tile, problem_.k, params_.chunks.k, work, work.key_extent(first_key, problem_.head_size), first_key, half);
+  }
+
+  template <class Tile>
+  SUREKERN_DEVICE void start_values(Tile& tile, const QueryTile& work, int first_key, int half) const {
+    start_copying(tile, problem_.v, params_.chunks.v, work, work.key_extent(first_key, problem_.value_size), first_key, half);
+  }
+
   /// By the lanes themselves. Only the variant with options meets narrow rows and float8.
   template <class Tile>
-  SUREKERN_DEVICE void copy(Tile& tile, const Strided<4>& cache, bool has_chunks, const QueryTile& work, TileExtent extent, int first_key) const {
+  SUREKERN_DEVICE void start_copying(Tile& tile, const Strided<4>& cache, bool has_chunks, const QueryTile& work, TileExtent extent, int first_key, int half) const {
     const bool is_wide = !Tiles::kOptions || has_chunks;
+    const int thread = 32 * half + lane();
     if (Tiles::kOptions && problem_.is_quantised()) {
-      start_filling<T, 32>(tile, problem_.rows_of<Float8>(cache, work.index, work.kv_head), is_wide, first_key, extent, lane());
+      start_filling<T, 64>(tile, problem_.rows_of<Float8>(cache, work.index, work.kv_head), is_wide, first_key, extent, thread);
     } else if (problem_.pages || !is_wide) {
-      start_filling<T, 32>(tile, problem_.rows_of<T>(cache, work.index, work.kv_head), is_wide, first_key, extent, lane());
+      start_filling<T, 64>(tile, problem_.rows_of<T>(cache, work.index, work.kv_head), is_wide, first_key, extent, thread);
     } else {
-      start_copying_rows<32, false>(tile, DenseRows<T>(cache, work.index, work.kv_head), first_key, extent, lane());
+      start_copying_rows<64, false>(tile, DenseRows<T>(cache, work.index, work.kv_head), first_key, extent, thread);
     }
-    finish_copies();
   }
 
   SUREKERN_DEVICE int next_item(int item) const {
@@ -151,6 +187,7 @@ class HopperLoader {
 
   /// For a tile that the lanes have written themselves.
   static SUREKERN_DEVICE void hand_over(Barrier& full) {
+    finish_copies();
     publish_to_async_units();
     __syncwarp();  // every lane's part is there
     if (leads()) full.arrive();

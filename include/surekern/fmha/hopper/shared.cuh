@@ -13,8 +13,9 @@ struct HopperParams {
   CapSeries cap_series;
   /// TMA copies a tile in pieces of this many keys, each of which lies on one page.
   int piece_keys;
-  /// Where TMA cannot serve, the loading warps may still copy whole chunks.
+  /// Where TMA cannot serve, pairs of warps copy the tiles of K and V, in whole chunks if they can.
   WideAccess chunks;
+  bool copies_halves;
 };
 
 template <class Tiles>
@@ -34,11 +35,11 @@ struct HopperShared {
   static constexpr int bytes() { return sizeof(HopperShared) + 1024; }
 
   /// By one thread. Tiles are released by one lane of each warp, and work by every thread that reads it.
-  SUREKERN_DEVICE void init() {
-    for (auto& ring : q_rings) ring.init(4);
-    k_ring.init(4 * Tiles::kConsumers);
-    v_ring.init(4 * Tiles::kConsumers);
-    work_ring.init(128 * Tiles::kConsumers + 2 * 32);
+  SUREKERN_DEVICE void init(int warps_per_tile) {
+    for (auto& ring : q_rings) ring.init(1, 4);
+    k_ring.init(warps_per_tile, 4 * Tiles::kConsumers);
+    v_ring.init(warps_per_tile, 4 * Tiles::kConsumers);
+    work_ring.init(1, 128 * Tiles::kConsumers + 32 * (1 + warps_per_tile));
     publish_to_async_units();
   }
 };
