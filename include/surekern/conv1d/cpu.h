@@ -40,11 +40,18 @@ Status convolve_along_time(const Conv1dProblem& problem, Cpu cpu) {
     const Floats bias = broadcast(problem.bias ? problem.bias.real(channel) : 0.0f);
 
     const Line<T> out{problem.out.at<T>(index, channel, start), problem.out.strides[2]};
-    for_each_vector(length, [=, activates = problem.silu](int64_t first, int count) {
+    // In three short loops, whose steps the processor can overlap. The sums replace the inputs behind them.
+    for_each_vector(length, [=](int64_t first, int) {
       const auto input = [=](int tap) { return load_vector(inputs + first + tap - (kTaps - 1)); };
-      out.store(first, count,
-                filter<kTaps>(width, activates, bias, [&](int tap) { return weights[tap]; }, input));
+      store_vector(scratch + first, filter<kTaps>(width, false, bias, [&](int tap) { return weights[tap]; }, input));
     });
+    for (int64_t first = 0; problem.silu && first < length; first += kLanes) {
+      // These keep memory busy meanwhile. What follows x's tile is usually the next one.
+      prefetch(reinterpret_cast<uintptr_t>(x.data) + (length + first) * sizeof(T));
+      prefetch(reinterpret_cast<uintptr_t>(out.data) + first * sizeof(T));
+      store_vector(scratch + first, silu(load_vector(scratch + first)));
+    }
+    for_each_vector(length, [=](int64_t first, int count) { out.store(first, count, load_vector(scratch + first)); });
   });
 }
 

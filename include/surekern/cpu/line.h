@@ -47,6 +47,9 @@ template <class Body>
   if (first < length) body(first, int(length - first));
 }
 
+/// Into L2. The address need not exist.
+inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
 inline Floats first_lanes(Floats values, int count, float others) {
   return count == kLanes ? values : lane_numbers() < count ? values : broadcast(others);
 }

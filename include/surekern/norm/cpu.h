@@ -108,9 +108,7 @@ class NormRow {
     uintptr_t first;
     int64_t step_bytes;
 
-    void fetch(int64_t column) const {
-      __builtin_prefetch(reinterpret_cast<const void*>(first + column * step_bytes), 0, 2);
-    }
+    void fetch(int64_t column) const { prefetch(first + column * step_bytes); }
   };
 
   Ahead ahead(int array, const NormProblem::Place& place) const {

@@ -23,6 +23,7 @@ class HopperLoader {
       const QueryTile described = describe_item<Tiles>(params_.common, item);
       if (described.key_tiles == 0) {
         store_blank<T>(params_.common, described, 0, Tiles::kQueries);
+        if (kDrawsEarly) draw_ticket(item);
         continue;
       }
       const QueryTile& work = publish(described);
@@ -30,6 +31,7 @@ class HopperLoader {
         auto& tile = shared_.k[slot.stage];
         const int page = page_of_own_piece(work, first_key);
         Barrier& full = claim(shared_.k_ring, slot);
+        if (kDrawsEarly && first_key == work.last_tile_key - (work.key_tiles - 1) * Tiles::kKeys) draw_ticket(item);
         if (copies_halves()) {
           start_keys(tile, work, first_key, 0);
           hand_over(full);
@@ -115,6 +117,10 @@ class HopperLoader {
   }
 
  private:
+  /// While the last tile's copies are issued, which takes long on small pages. The other variant has no register
+  /// to spare.
+  static constexpr bool kDrawsEarly = !Tiles::kOptions;
+
   static SUREKERN_DEVICE int lane() { return threadIdx.x % 32; }
   static SUREKERN_DEVICE bool leads() { return lane() == 0; }
 
@@ -171,10 +177,16 @@ class HopperLoader {
     }
   }
 
-  SUREKERN_DEVICE int next_item(int item) const {
+  /// The first lane's ticket, plus the number of blocks, is the next item.
+  SUREKERN_DEVICE void draw_ticket(int& ticket) const {
     int* counter = params_.common.scratch.counter;
-    if (counter && leads()) item = atomicAdd(counter, 1);
-    return __shfl_sync(kWholeWarp, item, 0) + gridDim.x;
+    // ptxas would share an atomicAdd among the lanes, and wait for it here.
+    if (counter && leads()) ticket = atomicInc(reinterpret_cast<unsigned*>(counter), INT32_MAX);
+  }
+
+  SUREKERN_DEVICE int next_item(int ticket) const {
+    if (!kDrawsEarly) draw_ticket(ticket);
+    return __shfl_sync(kWholeWarp, ticket, 0) + gridDim.x;
   }
 
   /// Waits for a slot, and returns the barrier that says when it is full.
