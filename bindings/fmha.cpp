@@ -67,9 +67,9 @@ size_t attend_packed(nb::handle stream, nb::handle allocate, nb::handle q, nb::h
 }
 
 template <class... Rest>
-size_t attend_paged(nb::handle stream, nb::handle allocate, nb::handle q, nb::handle k_cache, nb::handle v_cache,
-                    nb::handle page_table, nb::handle kv_lens, nb::handle cu_seqlens_q, nb::handle max_seqlen_q,
-                    nb::handle k_scale, nb::handle v_scale, Rest... options) {
+size_t attend_paged(nb::handle stream, nb::handle allocate, nb::handle q, nb::handle k_cache,
+                    nb::handle v_cache, nb::handle page_table, nb::handle kv_lens, nb::handle cu_seqlens_q,
+                    nb::handle max_seqlen_q, nb::handle k_scale, nb::handle v_scale, Rest... options) {
   Call call(detail::kPagedAttention.name, stream, allocate);
   AttentionArgs<> args;
   args.q = call.input("q", q);
@@ -84,8 +84,9 @@ size_t attend_paged(nb::handle stream, nb::handle allocate, nb::handle q, nb::ha
   return finish(call, args, detail::kPagedAttention, {options...});
 }
 
-size_t append(nb::handle stream, nb::handle allocate, nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_cache,
-              nb::handle page_table, nb::handle kv_lens, nb::handle cu_seqlens, nb::handle k_scale, nb::handle v_scale) {
+size_t append(nb::handle stream, nb::handle allocate, nb::handle k, nb::handle v, nb::handle k_cache,
+              nb::handle v_cache, nb::handle page_table, nb::handle kv_lens, nb::handle cu_seqlens,
+              nb::handle k_scale, nb::handle v_scale) {
   Call call(detail::kAppendName, stream, allocate);
   AppendKvArgs<> args;
   args.k = call.input("k", k);

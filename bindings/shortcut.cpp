@@ -134,7 +134,8 @@ class Shortcut {
     for (size_t i = 0; i < results_.size(); ++i) {
       const auto [like, unless, wanted_if, keeps_order] = results_[i];
       nb::object result = nb::borrow(results[i]);
-      if (result.is_none() && (wanted_if < 0 || (is_plain_value(values[wanted_if]) && holds(nb::borrow(values[wanted_if]))))) {
+      if (result.is_none() &&
+          (wanted_if < 0 || (is_plain_value(values[wanted_if]) && holds(nb::borrow(values[wanted_if]))))) {
         const bool is_like = like >= 0 && (unless < 0 || values[unless].is_none()) &&
                              torch->is_plain_tensor(values[like]) &&
                              (keeps_order || is_row_major(values[like]));

@@ -1,7 +1,7 @@
 """A decode loop with continuous batching, whose every step replays one CUDA graph.
 
-Requests join as places and pages come free, prefill in chunks beside the others' decoding, and leave. The host
-only refills a few small arrays. The model is a small random one. On the CPU the same step runs eagerly.
+Requests join as places and pages come free, prefill in chunks beside the others' decoding, and leave. The
+host only refills a few small arrays. The model is a small random one. On the CPU the same step runs eagerly.
 
     python examples/continuous_batching.py
 """
@@ -43,11 +43,13 @@ class Model:
 
     def __init__(self, device: str, dtype: torch.dtype) -> None:
         def matrix(rows: int, columns: int) -> torch.Tensor:
-            return (torch.randn(rows, columns, generator=generator) / rows**0.5).to(device, dtype)
+            return torch.randn(rows, columns, generator=generator).div(rows**0.5).to(device, dtype)
 
         generator = torch.Generator().manual_seed(0)
         self.embedding, self.unembedding = matrix(VOCABULARY, WIDTH), 4 * matrix(WIDTH, VOCABULARY)
-        self.layers = [(matrix(WIDTH, (HEADS + 2 * KV_HEADS) * HEAD_SIZE), matrix(WIDTH, WIDTH)) for _ in range(LAYERS)]
+        self.layers = [
+            (matrix(WIDTH, (HEADS + 2 * KV_HEADS) * HEAD_SIZE), matrix(WIDTH, WIDTH)) for _ in range(LAYERS)
+        ]
         self.slopes = 2.0 ** -torch.arange(1, HEADS + 1, device=device)
 
     @staticmethod
@@ -68,7 +70,11 @@ class Server:
         self.running: list[Request | None] = [None] * PLACES
         # What a step reads. A length of 0 and a slot of -1 mark a place with nothing to do.
         self.tokens, self.offsets = integers(TOKENS_PER_STEP), integers(PLACES + 1)
-        self.table, self.lengths, self.slots = integers(PLACES, PAGES_PER_REQUEST), integers(PLACES), integers(PLACES) - 1
+        self.table, self.lengths, self.slots = (
+            integers(PLACES, PAGES_PER_REQUEST),
+            integers(PLACES),
+            integers(PLACES) - 1,
+        )
         self.drawn = self._step()
         self.graph = torch.cuda.CUDAGraph() if uses_graph else None
         if self.graph:
@@ -77,7 +83,9 @@ class Server:
 
     def serve(self, requests: list[Request]) -> None:
         if any(not request.prompt or request.pages_needed > PAGES_PER_REQUEST for request in requests):
-            raise ValueError(f"a request needs a prompt, and may have {PAGES_PER_REQUEST * PAGE_SIZE} tokens in all")
+            raise ValueError(
+                f"a request needs a prompt, and may have {PAGES_PER_REQUEST * PAGE_SIZE} tokens in all"
+            )
         waiting = deque(request for request in requests if request.new_tokens > 0)
         while waiting or any(self.running):
             self._admit(waiting)
@@ -96,7 +104,9 @@ class Server:
             q, k, v = self.model.heads(x @ qkv)
             cache = k_cache, v_cache, self.table, self.lengths
             sk.append_kv(k, v, *cache, cu_seqlens=self.offsets)
-            attended = sk.paged_attention(q, *cache, cu_seqlens_q=self.offsets, alibi_slopes=self.model.slopes)
+            attended = sk.paged_attention(
+                q, *cache, cu_seqlens_q=self.offsets, alibi_slopes=self.model.slopes
+            )
             x = attended.flatten(1) @ projection
         last = (self.offsets[1:] - 1).clamp(min=0)
         x, _ = sk.add_rms_norm(x[last], residual[last])
@@ -122,7 +132,12 @@ class Server:
                 lengths[place] = request.cached = request.cached + len(chunk)
                 slots[place] = -1 if request.uncached else place
             offsets.append(len(tokens))
-        for array, values in ((self.tokens, tokens), (self.offsets, offsets), (self.lengths, lengths), (self.slots, slots)):
+        for array, values in (
+            (self.tokens, tokens),
+            (self.offsets, offsets),
+            (self.lengths, lengths),
+            (self.slots, slots),
+        ):
             array[: len(values)] = torch.tensor(values)
 
     def _collect(self) -> None:
@@ -136,7 +151,10 @@ class Server:
 
 def some_requests() -> list[Request]:
     sizes = [(5, 20), (130, 8), (1, 33), (60, 3), (17, 12), (100, 25), (31, 1)]
-    return [Request([(37 * seed + 11 * i) % VOCABULARY for i in range(prompt)], new, seed) for seed, (prompt, new) in enumerate(sizes)]
+    return [
+        Request([(37 * seed + 11 * i) % VOCABULARY for i in range(prompt)], new, seed)
+        for seed, (prompt, new) in enumerate(sizes)
+    ]
 
 
 def main() -> None:

@@ -118,7 +118,11 @@ def _packed_attention(values, array):
 
 
 def _cache(values, array):
-    return values(12, 16, 2, 64), values(12, 16, 2, 64), array([[7, 0, 3, 9, 4], [11, 2, 5, 1, 6], [8, 10, 0, 0, 0]])
+    return (
+        values(12, 16, 2, 64),
+        values(12, 16, 2, 64),
+        array([[7, 0, 3, 9, 4], [11, 2, 5, 1, 6], [8, 10, 0, 0, 0]]),
+    )
 
 
 def _decoding(values, array):

@@ -34,7 +34,9 @@ def paged(keys, values, page_size, shared_pages=0):
     lengths, device = [len(sequence) for sequence in keys], keys[0].device
     counts = [-(-length // page_size) for length in lengths]
     pages = torch.randperm(sum(counts) + 2)
-    table = torch.randint(2**20, 2**30, (len(keys), max(counts) + 2)) * (torch.arange(max(counts) + 2) % 2 * 2 - 1)
+    table = torch.randint(2**20, 2**30, (len(keys), max(counts) + 2)) * (
+        torch.arange(max(counts) + 2) % 2 * 2 - 1
+    )
     for row, own in zip(table, pages[:-2].split(counts), strict=True):
         row[: len(own)] = own
     caches = []

@@ -8,8 +8,20 @@
 
 void SUREKERN_FILL(surekern::compiled::Kernels<surekern::Cpu>& kernels) {
   using namespace surekern;
-  kernels = {rms_norm,         layer_norm,     add_rms_norm,         add_layer_norm,
-             gated_rms_norm,   causal_conv1d,  causal_conv1d_update, sample,
-             filtered_probs,   setup_slots,    sample_slots,         attention,
-             varlen_attention, paged_attention, append_kv, merge_attention};
+  kernels = {rms_norm,
+             layer_norm,
+             add_rms_norm,
+             add_layer_norm,
+             gated_rms_norm,
+             causal_conv1d,
+             causal_conv1d_update,
+             sample,
+             filtered_probs,
+             setup_slots,
+             sample_slots,
+             attention,
+             varlen_attention,
+             paged_attention,
+             append_kv,
+             merge_attention};
 }

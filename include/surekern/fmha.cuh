@@ -39,15 +39,15 @@ Status varlen_attention(const AttentionArgs<T>& args, Device device) {
   return detail::attend(args, detail::kVarlenAttention, device);
 }
 
-/// Over a paged cache, whose table and lengths stay on the device. Set `causal`, which is not the default here.
-/// A length of 0 gives 0. On a GPU, a sequence with a length or a used page out of range gives NaN.
+/// Over a paged cache, whose table and lengths stay on the device. Set `causal`, which is not the default
+/// here. A length of 0 gives 0. On a GPU, a sequence with a length or a used page out of range gives NaN.
 template <class T, class Device>
 Status paged_attention(const AttentionArgs<T>& args, Device device) {
   return detail::attend(args, detail::kPagedAttention, device);
 }
 
-/// Stores each sequence's new keys and values at its end in a paged cache. On a GPU, a sequence with a length or a
-/// used page out of range stores nothing.
+/// Stores each sequence's new keys and values at its end in a paged cache. On a GPU, a sequence with a length
+/// or a used page out of range stores nothing.
 template <class T, class Device>
 Status append_kv(const AppendKvArgs<T>& args, Device device) {
   return detail::append_tokens(args, device);

@@ -126,7 +126,19 @@ def attention(
     >>> o = sk.attention(q, k, v, causal=True)
     """
     inputs = q, k, v, q_lens, kv_lens, kv_starts, q_offset, mask
-    return _attend(_ATTENTION, inputs, causal, scale, window, softcap, alibi_slopes, sinks, batch_invariant, return_lse, out)
+    return _attend(
+        _ATTENTION,
+        inputs,
+        causal,
+        scale,
+        window,
+        softcap,
+        alibi_slopes,
+        sinks,
+        batch_invariant,
+        return_lse,
+        out,
+    )
 
 
 def varlen_attention(
@@ -162,7 +174,19 @@ def varlen_attention(
     >>> o = sk.varlen_attention(q, k, v, [0, 300, 512, 2048], causal=True)
     """
     inputs = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q
-    return _attend(_VARLEN_ATTENTION, inputs, causal, scale, window, softcap, alibi_slopes, sinks, batch_invariant, return_lse, out)
+    return _attend(
+        _VARLEN_ATTENTION,
+        inputs,
+        causal,
+        scale,
+        window,
+        softcap,
+        alibi_slopes,
+        sinks,
+        batch_invariant,
+        return_lse,
+        out,
+    )
 
 
 def paged_attention(
@@ -186,7 +210,7 @@ def paged_attention(
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
-    """`attention` over a paged cache, with the same options, but causal by default. There is no planning call.
+    """`attention` over a paged cache, with the same options, but causal by default. It needs no planning.
 
     Args:
         q: (batch, Lq, H, D), or with `cu_seqlens_q` (tokens, H, D). A sequence's last query stands at its
@@ -203,7 +227,19 @@ def paged_attention(
     >>> o = sk.paged_attention(q, k_cache, v_cache, page_table, kv_lens)
     """
     inputs = q, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q, max_seqlen_q, k_scale, v_scale
-    return _attend(_PAGED_ATTENTION, inputs, causal, scale, window, softcap, alibi_slopes, sinks, batch_invariant, return_lse, out)
+    return _attend(
+        _PAGED_ATTENTION,
+        inputs,
+        causal,
+        scale,
+        window,
+        softcap,
+        alibi_slopes,
+        sinks,
+        batch_invariant,
+        return_lse,
+        out,
+    )
 
 
 def append_kv(
@@ -220,13 +256,15 @@ def append_kv(
 ) -> tuple[Array, Array]:
     """Store each sequence's new keys and values at its end, in place, and return `(k_cache, v_cache)`.
 
-    `k` and `v` are (batch, L, Hk, D or Dv), or with `cu_seqlens` (tokens, Hk, D or Dv). The other arguments are
-    as in `paged_attention`: `kv_lens` counts the new tokens too, and 0 stores nothing. Into a float8 cache
-    goes each value over its scale, saturating. JAX's caches are returned as new arrays.
+    `k` and `v` are (batch, L, Hk, D or Dv), or with `cu_seqlens` (tokens, Hk, D or Dv). The other arguments
+    are as in `paged_attention`: `kv_lens` counts the new tokens too, and 0 stores nothing. Into a float8
+    cache goes each value over its scale, saturating. JAX's caches are returned as new arrays.
 
     >>> k_cache, v_cache = sk.append_kv(k, v, k_cache, v_cache, page_table, kv_lens)
     """
-    new_k, new_v = _run(_APPEND_KV, (k, v, k_cache, v_cache, page_table, kv_lens, cu_seqlens, k_scale, v_scale), ())
+    new_k, new_v = _run(
+        _APPEND_KV, (k, v, k_cache, v_cache, page_table, kv_lens, cu_seqlens, k_scale, v_scale), ()
+    )
     return new_k, new_v
 
 
@@ -252,7 +290,9 @@ def merge_attention(
 def _attend(operation: _Operation, inputs: tuple[Any, ...], *options: Any) -> Any:
     causal, scale, window, *others, return_lse, out = options
     outs = _pair(operation.name, out, "with return_lse it must be (out, lse)") if return_lse else (out, None)
-    o, lse = _run(operation, (*inputs, causal, scale, *_sides(operation.name, window), *others, return_lse), outs)
+    o, lse = _run(
+        operation, (*inputs, causal, scale, *_sides(operation.name, window), *others, return_lse), outs
+    )
     return (o, lse) if return_lse else o
 
 

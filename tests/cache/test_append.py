@@ -31,26 +31,46 @@ def without_last(cache, table, lengths, counts):
     stored=st.sampled_from([None, FLOAT8]),
     data=st.data(),
 )
-def test_new_tokens_go_to_each_sequences_end_and_nothing_else_changes(counts, sizes, page_size, stored, data, device, dtype):
+def test_new_tokens_go_to_each_sequences_end_and_nothing_else_changes(
+    counts, sizes, page_size, stored, data, device, dtype
+):
     packed = data.draw(st.booleans())
     counts = counts if packed else [counts[0]] * len(counts)
     lengths = [data.draw(st.just(0) | st.integers(count, 300)) for count in counts]
-    whole = [[randn(max(length, count), 3, size, device=device, dtype=dtype, scale=100) for length, count in zip(lengths, counts, strict=True)] for size in sizes]
+    whole = [
+        [
+            randn(max(length, count), 3, size, device=device, dtype=dtype, scale=100)
+            for length, count in zip(lengths, counts, strict=True)
+        ]
+        for size in sizes
+    ]
     options = {"k_scale": torch.tensor([0.3, 1.0, 7.0], device=device), "v_scale": 0.25} if stored else {}
 
     def as_stored(sequence, scale):
-        return (sequence.float() / torch.as_tensor(scale, device=device).view(-1, 1)).clamp(-448, 448).to(FLOAT8)
+        return (
+            (sequence.float() / torch.as_tensor(scale, device=device).view(-1, 1)).clamp(-448, 448).to(FLOAT8)
+        )
 
     kept = [[sequence[:length] for sequence, length in zip(arrays, lengths, strict=True)] for arrays in whole]
     if stored:
-        kept = [[as_stored(sequence, scale) for sequence in arrays] for arrays, scale in zip(kept, options.values(), strict=True)]
+        kept = [
+            [as_stored(sequence, scale) for sequence in arrays]
+            for arrays, scale in zip(kept, options.values(), strict=True)
+        ]
     *expected, table, kv_lens = paged(*kept, page_size)
-    caches = data.draw(st.sampled_from(CACHE_LAYOUTS))(*(without_last(cache, table, lengths, counts) for cache in expected))
-    news = [[sequence[len(sequence) - count :] for sequence, count in zip(arrays, counts, strict=True)] for arrays in whole]
+    caches = data.draw(st.sampled_from(CACHE_LAYOUTS))(
+        *(without_last(cache, table, lengths, counts) for cache in expected)
+    )
+    news = [
+        [sequence[len(sequence) - count :] for sequence, count in zip(arrays, counts, strict=True)]
+        for arrays in whole
+    ]
     if packed:
         options["cu_seqlens"] = [0, *accumulate(counts)]
     news = [torch.cat([*arrays, arrays[0]]) if packed else torch.stack(arrays) for arrays in news]
-    returned = sk.append_kv(*(data.draw(st.sampled_from(LAYOUTS))(new) for new in news), *caches, table, kv_lens, **options)
+    returned = sk.append_kv(
+        *(data.draw(st.sampled_from(LAYOUTS))(new) for new in news), *caches, table, kv_lens, **options
+    )
     assert all(got is cache for got, cache in zip(returned, caches, strict=True))
     assert_same_values(caches, expected)
 
@@ -92,7 +112,10 @@ def test_a_bad_page_or_length_raises_or_stores_nothing_of_its_sequence(table, le
 
 def test_a_batch_whose_tokens_would_overflow_the_grid(device):
     batch, k = 2**21, randn(1, 1024, 1, 1, device=device)
-    caches, lengths = [torch.zeros_like(k) for _ in range(2)], torch.zeros(batch, dtype=torch.int32, device=device)
+    caches, lengths = (
+        [torch.zeros_like(k) for _ in range(2)],
+        torch.zeros(batch, dtype=torch.int32, device=device),
+    )
     lengths[-1] = 1024
     news, table = k.expand(batch, -1, -1, -1), lengths[:1].expand(batch, 1)
     assert_same_bits(sk.append_kv(news, news, *caches, table, lengths), (k, k))
@@ -102,7 +125,11 @@ def test_refusals_name_the_cause(device):
     k, cache = randn(1, 2, 2, 16, device=device), randn(3, 4, 2, 16, device=device)
     with pytest.raises(ValueError, match="v_cache shares memory with k_cache"):
         sk.append_kv(k, k, cache, cache, [[0]], [2])
-    with pytest.raises(ValueError, match=r"v_cache has shape \(3, 4, 2, 8\), but v's heads and head size are \(2, 16\)"):
+    with pytest.raises(
+        ValueError, match=r"v_cache has shape \(3, 4, 2, 8\), but v's heads and head size are \(2, 16\)"
+    ):
         sk.append_kv(k, k, cache, cache[..., :8].clone(), [[0]], [2])
-    with pytest.raises(ValueError, match=r"k has shape \(1, 2, 2, 16\), but must be \(tokens, heads, head size\)"):
+    with pytest.raises(
+        ValueError, match=r"k has shape \(1, 2, 2, 16\), but must be \(tokens, heads, head size\)"
+    ):
         sk.append_kv(k, k, cache, cache.clone(), [[0]], [2], cu_seqlens=[0, 2])

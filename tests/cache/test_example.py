@@ -13,7 +13,10 @@ def generated_alone(model, request):
         total = model.embedding[tokens]
         for qkv, projection in model.layers:
             q, k, v = (heads[None] for heads in model.heads(sk.rms_norm(total) @ qkv))
-            total = total + sk.attention(q, k, v, causal=True, alibi_slopes=model.slopes)[0].flatten(1) @ projection
+            total = (
+                total
+                + sk.attention(q, k, v, causal=True, alibi_slopes=model.slopes)[0].flatten(1) @ projection
+            )
         logits = sk.rms_norm(total[-1]) @ model.unembedding
         tokens.append(int(sk.sample(logits, top_p=request.top_p, seed=request.seed, step=step)))
     return tokens[len(request.prompt) :]
@@ -22,7 +25,9 @@ def generated_alone(model, request):
 def test_each_request_gets_the_tokens_that_it_gets_alone(device):
     model, requests = Model(device, torch.float32), some_requests()
     Server(model, uses_graph=device == "cuda").serve(requests)
-    assert [request.output for request in requests] == [generated_alone(model, request) for request in requests]
+    assert [request.output for request in requests] == [
+        generated_alone(model, request) for request in requests
+    ]
 
 
 def test_the_graph_gives_the_tokens_of_eager_steps(cuda):

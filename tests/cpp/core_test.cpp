@@ -204,14 +204,25 @@ static void test_decoding_plans_fit_their_scratch() {
           const DecodingShape shape(problem);
           EXPECT(decoding_serves(problem, shape) && shape.bytes() < workspace_bytes(args, Cuda{}));
           EXPECT(shape.teams_per_head * shape.team_warps * 16 >= queries * heads / 2);
-          EXPECT(shape.bytes() < 24 << 20 && shape.totals_offset() % 16 == 0 && shape.values_offset() % 16 == 0);
+          EXPECT(shape.bytes() < 24 << 20 && shape.totals_offset() % 16 == 0 &&
+                 shape.values_offset() % 16 == 0);
           for (const GpuFacts& gpu : {kH100, kAda}) {
-            const DecodingPlan plan = plan_decoding<DecodingTiles<BFloat16, 128>>(problem, shape, gpu);
+            const DecodingPlan plan = plan_decoding<DecodingTiles<BFloat16, 128, false>>(problem, shape, gpu);
             EXPECT(plan.ranges >= 1 && plan.ranges <= shape.most_ranges);
             EXPECT(plan.blocks * kDecodingWarps >= plan.ranges * shape.teams * shape.team_warps);
           }
         }
       }
+    }
+  }
+}
+
+static void test_division_by_multiplying_is_exact() {
+  for (unsigned value : {1u, 2u, 3u, 7u, 48u, 132u, 641u, (1u << 29) + 1, (1u << 30) - 1, 1u << 30}) {
+    const unsigned last_multiple = INT32_MAX / value * value;
+    for (unsigned number : {0u, value - 1, value, last_multiple - 1, last_multiple, unsigned{INT32_MAX}}) {
+      EXPECT(Divisor(value).quotient(number) == number / value &&
+             Divisor(value).remainder(number) == number % value);
     }
   }
 }
@@ -244,6 +255,7 @@ int main() {
   test_attention_kernel_choice();
   test_attention_items_cover_every_tile_once();
   test_decoding_plans_fit_their_scratch();
+  test_division_by_multiplying_is_exact();
   test_long_interleaved_views_are_disjoint();
   test_random_bits();
   return failures != 0;

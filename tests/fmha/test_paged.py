@@ -8,13 +8,25 @@ from hypothesis import strategies as st
 import surekern as sk
 from heads import SIZES, draw_options
 from pages import CACHE_LAYOUTS, FLOAT8, paged
-from support import LAYOUTS, Poisoned, assert_close, assert_same_bits, check_attention, is_poison, randn, reference
+from support import (
+    LAYOUTS,
+    Poisoned,
+    assert_close,
+    assert_same_bits,
+    check_attention,
+    is_poison,
+    randn,
+    reference,
+)
 
 every_page_size = pytest.mark.parametrize("page_size", [1, 16, 48, 256])
 
 
 def sequences(lengths, kv_heads, size, value_size=None, stored=None, **where):
-    return [[randn(length, kv_heads, s, **where).to(stored or where["dtype"]) for length in lengths] for s in (size, value_size or size)]
+    return [
+        [randn(length, kv_heads, s, **where).to(stored or where["dtype"]) for length in lengths]
+        for s in (size, value_size or size)
+    ]
 
 
 def check_paged(q, *cache, **options):
@@ -36,21 +48,27 @@ def test_matches_dense_attention_on_shuffled_and_shared_pages(page_size, queries
     q = randn(4, queries, 8, 128, **where)
     out, lse = check_paged(q, *paged(keys, values, page_size, shared_pages=256 // page_size))
     for number in range(4):
-        dense = sk.attention(q[number, None], keys[number][None], values[number][None], causal=True, return_lse=True)
+        dense = sk.attention(
+            q[number, None], keys[number][None], values[number][None], causal=True, return_lse=True
+        )
         assert_close(out[number, None], dense[0].double().cpu(), atol=4 * torch.finfo(dtype).eps)
         assert_close(lse[number, None], dense[1].double().cpu(), atol=1e-4)
 
 
 @settings(max_examples=30)
 @given(
-    counts=st.lists(st.one_of(st.integers(0, 3), st.integers(0, 20), st.integers(0, 200)), min_size=1, max_size=5),
+    counts=st.lists(
+        st.one_of(st.integers(0, 3), st.integers(0, 20), st.integers(0, 200)), min_size=1, max_size=5
+    ),
     heads=st.sampled_from([(1, 1), (4, 4), (8, 2), (6, 2), (16, 2), (20, 1)]),
     sizes=st.sampled_from(SIZES),
     page_size=st.sampled_from([1, 3, 8, 16, 48, 256]),
     stored=st.sampled_from([None, FLOAT8]),
     data=st.data(),
 )
-def test_any_mix_of_requests_options_and_layouts(counts, heads, sizes, page_size, stored, data, device, dtype):
+def test_any_mix_of_requests_options_and_layouts(
+    counts, heads, sizes, page_size, stored, data, device, dtype
+):
     where, packed = {"device": device, "dtype": dtype}, data.draw(st.booleans())
     counts = counts if packed else [counts[0]] * len(counts)
     lengths = [data.draw(st.sampled_from([0, count]) | st.integers(0, 500)) for count in counts]
@@ -59,7 +77,10 @@ def test_any_mix_of_requests_options_and_layouts(counts, heads, sizes, page_size
     if stored:
         options |= {"k_scale": torch.rand(heads[1]).to(device) + 0.5, "v_scale": 0.3}
     if packed:
-        options |= {"cu_seqlens_q": offsets_of(counts, device), "max_seqlen_q": data.draw(st.none() | st.integers(1, 20))}
+        options |= {
+            "cu_seqlens_q": offsets_of(counts, device),
+            "max_seqlen_q": data.draw(st.none() | st.integers(1, 20)),
+        }
     rows = (sum(counts) + data.draw(st.sampled_from([0, 1, 70])),) if packed else (len(counts), counts[0])
     q = data.draw(st.sampled_from(LAYOUTS))(randn(*rows, heads[0], sizes[0], **where))
     caches = data.draw(st.sampled_from(CACHE_LAYOUTS))(k_cache, v_cache)
@@ -80,7 +101,9 @@ def test_decoding_and_prefill_together(stored, page_size, hint, device):
     assert not out[-2:].any()
 
 
-@pytest.mark.parametrize("sizes", [(64, 64), (80, 80), (128, 128), (256, 256), (192, 128), (512, 512)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(64, 64), (80, 80), (128, 128), (256, 256), (192, 128), (512, 512)], ids=str
+)
 @pytest.mark.parametrize("stored", [None, FLOAT8], ids=["16-bit", "float8"])
 def test_one_long_sequence_among_short_and_empty_ones(sizes, stored, device):
     where = {"device": device, "dtype": torch.float16}
@@ -95,7 +118,9 @@ def test_many_sequences(device):
     q = randn(100, 1, 2, 16, **where)
     expected = reference("paged_attention", q, k_cache, v_cache, table, lengths)
     times = batch // 100
-    out = sk.paged_attention(q.repeat(times, 1, 1, 1), k_cache, v_cache, table.repeat(times, 1), lengths.repeat(times))
+    out = sk.paged_attention(
+        q.repeat(times, 1, 1, 1), k_cache, v_cache, table.repeat(times, 1), lengths.repeat(times)
+    )
     assert_close(out, torch.from_numpy(expected).repeat(times, 1, 1, 1), atol=0.01)
 
 
@@ -157,7 +182,9 @@ def test_a_token_has_the_same_bits_however_it_is_batched_chunked_and_paged(store
     options |= {"k_scale": 0.7, "v_scale": 1.3} if stored else {}
     whole = tuple(result[0] for result in sk.paged_attention(q[None], *paged([k], [v], 16), **options))
     if not stored:
-        assert_same_bits(tuple(result[0] for result in sk.attention(q[None], k[None], v[None], **options)), whole)
+        assert_same_bits(
+            tuple(result[0] for result in sk.attention(q[None], k[None], v[None], **options)), whole
+        )
 
     cuts = sorted(data.draw(st.sets(st.integers(1, 398), max_size=3)))
     for first, end in pairwise([0, *cuts, 399, 400]):
@@ -165,20 +192,35 @@ def test_a_token_has_the_same_bits_however_it_is_batched_chunked_and_paged(store
         cache = paged([other_k, k[:end]], [other_v, v[:end]], page_size)
         tokens = torch.cat([randn(before, 4, sizes[0], **where), q[first:end]])
         results = sk.paged_attention(tokens, *cache, cu_seqlens_q=[0, before, len(tokens)], **options)
-        assert_same_bits(tuple(result[before:] for result in results), tuple(result[first:end] for result in whole))
+        assert_same_bits(
+            tuple(result[before:] for result in results), tuple(result[first:end] for result in whole)
+        )
 
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_one_graph_serves_any_lengths_and_tables(packed, cuda):
     where = {"device": cuda, "dtype": torch.bfloat16}
-    caches, q = [randn(400, 16, 2, 128, **where) for _ in range(2)], randn(*((300,) if packed else (6, 1)), 8, 128, **where)
-    table, lengths, offsets = (torch.zeros(shape, dtype=torch.int32, device=cuda) for shape in ((6, 200), 6, 7))
+    caches, q = (
+        [randn(400, 16, 2, 128, **where) for _ in range(2)],
+        randn(*((300,) if packed else (6, 1)), 8, 128, **where),
+    )
+    table, lengths, offsets = (
+        torch.zeros(shape, dtype=torch.int32, device=cuda) for shape in ((6, 200), 6, 7)
+    )
     options = {"cu_seqlens_q": offsets} if packed else {}
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = sk.paged_attention(q, *caches, table, lengths, **options)
-    for counts, keys in [([1] * 6, [3200, 1, 0, 17, 900, 5]), ([200, 1, 0, 3, 90, 1], [250] * 6), ([0] * 6, [0] * 6)]:
-        for array, values in ((table, torch.randint(400, (6, 200))), (lengths, keys), (offsets, [0, *accumulate(counts)])):
+    for counts, keys in [
+        ([1] * 6, [3200, 1, 0, 17, 900, 5]),
+        ([200, 1, 0, 3, 90, 1], [250] * 6),
+        ([0] * 6, [0] * 6),
+    ]:
+        for array, values in (
+            (table, torch.randint(400, (6, 200))),
+            (lengths, keys),
+            (offsets, [0, *accumulate(counts)]),
+        ):
             array.copy_(torch.as_tensor(values))
         out.fill_(torch.nan)
         graph.replay()
@@ -192,16 +234,20 @@ def test_one_graph_serves_any_lengths_and_tables(packed, cuda):
     ("array", "place", "value", "message"),
     [
         (0, (1, 18), 10**6, r"page_table\[1, 18\] is 1000000, but must be at least 0 and under"),
+        (0, (1, 3), 2**32 + 1, r"page_table\[1, 3\] is 4294967297"),
         (0, (1, 0), -1, r"page_table\[1, 0\] is -1"),
         (1, 1, -5, r"kv_lens\[1\] is -5, but must be from 0 to what a row of page_table holds, 336"),
         (1, 1, 337, r"kv_lens\[1\] is 337"),
     ],
 )
-def test_a_bad_page_or_length_raises_or_spoils_only_its_own_sequence(queries, array, place, value, message, device):
+def test_a_bad_page_or_length_raises_or_spoils_only_its_own_sequence(
+    queries, array, place, value, message, device
+):
     where = {"device": device, "dtype": torch.float16}
     k_cache, v_cache, *indices = paged(*sequences([220, 300, 250], 1, 64, **where), 16)
     q = randn(3, queries, 4, 64, **where)
     expected = reference("paged_attention", q, k_cache, v_cache, *indices)
+    indices = [values.long() if value >= 2**31 else values for values in indices]
     indices[array][place], out = value, Poisoned(q)
     for given_indices in [[values.tolist() for values in indices]] + [indices] * (device == "cpu"):
         with pytest.raises(ValueError, match=message):
@@ -219,17 +265,49 @@ def test_garbage_in_every_index_array_stays_in_bounds(cuda):
     where = {"device": cuda, "dtype": torch.bfloat16}
     caches, q = [randn(9, 16, 1, 64, **where) for _ in range(2)], randn(150, 2, 64, **where)
     for _ in range(6):
-        table, lengths, offsets = (torch.randint(low, high, shape).to(cuda) for low, high, shape in [(-1, 10, (5, 8)), (-9, 140, (5,)), (-20, 170, (6,))])
+        table, lengths, offsets = (
+            torch.randint(low, high, shape).to(cuda)
+            for low, high, shape in [(-1, 10, (5, 8)), (-9, 140, (5,)), (-20, 170, (6,))]
+        )
         out, copies = Poisoned(q), [Poisoned(cache) for cache in caches]
         sk.paged_attention(q, *caches, table, lengths, cu_seqlens_q=offsets, out=out.array)
         sk.append_kv(q[:, :1], q[:, 1:], *(copy.array for copy in copies), table, lengths, cu_seqlens=offsets)
         assert all(array.margins_are_intact() for array in (out, *copies))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("stored", [torch.bfloat16, FLOAT8], ids=["16-bit", "float8"])
+def test_the_calls_just_before_may_rewrite_lengths_table_and_cache(stored, cuda):
+    """Launches overlap, and with a table this wide the decoding kernel reads ahead, here in garbage."""
+    where = {"device": cuda, "dtype": torch.bfloat16}
+    caches = [randn(40, 16, 8, 128, **where).to(stored) for _ in range(2)]
+    q = randn(4, 1, 8, 128, **where)
+    table, lengths = torch.randint(36, (4, 600), device=cuda), torch.tensor([1500, 3, 0, 700], device=cuda)
+    table[range(4), (lengths - 1) // 16] = torch.arange(36, 40, device=cuda)
+    logits = [torch.nn.functional.one_hot(values).float() for values in (table, lengths)]
+    garbage = [torch.randint_like(table, -50, 90), torch.tensor([9600, -1, 9000, 10**12], device=cuda)]
+    for _ in range(2):  # the first round loads the kernels
+        indices = [values.clone() for values in garbage]
+        k, v = (randn(4, 1, 8, 128, **where) for _ in range(2))
+        torch.cuda._sleep(10**7)  # so that the calls queue up
+        before = sk.paged_attention(q, *caches, *indices)
+        for one_hot, values in zip(logits, indices, strict=True):
+            sk.sample(one_hot, temperature=0, out=values)
+        sk.append_kv(k, v, *caches, *indices)
+        after = sk.paged_attention(q, *caches, *indices)
+    assert is_poison(before)
+    assert_close(after, reference("paged_attention", q, *caches, table, lengths), atol=0.01)
+
+
 def test_a_cache_without_pages(device):
-    q, cache = randn(2, 1, 2, 64, device=device, dtype=torch.float16), torch.empty(0, 16, 2, 64, device=device).half()
+    q, cache = (
+        randn(2, 1, 2, 64, device=device, dtype=torch.float16),
+        torch.empty(0, 16, 2, 64, device=device).half(),
+    )
     for width in (0, 3):
-        assert not sk.paged_attention(q, cache, cache, torch.zeros(2, width, dtype=torch.int32, device=device), [0, 0]).any()
+        assert not sk.paged_attention(
+            q, cache, cache, torch.zeros(2, width, dtype=torch.int32, device=device), [0, 0]
+        ).any()
 
 
 @pytest.mark.parametrize("queries", [1, 40])
@@ -246,7 +324,9 @@ def test_offsets_past_32_bits(queries, large_gpu):
 def test_refusals_name_the_cause(device):
     where = {"device": device, "dtype": torch.float16}
     q, (k, v, table, lengths) = randn(2, 1, 4, 64, **where), paged(*sequences([20, 5], 2, 64, **where), 16)
-    with pytest.raises(TypeError, match="k_cache is bfloat16, but must be float8_e4m3fn or q's type, float16"):
+    with pytest.raises(
+        TypeError, match="k_cache is bfloat16, but must be float8_e4m3fn or q's type, float16"
+    ):
         sk.paged_attention(q, k.bfloat16(), v, table, lengths)
     with pytest.raises(TypeError, match="v_cache is float8_e4m3fn, but k_cache is float16"):
         sk.paged_attention(q, k, v.to(FLOAT8), table, lengths)

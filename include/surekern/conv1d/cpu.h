@@ -43,7 +43,8 @@ Status convolve_along_time(const Conv1dProblem& problem, Cpu cpu) {
     // In three short loops, whose steps the processor can overlap. The sums replace the inputs behind them.
     for_each_vector(length, [=](int64_t first, int) {
       const auto input = [=](int tap) { return load_vector(inputs + first + tap - (kTaps - 1)); };
-      store_vector(scratch + first, filter<kTaps>(width, false, bias, [&](int tap) { return weights[tap]; }, input));
+      store_vector(scratch + first,
+                   filter<kTaps>(width, false, bias, [&](int tap) { return weights[tap]; }, input));
     });
     for (int64_t first = 0; problem.silu && first < length; first += kLanes) {
       // These keep memory busy meanwhile. What follows x's tile is usually the next one.
@@ -51,7 +52,8 @@ Status convolve_along_time(const Conv1dProblem& problem, Cpu cpu) {
       prefetch(reinterpret_cast<uintptr_t>(out.data) + first * sizeof(T));
       store_vector(scratch + first, silu(load_vector(scratch + first)));
     }
-    for_each_vector(length, [=](int64_t first, int count) { out.store(first, count, load_vector(scratch + first)); });
+    for_each_vector(length,
+                    [=](int64_t first, int count) { out.store(first, count, load_vector(scratch + first)); });
   });
 }
 

@@ -103,12 +103,14 @@ template <class Params>
 SUREKERN_DEVICE void touch_parameters(const Params& params) {
   int seen = 0;
 #pragma unroll
-  for (int word = 0; word < int(sizeof params / sizeof(int)); word += 16) seen ^= reinterpret_cast<const int*>(&params)[word];
-  asm volatile("{\n.reg .pred never;\nsetp.eq.u32 never, %0, 0x9e3779b9;\n@never nanosleep.u32 0;\n}" ::"r"(seen));
+  for (int word = 0; word < int(sizeof params / sizeof(int)); word += 16)
+    seen ^= reinterpret_cast<const int*>(&params)[word];
+  asm volatile(
+      "{\n.reg .pred never;\nsetp.eq.u32 never, %0, 0x9e3779b9;\n@never nanosleep.u32 0;\n}" ::"r"(seen));
 }
 
-/// Every kernel calls this before it writes global memory, or relies on what it reads there. `launch` lets a kernel start while the one
-/// before it in the stream is finishing, which hides the gap between the two.
+/// Every kernel calls this before it writes global memory, or relies on what it reads there. `launch` lets a
+/// kernel start while the one before it in the stream is finishing, which hides the gap between the two.
 SUREKERN_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -199,10 +199,6 @@ SUREKERN_DEVICE T* computed_here(T* global) {
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
-SUREKERN_DEVICE void prefetch_to_l2(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
-}
-
 /// The elements in the widest access.
 template <class T>
 inline constexpr int kChunk = 16 / sizeof(T);

@@ -27,7 +27,9 @@ SUREKERN_DEVICE uint2 load_shared_pair(uint32_t shared) {
 }
 
 SUREKERN_DEVICE void store_shared(uint32_t shared, uint4 words) {
-  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w) : "memory");
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(words.x), "r"(words.y),
+               "r"(words.z), "r"(words.w)
+               : "memory");
 }
 
 /// Starts to fill 16 aligned bytes with `bytes` from global memory, and then zeros.
@@ -41,7 +43,7 @@ SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
 }
 
-/// Of 16 or 8 aligned bytes. Reads nothing, and writes zeros, unless `reads`.
+/// Of 16, 8 or 4 aligned bytes. Reads nothing, and writes zeros, unless `reads`.
 template <int kBytes = 16>
 SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global, bool reads) {
   if constexpr (kBytes == 16) {
@@ -51,13 +53,21 @@ SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global, bool reads)
         "l"(global), "r"(int(reads))
         : "memory");
   } else {
-    static_assert(kBytes == 8);
     asm volatile(
         "{\n.reg .pred skips;\nsetp.eq.b32 skips, %2, 0;\n"
-        "cp.async.ca.shared.global [%0], [%1], 8, skips;\n}" ::"r"(shared),
-        "l"(global), "r"(int(reads))
+        "cp.async.ca.shared.global [%0], [%1], %3, skips;\n}" ::"r"(shared),
+        "l"(global), "r"(int(reads)), "n"(kBytes)
         : "memory");
   }
+}
+
+/// With a policy for L2.
+SUREKERN_DEVICE void start_copy(uint32_t shared, const void* global, bool reads, uint64_t policy) {
+  asm volatile(
+      "{\n.reg .pred skips;\nsetp.eq.b32 skips, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skips, %3;\n}" ::"r"(shared),
+      "l"(global), "r"(int(reads)), "l"(policy)
+      : "memory");
 }
 
 /// Waits for this thread's copies; other threads see them after a barrier.

@@ -71,7 +71,8 @@ SUREKERN_DEVICE void gather_rows(Tile& tile, const Source& source, int first, Ti
 #pragma unroll
     for (int column = 0; column < 8; ++column, from += source.column_stride()) {
       if (column >= count) continue;
-      words[column / 2] |= uint32_t(sizeof *from == 1 ? from_float<T>(to_float(*from)).bits : from->bits) << column % 2 * 16;
+      words[column / 2] |= uint32_t(sizeof *from == 1 ? from_float<T>(to_float(*from)).bits : from->bits)
+                           << column % 2 * 16;
     }
     tile.chunk(row, chunk) = {words[0], words[1], words[2], words[3]};
   }

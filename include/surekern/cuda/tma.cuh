@@ -55,9 +55,11 @@ struct TileCorner {
   int index, row, head;
 };
 
-/// By one thread: as many rows as the map takes at once, to `row` and on. What lies past the array's edge reads as 0.
+/// By one thread: as many rows as the map takes at once, to `row` and on. What lies past the array's edge
+/// reads as 0.
 template <int kRows, int kColumns>
-SUREKERN_DEVICE void start_piece_load(SwizzledTile<kRows, kColumns>& tile, int row, const CUtensorMap& map, TileCorner corner, Barrier& barrier) {
+SUREKERN_DEVICE void start_piece_load(SwizzledTile<kRows, kColumns>& tile, int row, const CUtensorMap& map,
+                                      TileCorner corner, Barrier& barrier) {
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
     asm volatile(
@@ -71,7 +73,8 @@ SUREKERN_DEVICE void start_piece_load(SwizzledTile<kRows, kColumns>& tile, int r
 
 /// By one thread, for a map that takes a whole tile. The barrier's phase ends when it has landed.
 template <class Tile>
-SUREKERN_DEVICE void start_tile_load(Tile& tile, const CUtensorMap& map, TileCorner corner, Barrier& barrier) {
+SUREKERN_DEVICE void start_tile_load(Tile& tile, const CUtensorMap& map, TileCorner corner,
+                                     Barrier& barrier) {
   barrier.arrive_expecting(sizeof tile);
   start_piece_load(tile, 0, map, corner, barrier);
 }

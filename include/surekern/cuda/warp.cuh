@@ -49,8 +49,11 @@ SUREKERN_DEVICE Value warp_inclusive_sum(Value value, int lane) {
 template <int kBarrier, int kThreads>
 SUREKERN_DEVICE bool any_at(bool holds) {
   int result;
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.or.pred p, %2, %3, p;\nselp.b32 %0, 1, 0, p;\n}"
-               : "=r"(result) : "r"(int(holds)), "n"(kBarrier), "n"(kThreads) : "memory");
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.or.pred p, %2, %3, p;\nselp.b32 %0, 1, 0, p;\n}"
+      : "=r"(result)
+      : "r"(int(holds)), "n"(kBarrier), "n"(kThreads)
+      : "memory");
   return result;
 }
 

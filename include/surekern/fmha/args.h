@@ -49,8 +49,8 @@ struct AttentionArgs {
   bool batch_invariant = false;
   AttentionKernel kernel = AttentionKernel::any;
 
-  /// Paged, instead of k and v: (pages, page size, Hk, D or Dv), of q's type or float8 e4m3. `kv_lens` is then
-  /// needed, and counts the queries' own keys too. With cu_seqlens_q, q and the results are packed.
+  /// Paged, instead of k and v: (pages, page size, Hk, D or Dv), of q's type or float8 e4m3. `kv_lens` is
+  /// then needed, and counts the queries' own keys too. With cu_seqlens_q, q and the results are packed.
   AnyInput k_cache, v_cache;
   AnyInput page_table;  ///< Paged: (batch, max pages), int32 or int64.
   /// For float8 caches, whose values are what is stored times these: a number, or (Hk) float32. By default 1.
@@ -157,11 +157,14 @@ Status check_dense_keys(const AttentionArgs<T>& args, bool packed) {
 
 template <class T>
 Status check_paged_keys(const AttentionArgs<T>& args) {
-  if (args.k || args.v || args.q_lens || args.kv_starts || args.q_offset.given || args.mask || args.cu_seqlens_k) {
-    return wrong_value("k, v, q_lens, kv_starts, q_offset, mask and cu_seqlens_k do not go with a paged cache");
+  if (args.k || args.v || args.q_lens || args.kv_starts || args.q_offset.given || args.mask ||
+      args.cu_seqlens_k) {
+    return wrong_value(
+        "k, v, q_lens, kv_starts, q_offset, mask and cu_seqlens_k do not go with a paged cache");
   }
   SUREKERN_TRY(check_bounds("cu_seqlens_q", args.cu_seqlens_q));
-  SUREKERN_TRY(check_shapes(cache_of(args), "q", args.q, args.cu_seqlens_q ? args.cu_seqlens_q.shape[0] - 1 : args.q.shape[0]));
+  SUREKERN_TRY(check_shapes(cache_of(args), "q", args.q,
+                            args.cu_seqlens_q ? args.cu_seqlens_q.shape[0] - 1 : args.q.shape[0]));
   return check_head_size("v_cache", args.v_cache);
 }
 
@@ -172,16 +175,21 @@ Status check_shapes(const AttentionArgs<T>& args, AttentionKind kind) {
   SUREKERN_TRY(kind.paged ? check_paged_keys(args) : check_dense_keys(args, packed));
   const char* k_name = kind.paged ? "k_cache" : "k";
   const Dims q = padded_shape(args.q.shape), k = padded_shape(keys_of(args).shape);
-  if (k[3] != q[3]) return wrong_value(k_name, " has shape ", keys_of(args).shape, ", but q's head size is ", q[3]);
+  if (k[3] != q[3])
+    return wrong_value(k_name, " has shape ", keys_of(args).shape, ", but q's head size is ", q[3]);
   if (k[2] == 0 ? q[2] != 0 : q[2] % k[2] != 0) {
     return wrong_value(k_name, " has ", k[2], " heads, but that must divide q's ", q[2], " (the axes are ",
-                       kind.paged ? "pages, page size" : packed ? "tokens" : "batch, length", ", heads, head size)");
+                       kind.paged ? "pages, page size"
+                       : packed   ? "tokens"
+                                  : "batch, length",
+                       ", heads, head size)");
   }
   if (!kind.paged) {
     SUREKERN_TRY(check_leading_axes(args.k, args.v));
     SUREKERN_TRY(packed ? check_packing(args) : check_padding(args));
   }
-  if (packed && args.max_seqlen_q < 0) return wrong_value("max_seqlen_q is ", args.max_seqlen_q, ", but must be at least 0");
+  if (packed && args.max_seqlen_q < 0)
+    return wrong_value("max_seqlen_q is ", args.max_seqlen_q, ", but must be at least 0");
   if (args.scale) SUREKERN_TRY(check_finite("scale", *args.scale));
   if (!(args.softcap >= 0 && args.softcap < kInfinity)) {
     return wrong_value("softcap is ", args.softcap, ", but must be finite and at least 0");
@@ -250,7 +258,8 @@ AttentionProblem describe_problem(const AttentionArgs<T>& args) {
 template <class T, class OnHost>
 Status check_paged_values(const AttentionArgs<T>& args, OnHost on_host) {
   SUREKERN_TRY(check_values(cache_of(args), on_host));
-  const Array offsets = on_host(args.cu_seqlens_q), lengths = on_host(args.kv_lens), table = on_host(args.page_table);
+  const Array offsets = on_host(args.cu_seqlens_q), lengths = on_host(args.kv_lens),
+              table = on_host(args.page_table);
   SUREKERN_TRY(check_offsets("cu_seqlens_q", offsets, "q", args.q.shape[0]));
   if (!table || !lengths || (args.cu_seqlens_q && !offsets)) return {};
   AttentionProblem problem = describe_problem(args);
@@ -282,11 +291,13 @@ Status check_values(const AttentionArgs<T>& args, OnHost on_host) {
 template <class T>
 size_t tile_scratch_bytes(const AttentionArgs<T>& args, const AttentionProblem& problem) {
   if (problem.pages) {
-    const int64_t words = problem.sequence_count() + (problem.is_packed() ? problem.query_tiles(kFewestPagedQueries) : 0);
+    const int64_t words =
+        problem.sequence_count() + (problem.is_packed() ? problem.query_tiles(kFewestPagedQueries) : 0);
     return kWorkspaceUnit + round_up(sizeof(int) * size_t(words), kWorkspaceUnit);
   }
   // Tiles of unequal cost are handed out through a counter.
-  const bool uneven = problem.left >= 0 || problem.right >= 0 || args.q_lens || args.kv_lens || args.kv_starts || args.cu_seqlens_q || args.mask;
+  const bool uneven = problem.left >= 0 || problem.right >= 0 || args.q_lens || args.kv_lens ||
+                      args.kv_starts || args.cu_seqlens_q || args.mask;
   if (!uneven || !problem.suits_tensor_cores()) return 0;
   return kWorkspaceUnit * size_t(1 + (args.mask ? count_of(without_last(args.mask.shape)) : 0));
 }
@@ -325,14 +336,18 @@ Status run_checked(const AttentionArgs<T>& args, AttentionKind kind, Device devi
                                {"mask", args.mask},
                                {"alibi_slopes", args.alibi_slopes},
                                {"sinks", args.sinks},
-                               {"k_cache", args.k_cache}, {"v_cache", args.v_cache}, {"page_table", args.page_table},
-                               {"k_scale", args.k_scale.array}, {"v_scale", args.v_scale.array}},
+                               {"k_cache", args.k_cache},
+                               {"v_cache", args.v_cache},
+                               {"page_table", args.page_table},
+                               {"k_scale", args.k_scale.array},
+                               {"v_scale", args.v_scale.array}},
                               {{"out", args.out}, {"lse", args.lse}}));
     const AttentionProblem problem = describe_problem(args);
     if (std::is_same_v<Device, Cuda>) {
       // A dense call with no room for decoding's parts does without them, and does not split its keys.
       const size_t least = kind.paged ? workspace_bytes(args, device) : tile_scratch_bytes(args, problem);
-      if (!check_workspace(args.workspace, least)) return check_workspace(args.workspace, workspace_bytes(args, device));
+      if (!check_workspace(args.workspace, least))
+        return check_workspace(args.workspace, workspace_bytes(args, device));
     }
     SUREKERN_TRY(check_values(args, if_on_host<Device>));
     if (args.out.empty()) return {};

@@ -26,23 +26,27 @@ struct PageTable {
   int64_t pages = 0, page_size = 0;
 
   PageTable() = default;
-  PageTable(const Array& table, const Array& cache) : entries(table), pages(cache.shape[0]), page_size(cache.shape[1]) {}
+  PageTable(const Array& table, const Array& cache)
+      : entries(table), pages(cache.shape[0]), page_size(cache.shape[1]) {}
 
   SUREKERN_HOST_DEVICE explicit operator bool() const { return page_size > 0; }
   SUREKERN_HOST_DEVICE bool is_page(int64_t entry) const { return uint64_t(entry) < uint64_t(pages); }
 
   /// Of an entry that is a page under 2^31. Its low word serves for either type, with no branch to wait at.
   SUREKERN_HOST_DEVICE int checked_page(int64_t index, int64_t place) const {
-    return entries.at<const int32_t>()[entries.offset(index, place) * (entries.dtype == DType::int64 ? 2 : 1)];
+    return entries
+        .at<const int32_t>()[entries.offset(index, place) * (entries.dtype == DType::int64 ? 2 : 1)];
   }
 
-  /// The place in a sequence's row of an entry that holds one of `keys` and is no page, or -1. Each of `threads`
-  /// threads looks at its share.
-  SUREKERN_HOST_DEVICE int64_t find_bad_entry(int64_t index, KeyRange<int64_t> keys, int thread = 0, int threads = 1) const {
+  /// The place in a sequence's row of an entry that holds one of `keys` and is no page, or -1. Each of
+  /// `threads` threads looks at its share.
+  SUREKERN_HOST_DEVICE int64_t find_bad_entry(int64_t index, KeyRange<int64_t> keys, int thread = 0,
+                                              int threads = 1) const {
     if (keys.empty()) return -1;
     int64_t bad = -1;
     const int64_t first = divide(keys.begin, page_size).quotient;
-    for (int64_t place = divide(keys.end - 1, page_size).quotient - thread; place >= first; place -= threads) {
+    for (int64_t place = divide(keys.end - 1, page_size).quotient - thread; place >= first;
+         place -= threads) {
       if (!is_page(entries.integer(index, place))) bad = place;
     }
     return bad;
@@ -97,36 +101,45 @@ struct PagedCache {
 
 inline Status check_cache_scale(const char* name, const PerRow<float>& scale, const Array& cache) {
   if (!scale.given) return {};
-  if (cache.dtype != DType::float8_e4m3fn) return wrong_value(name, " is given, but the cache is ", cache.dtype, ", not float8");
+  if (cache.dtype != DType::float8_e4m3fn)
+    return wrong_value(name, " is given, but the cache is ", cache.dtype, ", not float8");
   const Array& array = scale.array;
   SUREKERN_TRY(check_type(name, array, array.dtype == DType::float32, "float32"));
-  if (!array || (array.rank() <= 1 && count_of(array.shape) == 1) || array.shape == Dims{cache.shape[2]}) return {};
+  if (!array || (array.rank() <= 1 && count_of(array.shape) == 1) || array.shape == Dims{cache.shape[2]})
+    return {};
   return wrong_value(name, " has shape ", array.shape, ", but the cache has ", cache.shape[2], " heads");
 }
 
 /// `values` is the array whose type a cache has unless it is float8.
-inline Status check_shapes(const PagedCache& cache, const char* values_name, const Array& values, int64_t sequences) {
+inline Status check_shapes(const PagedCache& cache, const char* values_name, const Array& values,
+                           int64_t sequences) {
   for (const Array* each : {&cache.k, &cache.v}) {
     const char* name = each == &cache.k ? "k_cache" : "v_cache";
     const Array& array = *each;
     SUREKERN_TRY(check_given(name, array));
     if (array.dtype != values.dtype && array.dtype != DType::float8_e4m3fn) {
-      return wrong_type(name, " is ", array.dtype, ", but must be float8_e4m3fn or ", values_name, "'s type, ", values.dtype);
+      return wrong_type(name, " is ", array.dtype, ", but must be float8_e4m3fn or ", values_name,
+                        "'s type, ", values.dtype);
     }
-    SUREKERN_TRY(check_axes(name, array, array.rank() == 4 && array.shape[1] >= 1, "(pages, page size, heads, head size), with pages of at least 1"));
+    SUREKERN_TRY(check_axes(name, array, array.rank() == 4 && array.shape[1] >= 1,
+                            "(pages, page size, heads, head size), with pages of at least 1"));
   }
-  if (cache.v.dtype != cache.k.dtype) return wrong_type("v_cache is ", cache.v.dtype, ", but k_cache is ", cache.k.dtype);
+  if (cache.v.dtype != cache.k.dtype)
+    return wrong_type("v_cache is ", cache.v.dtype, ", but k_cache is ", cache.k.dtype);
   if (without_last(cache.v.shape) != without_last(cache.k.shape)) {
-    return wrong_value("v_cache has shape ", cache.v.shape, ", but k_cache's leading axes are ", without_last(cache.k.shape));
+    return wrong_value("v_cache has shape ", cache.v.shape, ", but k_cache's leading axes are ",
+                       without_last(cache.k.shape));
   }
   const Array& table = cache.page_table;
   SUREKERN_TRY(check_given("page_table", table));
   SUREKERN_TRY(check_integer("page_table", table));
   if (table.rank() != 2 || table.shape[0] != sequences) {
-    return wrong_value("page_table has shape ", table.shape, ", but must be (", sequences, ", max pages): a row for each sequence");
+    return wrong_value("page_table has shape ", table.shape, ", but must be (", sequences,
+                       ", max pages): a row for each sequence");
   }
   if (double(table.shape[1]) * double(cache.k.shape[1]) > 0x1p56) {
-    return wrong_value("page_table has shape ", table.shape, ", but no memory can hold so many pages of ", cache.k.shape[1]);
+    return wrong_value("page_table has shape ", table.shape, ", but no memory can hold so many pages of ",
+                       cache.k.shape[1]);
   }
   SUREKERN_TRY(check_given("kv_lens", cache.kv_lens));
   SUREKERN_TRY(check_integer_a_sequence("kv_lens", cache.kv_lens, sequences));
@@ -138,7 +151,8 @@ inline Status check_shapes(const PagedCache& cache, const char* values_name, con
 template <class OnHost>
 Status check_values(const PagedCache& cache, OnHost on_host) {
   const auto accepts = [&](int64_t length) { return length >= 0 && length <= cache.capacity(); };
-  SUREKERN_TRY(check_each<int64_t>("kv_lens", on_host(cache.kv_lens), accepts, "from 0 to what a row of page_table holds, ", cache.capacity()));
+  SUREKERN_TRY(check_each<int64_t>("kv_lens", on_host(cache.kv_lens), accepts,
+                                   "from 0 to what a row of page_table holds, ", cache.capacity()));
   SUREKERN_TRY(check_scale("k_scale", cache.k_scale, on_host(cache.k_scale.array)));
   return check_scale("v_scale", cache.v_scale, on_host(cache.v_scale.array));
 }

@@ -11,21 +11,25 @@ namespace surekern::detail {
 /// Eight float8 elements as T, which holds each exactly.
 template <class T>
 SUREKERN_DEVICE uint4 widen_float8(uint2 bytes) {
-  const Pack<Float16, 8> halves{{widen_float8_pair(bytes.x), widen_float8_pair(bytes.x >> 16), widen_float8_pair(bytes.y), widen_float8_pair(bytes.y >> 16)}};
+  const Pack<Float16, 8> halves{{widen_float8_pair(bytes.x), widen_float8_pair(bytes.x >> 16),
+                                 widen_float8_pair(bytes.y), widen_float8_pair(bytes.y >> 16)}};
   if constexpr (std::is_same_v<T, Float16>) return bit_cast<uint4>(halves);
   return bit_cast<uint4>(Pack<T, 8>::of([&](int i) { return halves[i]; }));
 }
 
-/// A warp's `kRows` rows of a tile, which are whole, aligned chunks of eight elements on checked pages. Each lane
-/// finds one row in 32, and eight lanes copy a row.
+/// A warp's `kRows` rows of a tile, which are whole, aligned chunks of eight elements on checked pages. Each
+/// lane finds one row in 32, and eight lanes copy a row.
 template <class Tile, int kRows, class Stored>
 class PagedRows {
  public:
   SUREKERN_DEVICE PagedRows(Tile& tile, unsigned thread)
-      : first_row_(thread / 32 * kRows), lane_(thread % 32), place_(tile.place(first_row_ + lane_ / 8, lane_ % 8)) {}
+      : first_row_(thread / 32 * kRows),
+        lane_(thread % 32),
+        place_(tile.place(first_row_ + lane_ / 8, lane_ % 8)) {}
 
   /// Float8 lands in half of its chunk.
-  SUREKERN_DEVICE void start_copying(const CacheRows<const Stored>& cache, int first_key, TileExtent extent) const {
+  SUREKERN_DEVICE void start_copying(const CacheRows<const Stored>& cache, int first_key,
+                                     TileExtent extent) const {
     const unsigned page_size = unsigned(cache.table.page_size);
     const auto page_of = [&](int row) {
       const bool has_data = row < first_row_ + kRows && row >= extent.first_row && row < extent.end_row;
@@ -36,7 +40,8 @@ class PagedRows {
 #pragma unroll 1
     for (int first = 0; first < kRows; first += 32) {
       const int row = first_row_ + first + lane_;
-      const Stored* own = cache.array.template at<const Stored>(page, unsigned(first_key + row) % page_size, cache.head);
+      const Stored* own =
+          cache.array.template at<const Stored>(page, unsigned(first_key + row) % page_size, cache.head);
       const unsigned live = __ballot_sync(kWholeWarp, page >= 0) >> lane_ / 8;
       page = page_of(row + 32);
 #pragma unroll 1
@@ -46,8 +51,9 @@ class PagedRows {
           const Stored* from = from_lane(own, eight + step + lane_ / 8) + column;
 #pragma unroll
           for (int panel = 0; panel < Tile::kPanels; ++panel) {
-            start_copy<8 * sizeof(Stored)>(chunk(first + eight, step, panel) + landing(), from + kPanelColumns * panel,
-                                           (live >> eight >> step & 1) && kPanelColumns * panel + column < extent.columns);
+            start_copy<8 * sizeof(Stored)>(
+                chunk(first + eight, step, panel) + landing(), from + kPanelColumns * panel,
+                (live >> eight >> step & 1) && kPanelColumns * panel + column < extent.columns);
           }
         }
       }
@@ -76,7 +82,9 @@ class PagedRows {
   static_assert(kRows % 8 == 0);
 
   /// The lane's, in row `step` (0 or 4) after its own among the eight from `eight` on.
-  SUREKERN_DEVICE uint32_t chunk(int eight, int step, int panel) const { return place_.plus(step, 8 * panel) + 128 * eight; }
+  SUREKERN_DEVICE uint32_t chunk(int eight, int step, int panel) const {
+    return place_.plus(step, 8 * panel) + 128 * eight;
+  }
 
   /// Odd rows take the upper halves, which are in the other banks.
   SUREKERN_DEVICE int landing() const { return sizeof(Stored) == 1 ? lane_ & 8 : 0; }
@@ -85,10 +93,11 @@ class PagedRows {
   typename Tile::Place place_;
 };
 
-/// `kThreads` threads call it, each with its number, and later `finish_copies`. Rows are `is_wide` if they are on
-/// pages, in whole, aligned chunks of eight elements.
+/// `kThreads` threads call it, each with its number, and later `finish_copies`. Rows are `is_wide` if they
+/// are on pages, in whole, aligned chunks of eight elements.
 template <class T, int kThreads, class Tile, class Stored>
-SUREKERN_DEVICE void start_filling(Tile& tile, const CacheRows<const Stored>& cache, bool is_wide, int first, TileExtent extent, unsigned thread) {
+SUREKERN_DEVICE void start_filling(Tile& tile, const CacheRows<const Stored>& cache, bool is_wide, int first,
+                                   TileExtent extent, unsigned thread) {
   if (!is_wide) return gather_rows<kThreads, T>(tile, cache, first, extent, thread);
   const PagedRows<Tile, Tile::kRows / (kThreads / 32), Stored> rows(tile, thread);
   rows.start_copying(cache, first, extent);

@@ -91,8 +91,9 @@ class QueryBlock {
       if (problem_.mask) add_mask(first, keys);
       Floats rescale[kVectors];
       for (int i = 0; i < kVectors; ++i) rescale[i] = advance_softmax(i, keys);
-      multiply<kVectors, kRegisterRows>(as_floats(problem_.v, problem_.v_scale, first, keys, problem_.value_size).transposed(),
-                                        scores_, outputs_, rescale, 0, problem_.value_size, keys);
+      multiply<kVectors, kRegisterRows>(
+          as_floats(problem_.v, problem_.v_scale, first, keys, problem_.value_size).transposed(), scores_,
+          outputs_, rescale, 0, problem_.value_size, keys);
     }
     store_results();
   }
@@ -126,7 +127,8 @@ class QueryBlock {
       for (int key = 0; key < keys; ++key) {
         const Line<const Stored> row{rows.row(first + key), rows.column_stride()};
         for_each_vector(size, [=, to = tile_ + key * pitch](int64_t column, int count) {
-          store_vector(to + column, std::is_same_v<Stored, Float8> ? row.load(column, count) * factor : row.load(column, count));
+          store_vector(to + column, std::is_same_v<Stored, Float8> ? row.load(column, count) * factor
+                                                                   : row.load(column, count));
         });
       }
     });

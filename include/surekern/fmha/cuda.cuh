@@ -18,8 +18,10 @@ Status attend(const AttentionArgs<T>& args, AttentionKind kind, Cuda cuda) {
       if (args.kernel != AttentionKernel::general && tensor_cores_serve(problem)) {
         bool served = false;
         const DecodingShape shape(problem);
-        if (args.kernel == AttentionKernel::any && decoding_serves(problem, shape) && check_workspace(args.workspace, tile_bytes + shape.bytes())) {
-          SUREKERN_TRY(launch_decoding<Element>(problem, shape, static_cast<char*>(args.workspace.data) + tile_bytes, cuda, served));
+        if (args.kernel == AttentionKernel::any && decoding_serves(problem, shape) &&
+            check_workspace(args.workspace, tile_bytes + shape.bytes())) {
+          SUREKERN_TRY(launch_decoding<Element>(
+              problem, shape, static_cast<char*>(args.workspace.data) + tile_bytes, cuda, served));
           if (served && problem.q_length <= shape.queries) return {};
           workspace.decoded_rows = std::exchange(served, false) ? shape.queries : 0;
         }

@@ -99,15 +99,18 @@ SUREKERN_DEVICE float score_of(float product, const AttentionProblem& problem, c
 }
 
 template <class T, bool kPaged>
-SUREKERN_DEVICE void load_cache_tile(GeneralTile& tile, const AttentionProblem& problem, const Strided<4>& cache, const Scale& scale,
-                                     const GeneralWork& work, int64_t first_key, int first_column, int columns) {
+SUREKERN_DEVICE void load_cache_tile(GeneralTile& tile, const AttentionProblem& problem,
+                                     const Strided<4>& cache, const Scale& scale, const GeneralWork& work,
+                                     int64_t first_key, int first_column, int columns) {
   if constexpr (kPaged) {
     dispatch_stored<T>(cache.dtype, [&](auto stored) {
-      const auto rows = problem.rows_of<typename decltype(stored)::type>(cache, work.sequence.index, work.kv_head);
+      const auto rows =
+          problem.rows_of<typename decltype(stored)::type>(cache, work.sequence.index, work.kv_head);
       load_tile<1>(tile, rows, first_key, work.seen, first_column, columns, scale.at(work.kv_head));
     });
   } else {
-    load_tile(tile, DenseRows<T>(cache, work.sequence.index, work.kv_head), first_key, work.seen, first_column, columns);
+    load_tile(tile, DenseRows<T>(cache, work.sequence.index, work.kv_head), first_key, work.seen,
+              first_column, columns);
   }
 }
 
@@ -130,7 +133,8 @@ SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, const GeneralW
       load_tile(left, DenseRows<T>(problem.q, sequence.index, work.head),
                 sequence.first_row + work.first_query, {0, sequence.first_row + sequence.queries}, column,
                 columns);
-      load_cache_tile<T, kPaged>(right, problem, problem.k, problem.k_scale, work, first_key, column, columns);
+      load_cache_tile<T, kPaged>(right, problem, problem.k, problem.k_scale, work, first_key, column,
+                                 columns);
       __syncthreads();  // Q and K are whole
       add_scores(scores, left, right, row, lane, columns);
     }
@@ -166,7 +170,8 @@ SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, const GeneralW
       const int column = work.first_column + part * kGeneralTile;
       if (column >= problem.value_size) break;
       if (part > 0) __syncthreads();  // the part of V before has been read
-      load_cache_tile<T, kPaged>(right, problem, problem.v, problem.v_scale, work, first_key, column, problem.value_size - column);
+      load_cache_tile<T, kPaged>(right, problem, problem.v, problem.v_scale, work, first_key, column,
+                                 problem.value_size - column);
       __syncthreads();  // the weights and V are whole
       add_values(outputs[part], left, right, row, lane);
     }

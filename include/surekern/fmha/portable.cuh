@@ -85,11 +85,13 @@ class PortableBlock {
   }
 
   template <class Tile>
-  SUREKERN_DEVICE void start_cache_load(Tile& tile, const Strided<4>& cache, bool is_wide, int first_key, int size) {
+  SUREKERN_DEVICE void start_cache_load(Tile& tile, const Strided<4>& cache, bool is_wide, int first_key,
+                                        int size) {
     const TileExtent extent = work_.key_extent(first_key, size);
     if (Tiles::kOptions && problem_.pages) {
       dispatch_stored<T>(cache.dtype, [&](auto stored) {
-        const auto rows = problem_.rows_of<typename decltype(stored)::type>(cache, work_.index, work_.kv_head);
+        const auto rows =
+            problem_.rows_of<typename decltype(stored)::type>(cache, work_.index, work_.kv_head);
         start_filling<T, Tiles::kThreads>(tile, rows, is_wide, first_key, extent, thread());
       });
     } else {
@@ -97,8 +99,12 @@ class PortableBlock {
     }
   }
 
-  SUREKERN_DEVICE void start_keys(int first_key) { start_cache_load(shared_.k, problem_.k, params_.wide.k, first_key, problem_.head_size); }
-  SUREKERN_DEVICE void start_values(int first_key) { start_cache_load(shared_.v, problem_.v, params_.wide.v, first_key, problem_.value_size); }
+  SUREKERN_DEVICE void start_keys(int first_key) {
+    start_cache_load(shared_.k, problem_.k, params_.wide.k, first_key, problem_.head_size);
+  }
+  SUREKERN_DEVICE void start_values(int first_key) {
+    start_cache_load(shared_.v, problem_.v, params_.wide.v, first_key, problem_.value_size);
+  }
 
   SUREKERN_DEVICE void add_scores(Scores (&scores)[kBlocks]) {
 #pragma unroll

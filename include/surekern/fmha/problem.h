@@ -126,8 +126,8 @@ struct RowTotal {
 #endif
 };
 
-/// Packed arrays have a batch axis of size 1 here. With `pages`, k and v are caches, and `k_length` is what a row
-/// of the table holds.
+/// Packed arrays have a batch axis of size 1 here. With `pages`, k and v are caches, and `k_length` is what a
+/// row of the table holds.
 struct AttentionProblem {
   Strided<4> q, k, v, out, mask;
   Strided<3> lse;
@@ -150,9 +150,13 @@ struct AttentionProblem {
 
   SUREKERN_HOST_DEVICE bool is_packed() const { return bool(packing); }
   SUREKERN_HOST_DEVICE bool is_quantised() const { return k.dtype == DType::float8_e4m3fn; }
-  bool suits_tensor_cores() const { return q.dtype != DType::float32 && greater(head_size, value_size) <= kMaxTensorCoreHeadSize; }
+  bool suits_tensor_cores() const {
+    return q.dtype != DType::float32 && greater(head_size, value_size) <= kMaxTensorCoreHeadSize;
+  }
   /// In a sequence that has `usual_queries`.
-  int64_t usual_keys() const { return pages ? k_length : int64_t(double(k_length) * double(usual_queries) / double(q_length)); }
+  int64_t usual_keys() const {
+    return pages ? k_length : int64_t(double(k_length) * double(usual_queries) / double(q_length));
+  }
 
   /// In a packed batch, the rows after the last sequence count as one more, which has no queries.
   SUREKERN_HOST_DEVICE int64_t sequence_count() const { return is_packed() ? packing.sequences + 1 : batch; }
@@ -161,10 +165,14 @@ struct AttentionProblem {
     if (is_packed() || pages) {
       const bool is_rest = is_packed() && number == packing.sequences;
       const int64_t first = is_packed() ? packing.bound(number) : 0;
-      const int64_t rows = (is_rest || !is_packed() ? q_length : packing.bound(number + 1)) - first, index = pages && !is_rest ? number : 0;
+      const int64_t rows = (is_rest || !is_packed() ? q_length : packing.bound(number + 1)) - first,
+                    index = pages && !is_rest ? number : 0;
       if (is_rest || rows <= 0) return {index, first, rows, 0, 0, {}, {}, 0, true};
-      const KeyRange<int64_t> keys = pages ? KeyRange<int64_t>{0, kv_lens.integer(number)} : KeyRange<int64_t>{k_bounds.integer(number), k_bounds.integer(number + 1)};
-      const bool valid = keys.begin >= 0 && keys.end >= keys.begin && keys.end <= k_length && !(has_bad_page && has_bad_page[number]);
+      const KeyRange<int64_t> keys =
+          pages ? KeyRange<int64_t>{0, kv_lens.integer(number)}
+                : KeyRange<int64_t>{k_bounds.integer(number), k_bounds.integer(number + 1)};
+      const bool valid = keys.begin >= 0 && keys.end >= keys.begin && keys.end <= k_length &&
+                         !(has_bad_page && has_bad_page[number]);
       if (!valid || (pages && keys.empty())) return {index, first, rows, 0, 0, {}, {}, 0, valid};
       return placed(index, first, rows, rows, keys, keys.end - rows);
     }
@@ -191,7 +199,8 @@ struct AttentionProblem {
   };
 
   SUREKERN_HOST_DEVICE TilePlace place(int64_t index, int64_t tile, int tile_rows, int64_t group = 1) const {
-    const Packing::Place found = is_packed() ? packing.place(tile, tile_rows, group) : Packing::Place{index, tile};
+    const Packing::Place found =
+        is_packed() ? packing.place(tile, tile_rows, group) : Packing::Place{index, tile};
     return {sequence(found.number), found.tile * tile_rows};
   }
 
@@ -204,7 +213,8 @@ struct AttentionProblem {
   }
 
   template <class Stored>
-  SUREKERN_HOST_DEVICE CacheRows<const Stored> rows_of(const Strided<4>& cache, int64_t index, int64_t kv_head) const {
+  SUREKERN_HOST_DEVICE CacheRows<const Stored> rows_of(const Strided<4>& cache, int64_t index,
+                                                       int64_t kv_head) const {
     return {cache, pages, index, kv_head};
   }
 

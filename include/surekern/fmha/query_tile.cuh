@@ -16,7 +16,9 @@ struct TensorCoreParams {
   bool folds_unit;
 
   /// Once the workspace is filled.
-  SUREKERN_DEVICE ItemOrder items() const { return scratch.tiles ? order.with_tiles(*scratch.tile_count) : order; }
+  SUREKERN_DEVICE ItemOrder items() const {
+    return scratch.tiles ? order.with_tiles(*scratch.tile_count) : order;
+  }
 
   /// What the softmax still has to multiply its scores by.
   SUREKERN_DEVICE float softmax_unit() const { return folds_unit ? problem.score.unit : 1.0f; }
@@ -68,7 +70,8 @@ SUREKERN_DEVICE QueryTile describe_item(const TensorCoreParams& params, int numb
   const AttentionProblem& problem = params.problem;
   const ItemOrder::Item item = params.items().item(number);
   const unsigned heads = unsigned(problem.heads), index = item.flat_head / heads;
-  const auto [sequence, first] = problem.place(index, params.scratch.tiles ? params.scratch.tiles[item.query_tile] : item.query_tile, Tiles::kQueries);
+  const auto [sequence, first] = problem.place(
+      index, params.scratch.tiles ? params.scratch.tiles[item.query_tile] : item.query_tile, Tiles::kQueries);
 
   QueryTile tile;
   tile.index = int(sequence.index);

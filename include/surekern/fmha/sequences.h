@@ -10,10 +10,12 @@ inline constexpr int kMaxHeadSize = 512;
 
 inline Status check_head_size(const char* name, const Array& array) {
   if (array.shape.back() >= 1 && array.shape.back() <= kMaxHeadSize) return {};
-  return wrong_value(name, " has shape ", array.shape, ", but its head size must be from 1 to ", kMaxHeadSize);
+  return wrong_value(name, " has shape ", array.shape, ", but its head size must be from 1 to ",
+                     kMaxHeadSize);
 }
 
-inline Status check_heads(const char* name, const Array& array, const char* model_name, const Array& model, bool packed) {
+inline Status check_heads(const char* name, const Array& array, const char* model_name, const Array& model,
+                          bool packed) {
   SUREKERN_TRY(check_given(name, array));
   SUREKERN_TRY(check_float(name, array));
   SUREKERN_TRY(check_same_type(name, array, model_name, model));
@@ -28,7 +30,9 @@ inline Status check_leading_axes(const Array& k, const Array& v) {
 }
 
 /// As (batch, length, heads, head size).
-inline Dims padded_shape(const Dims& shape) { return shape.rank() == 3 ? Dims{1, shape[0], shape[1], shape[2]} : shape; }
+inline Dims padded_shape(const Dims& shape) {
+  return shape.rank() == 3 ? Dims{1, shape[0], shape[1], shape[2]} : shape;
+}
 
 /// The offsets of packed sequences. False for a padded batch.
 struct Packing {
@@ -36,15 +40,23 @@ struct Packing {
   int64_t sequences = 0, tokens = 0;
 
   Packing() = default;
-  Packing(const Array& cu_seqlens, int64_t all_tokens) : offsets(cu_seqlens), sequences(cu_seqlens ? cu_seqlens.shape[0] - 1 : 0), tokens(all_tokens), given_(cu_seqlens) {}
+  Packing(const Array& cu_seqlens, int64_t all_tokens)
+      : offsets(cu_seqlens),
+        sequences(cu_seqlens ? cu_seqlens.shape[0] - 1 : 0),
+        tokens(all_tokens),
+        given_(cu_seqlens) {}
 
   SUREKERN_HOST_DEVICE explicit operator bool() const { return given_; }
-  SUREKERN_HOST_DEVICE int64_t bound(int64_t number) const { return greater<int64_t>(lesser(offsets.integer(number), tokens), 0); }
+  SUREKERN_HOST_DEVICE int64_t bound(int64_t number) const {
+    return greater<int64_t>(lesser(offsets.integer(number), tokens), 0);
+  }
 
   /// Tiles of `tile_rows` rows, with `group` rows a token, are numbered without knowing the lengths: each
-  /// sequence gets room for one tile more than its share. Some numbers therefore name no rows. The tokens after
-  /// the last sequence count as one more.
-  SUREKERN_HOST_DEVICE int64_t tiles(int tile_rows, int64_t group = 1) const { return tokens * group / tile_rows + sequences + 1; }
+  /// sequence gets room for one tile more than its share. Some numbers therefore name no rows. The tokens
+  /// after the last sequence count as one more.
+  SUREKERN_HOST_DEVICE int64_t tiles(int tile_rows, int64_t group = 1) const {
+    return tokens * group / tile_rows + sequences + 1;
+  }
 
   struct Place {
     int64_t number, tile;

@@ -68,8 +68,11 @@ inline WideAccess hopper_access(const AttentionProblem& problem) {
   // TMA copies a page in runs of eight rows, and converts nothing.
   const bool follows_pages = problem.pages.page_size % 8 == 0 && !problem.is_quantised();
   const Dims cache = cache_shape(problem, 0);
-  const auto fits = [&](const Strided<4>& array) { return follows_pages && fits_tensor_map(array, cache[0], cache[1], cache[2]); };
-  return {wide.q && fits_tensor_map(problem.q, problem.batch, problem.q_length, problem.heads), wide.k && fits(problem.k), wide.v && fits(problem.v), wide.out};
+  const auto fits = [&](const Strided<4>& array) {
+    return follows_pages && fits_tensor_map(array, cache[0], cache[1], cache[2]);
+  };
+  return {wide.q && fits_tensor_map(problem.q, problem.batch, problem.q_length, problem.heads),
+          wide.k && fits(problem.k), wide.v && fits(problem.v), wide.out};
 }
 
 /// Whether the softmax may apply `score.unit` inside its exponential, after it has found the highest score.
@@ -151,7 +154,8 @@ struct PortableTiles {
 
 /// Sequences that would fill at most a quarter of a large tile. They get small blocks of the portable kernel.
 inline bool is_short(const AttentionProblem& problem) {
-  return !problem.may_be_longer && !problem.pages && greater(problem.usual_queries, problem.usual_keys()) <= 64 &&
+  return !problem.may_be_longer && !problem.pages &&
+         greater(problem.usual_queries, problem.usual_keys()) <= 64 &&
          greater(problem.head_size, problem.value_size) <= 128;
 }
 
@@ -195,7 +199,9 @@ struct ItemOrder {
   };
 
   /// For fewer tiles than the host could know.
-  SUREKERN_HOST_DEVICE ItemOrder with_tiles(int count) const { return {count, all_heads, section_heads, all_heads * count}; }
+  SUREKERN_HOST_DEVICE ItemOrder with_tiles(int count) const {
+    return {count, all_heads, section_heads, all_heads * count};
+  }
 
   SUREKERN_HOST_DEVICE Item item(unsigned number) const {
     const unsigned first_head = number / unsigned(section_heads * query_tiles) * section_heads;

@@ -1,5 +1,6 @@
-// Fills the workspace before a kernel that takes tiles of queries. After a counter, it holds a summary of each row
-// of the mask, or for a paged cache a flag for each sequence and the list of tiles that are left to do.
+// Fills the workspace before a kernel that takes tiles of queries. After a counter, it holds a summary of
+// each row of the mask, or for a paged cache a flag for each sequence and the list of tiles that are left to
+// do.
 //
 // Padding, causal and window masks hide all but one run of keys. From the summary, attention skips the tiles
 // outside that run, and reads the mask only at its ends.
@@ -26,7 +27,8 @@ struct TileWorkspace {
 /// Where the workspace's parts are. Any may be null.
 struct AttentionScratch {
   int* counter = nullptr;
-  /// For packed queries on pages, where most tiles may be empty or decoded: the others' numbers, and their count.
+  /// For packed queries on pages, where most tiles may be empty or decoded: the others' numbers, and their
+  /// count.
   int *tiles = nullptr, *tile_count = nullptr;
   /// (batch, H, Lq), broadcast as the mask is.
   Strided<3> spans;
@@ -101,14 +103,16 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
 inline constexpr int kPageCheckThreads = 256;
 
 /// By a whole block, in rising order.
-SUREKERN_DEVICE void list_tiles(const AttentionProblem& problem, const AttentionScratch& scratch, int tile_queries, int decoded_rows) {
+SUREKERN_DEVICE void list_tiles(const AttentionProblem& problem, const AttentionScratch& scratch,
+                                int tile_queries, int decoded_rows) {
   __shared__ int of_warps[kPageCheckThreads / 32];
   const int tiles = int(problem.query_tiles(tile_queries));
   int listed = 0;
   for (int first = 0; first < tiles; first += kPageCheckThreads) {
     const int tile = first + threadIdx.x;
     const auto place = problem.place(0, lesser(tile, tiles - 1), tile_queries);
-    const bool is_left = tile < tiles && place.first_row < place.sequence.rows && place.sequence.rows > decoded_rows;
+    const bool is_left =
+        tile < tiles && place.first_row < place.sequence.rows && place.sequence.rows > decoded_rows;
     const unsigned lanes = __ballot_sync(kWholeWarp, is_left);
     if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = __popc(lanes);
     __syncthreads();  // every warp's count is written
@@ -123,10 +127,12 @@ SUREKERN_DEVICE void list_tiles(const AttentionProblem& problem, const Attention
   if (threadIdx.x == 0) *scratch.tile_count = listed;
 }
 
-/// A bad page spoils its whole sequence, also the tiles that do not reach it. The first block lists the tiles.
+/// A bad page spoils its whole sequence, also the tiles that do not reach it. The first block lists the
+/// tiles.
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads, 2)
-    check_pages_kernel(const __grid_constant__ AttentionProblem problem, const AttentionScratch scratch, int* has_bad_page, int tile_queries, int decoded_rows) {
+    check_pages_kernel(const __grid_constant__ AttentionProblem problem, const AttentionScratch scratch,
+                       int* has_bad_page, int tile_queries, int decoded_rows) {
   wait_for_earlier_kernels();
   if (blockIdx.x == 0) {
     if (threadIdx.x == 0) *scratch.counter = 0;
@@ -136,14 +142,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int64_t number = blockIdx.x - 1; number < problem.sequence_count(); number += gridDim.x - 1) {
     const Sequence sequence = problem.sequence(number);
     const bool looks = sequence.queries > 0 && sequence.rows > decoded_rows;
-    const int is_bad = __syncthreads_or(looks && problem.pages.find_bad_entry(sequence.index, sequence.keys, threadIdx.x, kThreads) >= 0);
+    const int is_bad = __syncthreads_or(
+        looks && problem.pages.find_bad_entry(sequence.index, sequence.keys, threadIdx.x, kThreads) >= 0);
     if (threadIdx.x == 0) has_bad_page[number] = is_bad;
   }
 }
 
 /// Lists the tiles if `tile_queries` is not 0. The problem then knows which sequences have bad pages.
 template <int kThreads = kPageCheckThreads>
-Status check_pages(AttentionProblem& problem, TileWorkspace workspace, int tile_queries, Cuda cuda, AttentionScratch& scratch) {
+Status check_pages(AttentionProblem& problem, TileWorkspace workspace, int tile_queries, Cuda cuda,
+                   AttentionScratch& scratch) {
   scratch.counter = static_cast<int*>(workspace.data);
   int* const has_bad_page = scratch.counter + kWorkspaceUnit / sizeof(int);
   if (problem.is_packed() && tile_queries > 0) {
@@ -151,14 +159,16 @@ Status check_pages(AttentionProblem& problem, TileWorkspace workspace, int tile_
     scratch.tiles = has_bad_page + problem.sequence_count();
   }
   const int64_t blocks = lesser(1 + problem.sequence_count(), kMaxGridBlocks);
-  SUREKERN_TRY(launch<check_pages_kernel<kThreads>>({blocks, kThreads}, cuda, problem, scratch, has_bad_page, tile_queries, workspace.decoded_rows));
+  SUREKERN_TRY(launch<check_pages_kernel<kThreads>>({blocks, kThreads}, cuda, problem, scratch, has_bad_page,
+                                                    tile_queries, workspace.decoded_rows));
   problem.has_bad_page = has_bad_page;
   return {};
 }
 
 /// Launches nothing unless there are pages or a mask, or the kernel `counts` its items.
 template <int kWarps = kSpansPerBlock>
-Status fill_workspace(AttentionProblem& problem, TileWorkspace workspace, int tile_queries, bool counts, Cuda cuda, AttentionScratch& scratch) {
+Status fill_workspace(AttentionProblem& problem, TileWorkspace workspace, int tile_queries, bool counts,
+                      Cuda cuda, AttentionScratch& scratch) {
   if (problem.pages) return check_pages(problem, workspace, tile_queries, cuda, scratch);
   if (!workspace.data || !(counts || problem.mask)) return {};
   scratch.counter = static_cast<int*>(workspace.data);

@@ -4,6 +4,7 @@
 // Spread, two threads share a lane's chunks and fetch the weights at once, so that few rows finish sooner.
 #pragma once
 
+#include "surekern/cuda/l2.cuh"
 #include "surekern/norm/passes.cuh"
 
 namespace surekern::detail {

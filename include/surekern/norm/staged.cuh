@@ -6,6 +6,7 @@
 // layout, and rows that a cluster cannot hold. Those go in rounds, which each pass loads again.
 #pragma once
 
+#include "surekern/cuda/l2.cuh"
 #include "surekern/cuda/stage.cuh"
 #include "surekern/norm/passes.cuh"
 

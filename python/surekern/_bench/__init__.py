@@ -7,4 +7,10 @@ from types import ModuleType
 
 from surekern._bench import conv1d, decode, fmha, norm, topp
 
-FAMILIES: dict[str, ModuleType] = {"norm": norm, "conv1d": conv1d, "sampling": topp, "attention": fmha, "decode": decode}
+FAMILIES: dict[str, ModuleType] = {
+    "norm": norm,
+    "conv1d": conv1d,
+    "sampling": topp,
+    "attention": fmha,
+    "decode": decode,
+}

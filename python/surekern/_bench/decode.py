@@ -10,11 +10,26 @@ from torch.nn.attention import SDPBackend
 
 import surekern
 from surekern._bench.fmha import sdpa
-from surekern._bench.workload import Inputs, Variant, Workload, doubles, in_16_bits, label, on_host, random, relative_error, value_type
+from surekern._bench.workload import (
+    Contender,
+    Inputs,
+    Variant,
+    Workload,
+    doubles,
+    in_16_bits,
+    label,
+    on_host,
+    random,
+    relative_error,
+    value_type,
+)
 
 HEADS, KV_HEADS, SIZE, PAGE = 32, 8, 128, 16
 # Batch and keys.
-SHAPES = {"cuda": [(1, 1024), (1, 32768), (16, 4096), (64, 1024), (64, 8192), (256, 2048)], "cpu": [(4, 4096)]}
+SHAPES = {
+    "cuda": [(1, 1024), (1, 32768), (16, 4096), (64, 1024), (64, 8192), (256, 2048)],
+    "cpu": [(4, 4096)],
+}
 SERVED = 64, 2048
 UNEVEN = [65536] + [512] * 63
 PROMPTS = [(4, 4096), (16, 1024)]
@@ -42,8 +57,11 @@ def _table(lengths: list[int], page: int, device: torch.device) -> Inputs:
     return table.to(device), torch.tensor(lengths, dtype=torch.int32, device=device)
 
 
-def _paged(name: str, shape: str, queries: tuple[int, ...], lengths: list[int], device: torch.device, **options: Any) -> Workload:
-    ours, pages = partial(surekern.paged_attention, **options), sum(-(-length // PAGE) for length in lengths)
+def _paged(
+    name: str, shape: str, queries: tuple[int, ...], lengths: list[int], device: torch.device, **options: Any
+) -> Workload:
+    ours: Contender = partial(surekern.paged_attention, **options)
+    pages = sum(-(-length // PAGE) for length in lengths)
 
     def make_inputs() -> Inputs:
         caches = (random(device, pages, PAGE, KV_HEADS, SIZE) for _ in range(2))
@@ -53,7 +71,9 @@ def _paged(name: str, shape: str, queries: tuple[int, ...], lengths: list[int], 
         """Of the first sequence's last queries and the last head."""
         count = min(queries[1] if len(queries) == 2 else 1, CHECKED_QUERIES)
         last = (0, slice(-count, None)) if len(queries) == 2 else (slice(0, 1),)
-        keys, values = (doubles(cache[table[0], :, -1:].flatten(0, 1)[None, : lengths[0]]) for cache in (k_cache, v_cache))
+        keys, values = (
+            doubles(cache[table[0], :, -1:].flatten(0, 1)[None, : lengths[0]]) for cache in (k_cache, v_cache)
+        )
         expected = surekern.reference.attention(doubles(q[last][None, :, -1:]), keys, values, causal=True)
         return relative_error(ours(q, k_cache, v_cache, table, kv_lens)[last][None, :, -1:], expected)
 
@@ -106,7 +126,9 @@ def _uneven(device: torch.device) -> Workload:
     def evened(q: Any, k_cache: Any, v_cache: Any, *_: Any) -> Inputs:
         return q, k_cache, v_cache, *_table([even] * batch, PAGE, device)
 
-    uneven = _paged("decoding, uneven", f"{max(UNEVEN)} among {label(batch - 1, min(UNEVEN))}", (batch, 1), UNEVEN, device)
+    uneven = _paged(
+        "decoding, uneven", f"{max(UNEVEN)} among {label(batch - 1, min(UNEVEN))}", (batch, 1), UNEVEN, device
+    )
     return replace(uneven, variants={"even": Variant(uneven.ours, sum(UNEVEN) / (batch * even), evened)})
 
 
@@ -147,4 +169,6 @@ def _append(device: torch.device) -> Workload:
         return relative_error(v_cache[table[-1]].flatten(0, 1), doubles(v[-1]))
 
     moved_bytes = 4 * batch * length * KV_HEADS * SIZE * value_type(device).itemsize
-    return Workload("append_kv", label(batch, length), make_inputs, surekern.append_kv, {}, error, moved_bytes)
+    return Workload(
+        "append_kv", label(batch, length), make_inputs, surekern.append_kv, {}, error, moved_bytes
+    )

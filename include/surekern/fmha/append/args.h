@@ -38,7 +38,9 @@ struct AppendProblem {
     KeyRange<int64_t> keys;  ///< Empty for padding, or a length out of range.
   };
 
-  SUREKERN_HOST_DEVICE int64_t count(int64_t number) const { return packing ? packing.bound(number + 1) - packing.bound(number) : length; }
+  SUREKERN_HOST_DEVICE int64_t count(int64_t number) const {
+    return packing ? packing.bound(number + 1) - packing.bound(number) : length;
+  }
 
   SUREKERN_HOST_DEVICE Tokens tokens(int64_t number) const {
     const int64_t end = kv_lens.integer(number), news = count(number);
@@ -47,7 +49,9 @@ struct AppendProblem {
   }
 
   /// Of `tile_rows` tokens of one sequence, some of which have none.
-  int64_t tiles(int tile_rows) const { return packing ? packing.tiles(tile_rows) : batch * ceil_div<int64_t>(length, tile_rows); }
+  int64_t tiles(int tile_rows) const {
+    return packing ? packing.tiles(tile_rows) : batch * ceil_div<int64_t>(length, tile_rows);
+  }
 
   SUREKERN_HOST_DEVICE Packing::Place place(int64_t tile, int tile_rows) const {
     if (packing) return packing.place(tile, tile_rows);
@@ -68,11 +72,13 @@ Status check_shapes(const AppendKvArgs<T>& args) {
   SUREKERN_TRY(check_heads("v", args.v, "k", args.k, packed));
   SUREKERN_TRY(check_leading_axes(args.k, args.v));
   SUREKERN_TRY(check_bounds("cu_seqlens", args.cu_seqlens));
-  SUREKERN_TRY(check_shapes(cache_of(args), "k", args.k, packed ? args.cu_seqlens.shape[0] - 1 : args.k.shape[0]));
+  SUREKERN_TRY(
+      check_shapes(cache_of(args), "k", args.k, packed ? args.cu_seqlens.shape[0] - 1 : args.k.shape[0]));
   const auto check_fit = [](const char* name, const Array& news, const Array& cache) -> Status {
     const Dims shape = padded_shape(news.shape);
     if (shape[2] == cache.shape[2] && shape[3] == cache.shape[3]) return {};
-    return wrong_value(name, "_cache has shape ", cache.shape, ", but ", name, "'s heads and head size are ", Dims{shape[2], shape[3]});
+    return wrong_value(name, "_cache has shape ", cache.shape, ", but ", name, "'s heads and head size are ",
+                       Dims{shape[2], shape[3]});
   };
   SUREKERN_TRY(check_fit("k", args.k, args.k_cache));
   return check_fit("v", args.v, args.v_cache);
@@ -97,7 +103,8 @@ AppendProblem describe_problem(const AppendKvArgs<T>& args) {
 template <class T, class OnHost>
 Status check_values(const AppendKvArgs<T>& args, OnHost on_host) {
   SUREKERN_TRY(check_values(cache_of(args), on_host));
-  const Array offsets = on_host(args.cu_seqlens), lengths = on_host(args.kv_lens), table = on_host(args.page_table);
+  const Array offsets = on_host(args.cu_seqlens), lengths = on_host(args.kv_lens),
+              table = on_host(args.page_table);
   SUREKERN_TRY(check_offsets("cu_seqlens", offsets, "k", args.k.shape[0]));
   if (!lengths || (args.cu_seqlens && !offsets)) return {};
 
@@ -107,26 +114,34 @@ Status check_values(const AppendKvArgs<T>& args, OnHost on_host) {
   for (int64_t number = 0; number < problem.batch; ++number) {
     const int64_t length = problem.kv_lens.integer(number);
     if (length != 0 && length < problem.count(number)) {
-      return wrong_value("kv_lens[", number, "] is ", length, ", but must be 0 or count the ", problem.count(number), " new tokens too");
+      return wrong_value("kv_lens[", number, "] is ", length, ", but must be 0 or count the ",
+                         problem.count(number), " new tokens too");
     }
     if (table) SUREKERN_TRY(check_pages(PageTable(table, args.k_cache), number, problem.tokens(number).keys));
   }
   return {};
 }
 
-/// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{}, Type<Stored>{})`.
+/// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{},
+/// Type<Stored>{})`.
 template <class T, class Device, class Run>
 Status run_checked(const AppendKvArgs<T>& args, Device, Run run) {
   const auto check_and_run = [&]() -> Status {
     SUREKERN_TRY(check_shapes(args));
-    SUREKERN_TRY(check_memory({{"k", args.k}, {"v", args.v}, {"page_table", args.page_table}, {"kv_lens", args.kv_lens},
-                               {"cu_seqlens", args.cu_seqlens}, {"k_scale", args.k_scale.array}, {"v_scale", args.v_scale.array}},
+    SUREKERN_TRY(check_memory({{"k", args.k},
+                               {"v", args.v},
+                               {"page_table", args.page_table},
+                               {"kv_lens", args.kv_lens},
+                               {"cu_seqlens", args.cu_seqlens},
+                               {"k_scale", args.k_scale.array},
+                               {"v_scale", args.v_scale.array}},
                               {{"k_cache", args.k_cache}, {"v_cache", args.v_cache}}));
     SUREKERN_TRY(check_values(args, if_on_host<Device>));
     if (args.k.empty()) return {};
     const AppendProblem problem = describe_problem(args);
     return dispatch_float<T>(args.k.dtype, [&](auto type) {
-      return dispatch_stored<typename decltype(type)::type>(args.k_cache.dtype, [&](auto stored) { return run(problem, type, stored); });
+      return dispatch_stored<typename decltype(type)::type>(
+          args.k_cache.dtype, [&](auto stored) { return run(problem, type, stored); });
     });
   };
   return named(kAppendName, check_and_run());

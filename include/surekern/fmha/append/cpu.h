@@ -13,13 +13,16 @@ void append_token(const AppendProblem& problem, const AppendProblem::Tokens& tok
   for (int which = 0; which < 2; ++which) {
     for (int64_t head = 0; head < problem.heads; ++head) {
       const CacheRows<Stored> rows{problem.caches[which], problem.pages, tokens.index, head};
-      const Line<const T> from{problem.news[which].at<const T>(tokens.index, tokens.first_row + token, head), problem.news[which].strides[3]};
+      const Line<const T> from{problem.news[which].at<const T>(tokens.index, tokens.first_row + token, head),
+                               problem.news[which].strides[3]};
       const Line<Stored> to{rows.row(tokens.keys.begin + token), rows.column_stride()};
       if constexpr (std::is_same_v<T, Stored>) {
         copy_elements(from, to, problem.sizes[which]);
       } else {
         const float scale = problem.scales[which].at(head);
-        for_each_vector(problem.sizes[which], [=](int64_t first, int count) { to.store(first, count, from.load(first, count) / scale); });
+        for_each_vector(problem.sizes[which], [=](int64_t first, int count) {
+          to.store(first, count, from.load(first, count) / scale);
+        });
       }
     }
   }
@@ -29,7 +32,8 @@ template <class T>
 Status append_tokens(const AppendKvArgs<T>& args, Cpu cpu) {
   return run_checked(args, cpu, [cpu](const AppendProblem& problem, auto type, auto stored) {
     constexpr int kTile = 16;
-    const int64_t cost = lesser<int64_t>(kTile, problem.length) * problem.heads * (problem.sizes[0] + problem.sizes[1]);
+    const int64_t cost =
+        lesser<int64_t>(kTile, problem.length) * problem.heads * (problem.sizes[0] + problem.sizes[1]);
     return parallel_for(cpu, {problem.tiles(kTile), cost}, [&](int64_t tile, float*) {
       const Packing::Place place = problem.place(tile, kTile);
       if (place.number == problem.batch) return;

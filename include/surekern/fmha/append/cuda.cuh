@@ -11,22 +11,29 @@ inline constexpr int kAppendThreads = 256;
 
 /// Each access is `kCount` elements. Half the block takes the keys, and half the values.
 template <class T, class Stored, int kCount>
-__global__ void __launch_bounds__(kAppendThreads, 4) append_kernel(const __grid_constant__ AppendProblem problem, int tile_rows) {
+__global__ void __launch_bounds__(kAppendThreads, 4)
+    append_kernel(const __grid_constant__ AppendProblem problem, int tile_rows) {
   wait_for_earlier_kernels();
   const Packing::Place place = problem.place(blockIdx.x, tile_rows);
   if (place.number == problem.batch) return;
   const AppendProblem::Tokens tokens = problem.tokens(place.number);
-  const int64_t first = place.tile * tile_rows, count = lesser<int64_t>(tokens.keys.end - tokens.keys.begin - first, tile_rows);
+  const int64_t first = place.tile * tile_rows,
+                count = lesser<int64_t>(tokens.keys.end - tokens.keys.begin - first, tile_rows);
   if (first < 0 || count <= 0) return;
   // A sequence with a bad page stores nothing, so each of its blocks looks at them all.
-  if (__syncthreads_or(problem.pages.find_bad_entry(tokens.index, tokens.keys, threadIdx.x, kAppendThreads) >= 0)) return;
+  if (__syncthreads_or(problem.pages.find_bad_entry(tokens.index, tokens.keys, threadIdx.x, kAppendThreads) >=
+                       0))
+    return;
 
   const int which = threadIdx.x / (kAppendThreads / 2), accesses = problem.sizes[which] / kCount;
 #pragma unroll 2
-  for (int64_t item = threadIdx.x % (kAppendThreads / 2); item < count * problem.heads * accesses; item += kAppendThreads / 2) {
+  for (int64_t item = threadIdx.x % (kAppendThreads / 2); item < count * problem.heads * accesses;
+       item += kAppendThreads / 2) {
     const Division in_head = divide(item, accesses), in_token = divide(in_head.quotient, problem.heads);
-    const int64_t token = first + in_token.quotient, head = in_token.remainder, column = in_head.remainder * kCount;
-    const auto values = Pack<T, kCount>::load(problem.news[which].at<const T>(tokens.index, tokens.first_row + token, head, column));
+    const int64_t token = first + in_token.quotient, head = in_token.remainder,
+                  column = in_head.remainder * kCount;
+    const auto values = Pack<T, kCount>::load(
+        problem.news[which].at<const T>(tokens.index, tokens.first_row + token, head, column));
     const CacheRows<Stored> rows{problem.caches[which], problem.pages, tokens.index, head};
     Stored* to = rows.row(tokens.keys.begin + token) + column * rows.column_stride();
     if constexpr (std::is_same_v<T, Stored>) {
@@ -34,7 +41,9 @@ __global__ void __launch_bounds__(kAppendThreads, 4) append_kernel(const __grid_
     } else if constexpr (kCount == 1) {
       *to = from_float<Float8>(values[0] / problem.scales[which].at(head));
     } else {
-      Pack<Float8, kCount>::of([&, scale = problem.scales[which].at(head)](int i) { return values[i] / scale; }).store(to);
+      Pack<Float8, kCount>::of([&, scale = problem.scales[which].at(head)](int i) {
+        return values[i] / scale;
+      }).store(to);
     }
   }
 }
@@ -52,7 +61,8 @@ Status append_tokens(const AppendKvArgs<T>& args, Cuda cuda) {
     }
     // Enough blocks to fill a GPU, and so few for one sequence that looking at its pages stays cheap.
     constexpr int64_t kMostBlocksPerSequence = 1024, kEnoughBlocks = 1 << 24;
-    const int64_t blocks_per_sequence = lesser(kMostBlocksPerSequence, ceil_div(kEnoughBlocks, greater<int64_t>(problem.batch, 1)));
+    const int64_t blocks_per_sequence =
+        lesser(kMostBlocksPerSequence, ceil_div(kEnoughBlocks, greater<int64_t>(problem.batch, 1)));
     const int tile_rows = int(lesser<int64_t>(ceil_div(problem.length, blocks_per_sequence), INT32_MAX));
     const Grid grid{problem.tiles(tile_rows), kAppendThreads};
     return is_wide ? launch<append_kernel<Element, Stored, kCount>>(grid, cuda, problem, tile_rows)

@@ -1,7 +1,8 @@
-// The attention kernel for a few queries a sequence, on every GPU from sm_80 on. See shape.h for who does what.
+// The attention kernel for a few queries a sequence, on every GPU from sm_80 on. See shape.h for who does
+// what.
 //
-// Its speed is that of reading the cache. Each warp copies its own tiles a few steps ahead, and works on those of
-// its whole team; a team of one, as in plain decoding, waits for nobody.
+// Its speed is that of reading the cache. Each warp copies its own tiles a few steps ahead, and works on
+// those of its whole team; a team of one, as in plain decoding, waits for nobody.
 #pragma once
 
 #include "surekern/cuda/launch.cuh"
@@ -21,34 +22,46 @@ class DecodingWarp {
  public:
   using Stages = KeysAndValues<typename Products::Tile>[Tiles::kStages];
 
-  SUREKERN_DEVICE DecodingWarp(const DecodingParams& params, const Sequence& sequence, int kv_head, int first_row)
-      : params_(params), problem_(params.problem), shape_(params.plan.shape), sequence_(sequence),
-        kv_head_(kv_head), first_row_(first_row) {}
+  SUREKERN_DEVICE DecodingWarp(const DecodingParams& params, const Sequence& sequence, int kv_head,
+                               int first_row)
+      : params_(params),
+        problem_(params.problem),
+        shape_(params.plan.shape),
+        sequence_(sequence),
+        kv_head_(kv_head),
+        first_row_(first_row) {}
 
-  /// Brings the first steps' tiles and the queries into L2.
+  /// Brings 32 of the first keys and values into L2. A step is left out between tiles, so that memory is not
+  /// idle while they are copied.
   SUREKERN_DEVICE void prefetch(int first_key, int steps) const {
-    Loader loader = loader_from(first_key);
-    const Row row = row_of(0);
-    const int column = threadIdx.x % 4 * 64;
-    if (row.query < sequence_.queries && column < problem_.head_size) {
-      prefetch_to_l2(problem_.q.at<const T>(sequence_.index, row.query, row.head, column));
+    const int lane = threadIdx.x % 32, step = lane / Tiles::kKeys * 2;
+    const int key = first_key + (step * shape_.team_warps + member()) * Tiles::kKeys + lane % Tiles::kKeys;
+    if (step >= steps || key >= int(sequence_.keys.end)) return;
+    const PageTable& table = problem_.pages;
+    const Divisor& by_size = params_.plan.by_page_size;
+    const int64_t page =
+        table ? load_index(table.entries, table.entries.offset(sequence_.index, by_size.quotient(key)))
+              : sequence_.index;
+    if (table && !table.is_page(page)) return;
+    for (const Strided<4>* cache : {&problem_.k, &problem_.v}) {
+      prefetch_to_l2(cache->at<const typename Tiles::Stored>(page, by_size.remainder(key), kv_head_),
+                     Tiles::kRowBytes, evict_first());
     }
-#pragma unroll 1
-    for (int step = 0; step < lesser(steps, params_.plan.prefetched); ++step) loader.prefetch_next();
   }
 
   SUREKERN_DEVICE void attend(Stages* stages, int first_key, int steps) {
     const int step_keys = shape_.team_warps * Tiles::kKeys, warp = threadIdx.x / 32;
     Loader loader = loader_from(first_key);
+    load_queries();  // while the first table entries come
+    finish_copies();
 #pragma unroll 1
     for (int step = 0; step < Tiles::kStages - 1; ++step) {
       if (step < steps) loader.start_next(stages[warp][step]);
       end_copy_group();
     }
-    load_queries();
     outputs_.clear();
 
-    const bool has_queries = first_row_ < sequence_.queries * shape_.group;
+    const bool has_queries = first_row_ < int(sequence_.queries) * shape_.group;
     int stage = 0, free_stage = Tiles::kStages - 1;
 #pragma unroll 1
     for (int left = steps; left > 0; --left, first_key += step_keys) {
@@ -57,7 +70,9 @@ class DecodingWarp {
       if (left >= Tiles::kStages) loader.start_next(stages[warp][free_stage]);
       end_copy_group();
 #pragma unroll 1
-      for (int other = 0, key = first_key; has_queries && other < shape_.team_warps && key < int(sequence_.keys.end); ++other, key += Tiles::kKeys) {
+      for (int other = 0, key = first_key;
+           has_queries && other < shape_.team_warps && key < int(sequence_.keys.end);
+           ++other, key += Tiles::kKeys) {
         add_tile(stages[warp - member() + other][stage], key);
       }
       free_stage = stage;
@@ -68,16 +83,21 @@ class DecodingWarp {
 
   SUREKERN_DEVICE void store_results() {
     for_each_row([&](int half, Row row, RowTotal total) {
-      if (problem_.sinks && row.query < sequence_.queries) total.add_sink(problem_.sink(row.head));
+      if (Tiles::kOptions && problem_.sinks && row.query < int(sequence_.queries))
+        total.add_sink(problem_.sink(row.head));
       const float factor = total.factor() == 0 ? 0 : total.factor() * problem_.v_scale.at(kv_head_);
       T* out = problem_.out.at<T>(sequence_.index, sequence_.first_row + row.query, row.head);
       const int64_t stride = problem_.out.strides[3];
-      Products::for_each_output(outputs_, half, problem_.value_size, [&](int column, float first, float second) {
-        const auto pair = Pack<T, 2>::of([&](int i) { return factor == 0 ? 0 : (i ? second : first) * factor; });
-        out[column * stride] = pair.element(0);
-        out[(column + 1) * stride] = pair.element(1);
-      });
-      if (problem_.lse && threadIdx.x % 4 == 0) *problem_.lse.at<float>(sequence_.index, sequence_.first_row + row.query, row.head) = total.lse();
+      Products::for_each_output(
+          outputs_, half, problem_.value_size, [&](int column, float first, float second) {
+            const auto pair =
+                Pack<T, 2>::of([&](int i) { return factor == 0 ? 0 : (i ? second : first) * factor; });
+            if constexpr (!Tiles::kOptions) return pair.store(out + column);
+            out[column * stride] = pair.element(0);
+            out[(column + 1) * stride] = pair.element(1);
+          });
+      if (problem_.lse && threadIdx.x % 4 == 0)
+        *problem_.lse.at<float>(sequence_.index, sequence_.first_row + row.query, row.head) = total.lse();
     });
   }
 
@@ -86,9 +106,10 @@ class DecodingWarp {
       const int64_t place = part * shape_.part_rows + kv_head_ * shape_.rows + first_row_ + Scores::row(half);
       if (threadIdx.x % 4 == 0) params_.part_totals[place] = {total.reference, total.sum};
       float* values = params_.part_values + place * shape_.value_size;
-      Products::for_each_output(outputs_, half, problem_.value_size, [&](int column, float first, float second) {
-        *reinterpret_cast<float2*>(values + column) = total.sum == 0 ? float2{} : float2{first, second};
-      });
+      Products::for_each_output(
+          outputs_, half, problem_.value_size, [&](int column, float first, float second) {
+            *reinterpret_cast<float2*>(values + column) = total.sum == 0 ? float2{} : float2{first, second};
+          });
     });
   }
 
@@ -101,17 +122,29 @@ class DecodingWarp {
 
   SUREKERN_DEVICE Loader loader_from(int first_key) const {
     const KeyRange<int> keys = int(sequence_.queries) > 0 ? narrowed(sequence_.keys) : KeyRange<int>{};
-    return {problem_, int(sequence_.index), kv_head_, keys, first_key + member() * Tiles::kKeys, shape_.team_warps * Tiles::kKeys};
+    return {params_,
+            int(sequence_.index),
+            kv_head_,
+            keys,
+            first_key + member() * Tiles::kKeys,
+            shape_.team_warps * Tiles::kKeys};
   }
 
-  static SUREKERN_DEVICE KeyRange<int> narrowed(KeyRange<int64_t> keys) { return {int(keys.begin), int(keys.end)}; }
+  static SUREKERN_DEVICE KeyRange<int> narrowed(KeyRange<int64_t> keys) {
+    return {int(keys.begin), int(keys.end)};
+  }
+  SUREKERN_DEVICE KeyRange<int> visible(int query) const {
+    if constexpr (Tiles::kOptions) return narrowed(sequence_.visible(query));
+    return {0, lesser(int(sequence_.keys.end), int(sequence_.reach.end) + query)};
+  }
+
   SUREKERN_DEVICE int member() const { return threadIdx.x / 32 & (shape_.team_warps - 1); }
 
   /// Worked out afresh each time, to spare the registers.
   SUREKERN_DEVICE Row row_of(int half) const {
     unsigned row = first_row_ + Scores::row(half);
     asm volatile("" : "+r"(row));
-    const unsigned query = row / unsigned(shape_.group);
+    const unsigned query = params_.plan.by_group.quotient(row);
     return {int(query), int(kv_head_ * shape_.group + row - query * shape_.group)};
   }
 
@@ -125,16 +158,19 @@ class DecodingWarp {
 
   SUREKERN_DEVICE void load_queries() {
     const float k_scale = problem_.k_scale.at(kv_head_);
-    open_ = narrowed(sequence_.visible(0).within(sequence_.visible(sequence_.queries - 1)));
+    open_ = visible(0).within(visible(int(sequence_.queries) - 1));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row row = row_of(half);
-      const bool is_query = row.query < sequence_.queries;
-      const T* from = is_query ? problem_.q.at<const T>(sequence_.index, sequence_.first_row + row.query, row.head) : nullptr;
-      factors_[half] = products_.load_query(half, from, problem_.q.strides[3], problem_.head_size) * k_scale *
-                       (problem_.score.caps ? problem_.score.cap_factor : problem_.score.unit);
+      const bool is_query = row.query < int(sequence_.queries);
+      const T* from = is_query
+                          ? problem_.q.at<const T>(sequence_.index, sequence_.first_row + row.query, row.head)
+                          : nullptr;
+      factors_[half] =
+          products_.load_query(half, from, problem_.q.strides[3], problem_.head_size) * k_scale *
+          (Tiles::kOptions && problem_.score.caps ? problem_.score.cap_factor : problem_.score.unit);
       // Other rows see every key, because a row that has seen none yet slows the softmax.
-      visible_[half] = narrowed(is_query ? sequence_.visible(row.query) : sequence_.keys);
+      visible_[half] = is_query ? visible(row.query) : narrowed(sequence_.keys);
     }
   }
 
@@ -142,7 +178,8 @@ class DecodingWarp {
   static SUREKERN_DEVICE void change_scores(Scores& scores, int first_key, Change change) {
 #pragma unroll
     for (int i = 0; i < Scores::kCount; ++i) {
-      scores.values[i] = change(scores.values[i], Scores::half_of(i), first_key + Scores::first_column() + Scores::column_of(i));
+      scores.values[i] = change(scores.values[i], Scores::half_of(i),
+                                first_key + Scores::first_column() + Scores::column_of(i));
     }
   }
 
@@ -151,9 +188,10 @@ class DecodingWarp {
     products_.find_scores(scores, tiles.k);
     const auto change = [&](auto step) { change_scores(scores, first_key, step); };
     change([&](float product, int half, int) { return __fmul_rn(product, factors_[half]); });
-    if (problem_.score.caps) change([&](float score, int, int) { return __fmul_rn(fast_tanh(score), problem_.score.unit); });
-    if (problem_.slopes) add_alibi(scores, first_key);
-    if constexpr (sizeof(typename Tiles::Stored) > 1) {  // only a dense cache has a mask
+    if (Tiles::kOptions && problem_.score.caps)
+      change([&](float score, int, int) { return __fmul_rn(fast_tanh(score), problem_.score.unit); });
+    if (Tiles::kOptions && problem_.slopes) add_alibi(scores, first_key);
+    if constexpr (Tiles::kOptions && sizeof(typename Tiles::Stored) > 1) {  // only a dense cache has a mask
       if (problem_.mask) add_mask(scores, first_key);
     }
     if (!open_.covers({first_key, first_key + Tiles::kKeys})) {
@@ -179,11 +217,14 @@ class DecodingWarp {
       using Entry = typename decltype(type)::type;
       const auto row = [&](int half) {
         const Row own = row_of(half);
-        return problem_.mask.at<const Entry>(sequence_.index, own.head, lesser<int>(own.query, sequence_.queries - 1));
+        return problem_.mask.at<const Entry>(sequence_.index, own.head,
+                                             lesser<int>(own.query, sequence_.queries - 1));
       };
       const Entry* entries[] = {row(0), row(1)};
       change_scores(scores, first_key, [&](float score, int half, int key) {
-        return ScoreRule::with_mask(score, ScoreRule::mask_term(entries[half][lesser<int>(key, problem_.k_length - 1) * problem_.mask.strides[3]]));
+        return ScoreRule::with_mask(
+            score, ScoreRule::mask_term(
+                       entries[half][lesser<int>(key, problem_.k_length - 1) * problem_.mask.strides[3]]));
       });
     });
   }
@@ -195,7 +236,9 @@ class DecodingWarp {
     for (int half = 0; half < 2; ++half) {
       const RowTotal total = softmax_.total(half, 1);
       const Row row = row_of(half);
-      if (row.query < sequence_.rows) visit(half, row, is_valid_ && row.query < sequence_.queries ? total : RowTotal::blank(is_valid_));
+      if (row.query < int(sequence_.rows))
+        visit(half, row,
+              is_valid_ && row.query < int(sequence_.queries) ? total : RowTotal::blank(is_valid_));
       __syncwarp();  // the next total is a shuffle
     }
   }
@@ -214,31 +257,36 @@ class DecodingWarp {
 };
 
 template <class T, class Tiles>
-__global__ void __launch_bounds__(kDecodingThreads, 2) attention_decoding_kernel(const __grid_constant__ DecodingParams params) {
+__global__ void __launch_bounds__(kDecodingThreads, 2)
+    attention_decoding_kernel(const __grid_constant__ DecodingParams params) {
   using Warp = DecodingWarp<T, Tiles>;
   alignas(1024) extern __shared__ unsigned char decoding_memory[];
   __shared__ Piece pieces[kDecodingWarps];
   const DecodingShape& shape = params.plan.shape;
   const unsigned warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-  const unsigned team = (blockIdx.x * kDecodingWarps + warp) / unsigned(shape.team_warps), number = team / unsigned(shape.teams);
+  const unsigned team = (blockIdx.x * kDecodingWarps + warp) / unsigned(shape.team_warps),
+                 number = team / unsigned(shape.teams);
   const unsigned in_range = team - number * shape.teams, kv_head = in_range / unsigned(shape.teams_per_head);
-  const int first_row = ((in_range - kv_head * shape.teams_per_head) * shape.team_warps + (warp & (shape.team_warps - 1))) * 16;
+  const int first_row =
+      ((in_range - kv_head * shape.teams_per_head) * shape.team_warps + (warp & (shape.team_warps - 1))) * 16;
   Piece& piece = pieces[warp];
   touch_parameters(params);
 
   // A rehearsal while the earlier kernels finish. They may still change the lengths and the table, so what it
   // reads only decides what is brought into L2.
 #pragma unroll 1
-  for (bool rehearses = kOverlapsLaunches && params.plan.sees_whole_sequences && params.plan.prefetched > 0;; rehearses = false) {
+  for (bool rehearses = kOverlapsLaunches && !Tiles::kOptions && params.plan.rehearses;; rehearses = false) {
     if (!rehearses) wait_for_earlier_kernels();
-    Range range = find_range(params, number, Tiles::kKeys, !rehearses);
-    for (bool is_first = true; take_piece(params, range, is_first, number, Tiles::kKeys, piece); range = piece.rest, is_first = false) {
+    Range range = find_range<Tiles>(params, number, !rehearses);
+    for (bool is_first = true; take_piece<Tiles>(params, range, is_first, number, piece);
+         range = piece.rest, is_first = false) {
       Warp work(params, piece.sequence, kv_head, first_row);
       if (rehearses) {
         work.prefetch(piece.first_key, piece.steps);
         break;
       }
-      work.attend(reinterpret_cast<typename Warp::Stages*>(decoding_memory), piece.first_key, piece.steps);
+      work.attend(held_in_register(reinterpret_cast<typename Warp::Stages*>(decoding_memory)),
+                  piece.first_key, piece.steps);
       piece.part < 0 ? work.store_results() : work.store_part(piece.part);
     }
     if (!rehearses) return;
@@ -247,7 +295,8 @@ __global__ void __launch_bounds__(kDecodingThreads, 2) attention_decoding_kernel
 
 /// Does nothing, and leaves `served` false, on a GPU with too little shared memory.
 template <class T>
-Status launch_decoding(const AttentionProblem& problem, const DecodingShape& shape, void* scratch, Cuda cuda, bool& served) {
+Status launch_decoding(const AttentionProblem& problem, const DecodingShape& shape, void* scratch, Cuda cuda,
+                       bool& served) {
   return dispatch_decoding_tiles<T>(problem, [&](auto tiles) -> Status {
     using Tiles = typename decltype(tiles)::type;
     constexpr auto kKernel = attention_decoding_kernel<T, Tiles>;
@@ -256,14 +305,15 @@ Status launch_decoding(const AttentionProblem& problem, const DecodingShape& sha
     served = facts.gpu.shared_bytes_per_block >= Tiles::kSharedBytes;
     if (!served) return {};
     char* const memory = static_cast<char*>(scratch);
-    DecodingParams params{problem, plan_decoding<Tiles>(problem, shape, facts.gpu), nullptr, nullptr, nullptr};
+    DecodingParams params{problem, plan_decoding<Tiles>(problem, shape, facts.gpu), nullptr, nullptr,
+                          nullptr};
     if (params.plan.ranges > 1) {
       params.splits = reinterpret_cast<SplitSequence*>(memory);
       params.part_totals = reinterpret_cast<float2*>(memory + shape.totals_offset());
       params.part_values = reinterpret_cast<float*>(memory + shape.values_offset());
     }
     SUREKERN_TRY(launch<kKernel>({params.plan.blocks, kDecodingThreads, Tiles::kSharedBytes}, cuda, params));
-    if (!params.splits || knob("NOMERGE", 0)) return {};
+    if (!params.splits) return {};
     const Grid grid{params.plan.merge_blocks, kPartsMergeThreads};
     return params.plan.has_many_parts ? launch<merge_parts_kernel<T, kManyPartsInFlight>>(grid, cuda, params)
                                       : launch<merge_parts_kernel<T, kFewPartsInFlight>>(grid, cuda, params);

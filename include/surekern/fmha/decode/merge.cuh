@@ -18,8 +18,8 @@ struct PartialRow {
   SUREKERN_DEVICE void add(const PartialRow& part) {
     const float share = part.reference == reference ? 1 : fast_exp2((part.reference - reference) * kLog2E);
     sum = fmaf(part.sum, share, sum);
-    values = {fmaf(part.values.x, share, values.x), fmaf(part.values.y, share, values.y), fmaf(part.values.z, share, values.z),
-              fmaf(part.values.w, share, values.w)};
+    values = {fmaf(part.values.x, share, values.x), fmaf(part.values.y, share, values.y),
+              fmaf(part.values.z, share, values.z), fmaf(part.values.w, share, values.w)};
   }
 
   template <int kCount>
@@ -79,10 +79,12 @@ struct MergeItem {
 };
 
 template <class T, int kInFlight>
-__global__ void __launch_bounds__(kPartsMergeThreads, 4) merge_parts_kernel(const __grid_constant__ DecodingParams params) {
+__global__ void __launch_bounds__(kPartsMergeThreads, 4)
+    merge_parts_kernel(const __grid_constant__ DecodingParams params) {
   const AttentionProblem& problem = params.problem;
   const DecodingPlan& plan = params.plan;
-  const unsigned warp = blockIdx.x * (kPartsMergeThreads / 32) + threadIdx.x / 32, number = warp / unsigned(plan.warps_per_sequence);
+  const unsigned warp = blockIdx.x * (kPartsMergeThreads / 32) + threadIdx.x / 32,
+                 number = warp / unsigned(plan.warps_per_sequence);
   const int first_part = threadIdx.x % 32 >> (5 - plan.part_bits), part_rows = int(plan.shape.part_rows);
   unsigned item_number = warp - number * plan.warps_per_sequence;
   MergeItem item(params, item_number);
@@ -97,12 +99,14 @@ __global__ void __launch_bounds__(kPartsMergeThreads, 4) merge_parts_kernel(cons
   while (true) {
     PartialRow whole;
 #pragma unroll 1
-    for (int first = first_part; item.query < split.rows && first < split.parts; first += kInFlight << plan.part_bits) {
+    for (int first = first_part; item.query < split.rows && first < split.parts;
+         first += kInFlight << plan.part_bits) {
       PartialRow parts[1 + kInFlight] = {whole};
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int part = first + (i << plan.part_bits);
-        if (part < split.parts) parts[1 + i] = item.in_part(2 * (split.first_range + part) + (part == 0), plan.shape);
+        if (part < split.parts)
+          parts[1 + i] = item.in_part(2 * (split.first_range + part) + (part == 0), plan.shape);
       }
       whole = PartialRow::of(parts);
     }
@@ -115,8 +119,10 @@ __global__ void __launch_bounds__(kPartsMergeThreads, 4) merge_parts_kernel(cons
       const float values[] = {whole.values.x, whole.values.y, whole.values.z, whole.values.w};
       T* out = problem.out.at<T>(split.index, split.first_row + item.query, item.head, item.column);
 #pragma unroll
-      for (int i = 0; i < 4; ++i, out += problem.out.strides[3]) *out = from_float<T>(factor == 0 ? 0 : values[i] * factor);
-      if (problem.lse && item.column == 0) *problem.lse.at<float>(split.index, split.first_row + item.query, item.head) = total.lse();
+      for (int i = 0; i < 4; ++i, out += problem.out.strides[3])
+        *out = from_float<T>(factor == 0 ? 0 : values[i] * factor);
+      if (problem.lse && item.column == 0)
+        *problem.lse.at<float>(split.index, split.first_row + item.query, item.head) = total.lse();
     }
     item_number += plan.warps_per_sequence;
     if (item_number >= unsigned(part_rows * plan.slices)) return;

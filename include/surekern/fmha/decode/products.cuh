@@ -1,7 +1,7 @@
 // A decoding warp's two products, for 16 rows of queries against a tile of a 16-bit or a float8 cache.
 //
-// Float8 is widened to float16 in registers. A lane gets four neighbouring columns of it at once, so the columns
-// of Q and of the output are taken in that order too, which costs nothing.
+// Float8 is widened to float16 in registers. A lane gets four neighbouring columns of it at once, so the
+// columns of Q and of the output are taken in that order too, which costs nothing.
 #pragma once
 
 #include "surekern/cuda/mma.cuh"
@@ -27,11 +27,15 @@ class DecodingProducts {
   /// One of the thread's two rows; zeros if `from` is null. Returns what its products must be multiplied by.
   SUREKERN_DEVICE float load_query(int half, const T* from, int64_t stride, int size) {
     uint32_t words[kSize / 8] = {};
-    const bool has_pairs = stride == 1 && reinterpret_cast<uintptr_t>(from) % 4 == 0;
+    const bool has_pairs = !Tiles::kOptions || (stride == 1 && reinterpret_cast<uintptr_t>(from) % 4 == 0);
     if (from && has_pairs) {
-      for_each_pair(size, [&](int pair, int column) { words[pair] = *reinterpret_cast<const uint32_t*>(from + column); });
+      for_each_pair(size, [&](int pair, int column) {
+        words[pair] = *reinterpret_cast<const uint32_t*>(from + column);
+      });
     } else if (from) {
-      for_each_pair(size, [&](int pair, int column) { words[pair] = from[column * stride].bits | uint32_t{from[(column + 1) * stride].bits} << 16; });
+      for_each_pair(size, [&](int pair, int column) {
+        words[pair] = from[column * stride].bits | uint32_t{from[(column + 1) * stride].bits} << 16;
+      });
     }
     const float factor = narrow(words);
 #pragma unroll
@@ -54,7 +58,8 @@ class DecodingProducts {
 #pragma unroll
           for (int step = 0; step < 2; ++step) {
             const uint32_t first = words[step], second = words[2 + step];
-            const uint32_t keys[] = {widen_float8_pair(first), widen_float8_pair(first >> 16), widen_float8_pair(second), widen_float8_pair(second >> 16)};
+            const uint32_t keys[] = {widen_float8_pair(first), widen_float8_pair(first >> 16),
+                                     widen_float8_pair(second), widen_float8_pair(second >> 16)};
             add_product<Operand>(scores.values + key / 2, queries(column / 8 + step).words, keys);
           }
         } else {
@@ -74,9 +79,12 @@ class DecodingProducts {
         if constexpr (kIsFloat8) {
 #pragma unroll
           for (int step = 0; step < 2; ++step) {
-            // A word is two columns of two keys. The product's first eight gets the even columns, and its second the odd.
-            const uint32_t low = __byte_perm(words[2 * step], 0, 0x3120), high = __byte_perm(words[2 * step + 1], 0, 0x3120);
-            const uint32_t values[] = {widen_float8_pair(low), widen_float8_pair(high), widen_float8_pair(low >> 16), widen_float8_pair(high >> 16)};
+            // A word is two columns of two keys. The product's first eight gets the even columns, and its
+            // second the odd.
+            const uint32_t low = __byte_perm(words[2 * step], 0, 0x3120),
+                           high = __byte_perm(words[2 * step + 1], 0, 0x3120);
+            const uint32_t values[] = {widen_float8_pair(low), widen_float8_pair(high),
+                                       widen_float8_pair(low >> 16), widen_float8_pair(high >> 16)};
             add_product<Operand>(outputs.values + column + 8 * step, weights.words + key / 4, values);
           }
         } else {
@@ -105,7 +113,9 @@ class DecodingProducts {
     __shared__ QueryStep shelf[greater(kSteps - kHeldSteps, 1)][kDecodingThreads];
     return shelf[step - kHeldSteps][threadIdx.x];
   }
-  SUREKERN_DEVICE QueryStep queries(int step) const { return step < kHeldSteps ? queries_[step] : shelved(step); }
+  SUREKERN_DEVICE QueryStep queries(int step) const {
+    return step < kHeldSteps ? queries_[step] : shelved(step);
+  }
 
   /// The thread has two pairs of columns in each 16.
   template <class Visit>
@@ -114,7 +124,7 @@ class DecodingProducts {
 #pragma unroll
     for (int pair = 0; pair < kSize / 8; ++pair) {
       const int column = kIsFloat8 ? pair / 2 * 16 + pair % 2 * 2 : 8 * pair;
-      if (column < size) visit(pair, own + column);
+      if (!Tiles::kOptions || column < size) visit(pair, own + column);
     }
   }
 
@@ -126,11 +136,13 @@ class DecodingProducts {
       const auto pair_at = [&](int pair) { return Pack<T, 2>{{words[pair]}}; };
       float largest = 0x1p-100f;
 #pragma unroll
-      for (int pair = 0; pair < kSize / 8; ++pair) largest = fmaxf(largest, fmaxf(fabsf(pair_at(pair)[0]), fabsf(pair_at(pair)[1])));
+      for (int pair = 0; pair < kSize / 8; ++pair)
+        largest = fmaxf(largest, fmaxf(fabsf(pair_at(pair)[0]), fabsf(pair_at(pair)[1])));
       const uint32_t exponent = (__float_as_uint(warp_max(largest, 4)) & 0x7f800000) - (14 << 23);
       const float shrink = __uint_as_float(0x7f000000 - exponent);
 #pragma unroll
-      for (int pair = 0; pair < kSize / 8; ++pair) words[pair] = pack_pair<Float16>(pair_at(pair)[0] * shrink, pair_at(pair)[1] * shrink);
+      for (int pair = 0; pair < kSize / 8; ++pair)
+        words[pair] = pack_pair<Float16>(pair_at(pair)[0] * shrink, pair_at(pair)[1] * shrink);
       return __uint_as_float(exponent);
     }
   }

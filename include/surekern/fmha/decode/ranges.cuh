@@ -1,6 +1,6 @@
 // Cutting the sequences' keys into equal ranges, by their real lengths. Every block works it out for itself.
 //
-// Memory idles meanwhile, so this counts in 32 bits, and has a short way for the usual call.
+// Memory idles meanwhile, so this counts in 32 bits.
 #pragma once
 
 #include "surekern/cuda/warp.cuh"
@@ -25,24 +25,27 @@ SUREKERN_DEVICE int64_t load_index(const Strided<kRank>& array, int64_t offset) 
 }
 
 /// A sequence, in steps of a tile for each warp of a team.
+template <class Tiles>
 struct SteppedSequence {
   Sequence sequence;
   int first_key;
   /// At least 1, for its results. 0 if another kernel takes it.
   int steps;
 
-  SUREKERN_DEVICE SteppedSequence(const DecodingParams& params, int number, int length, int tile_keys)
-      : sequence(params.plan.sees_whole_sequences ? whole(params.problem, number, length) : params.problem.sequence(number)) {
+  SUREKERN_DEVICE SteppedSequence(const DecodingParams& params, int number, int length)
+      : sequence(Tiles::kOptions ? params.problem.sequence(number) : whole(params.problem, number, length)) {
     const int begin = int(sequence.keys.begin), end = int(sequence.keys.end);
-    first_key = begin & -tile_keys;
-    steps = end <= begin || int(sequence.queries) == 0 ? 1 : ((end - first_key - 1) >> params.plan.step_bits) + 1;
-    if (int(sequence.rows) <= 0 || int(sequence.rows) > params.plan.shape.queries) steps = 0;
+    first_key = begin & -Tiles::kKeys;
+    steps =
+        end <= begin || int(sequence.queries) == 0 ? 1 : ((end - first_key - 1) >> params.plan.step_bits) + 1;
+    if (Tiles::kOptions && (int(sequence.rows) <= 0 || int(sequence.rows) > params.plan.shape.queries))
+      steps = 0;
   }
 
   /// What the constructor takes: -1 if it is out of range.
   static SUREKERN_DEVICE int length_of(const DecodingParams& params, int number) {
     const AttentionProblem& problem = params.problem;
-    if (!params.plan.sees_whole_sequences || !problem.kv_lens) return int(problem.k_length);
+    if (Tiles::kOptions || !problem.kv_lens) return int(problem.k_length);
     const int64_t length = load_index(problem.kv_lens, problem.kv_lens.offset(number));
     return uint64_t(length) <= uint64_t(problem.k_length) ? int(length) : -1;
   }
@@ -50,7 +53,15 @@ struct SteppedSequence {
  private:
   static SUREKERN_DEVICE Sequence whole(const AttentionProblem& problem, int number, int length) {
     const int rows = int(problem.q_length), queries = length < 0 || (length == 0 && problem.pages) ? 0 : rows;
-    return {number, 0, rows, queries, 0, {0, greater(length, 0)}, {-rows, problem.right == 0 ? length - rows + 1 : length}, length - rows, length >= 0};
+    return {number,
+            0,
+            rows,
+            queries,
+            0,
+            {0, greater(length, 0)},
+            {-rows, problem.right == 0 ? length - rows + 1 : length},
+            length - rows,
+            length >= 0};
   }
 };
 
@@ -63,18 +74,21 @@ struct Range {
 
 /// By the whole block, each warp for its own range. With `tells_merge`, the last block, whose range is the
 /// shortest, also writes down which sequences are split.
-SUREKERN_DEVICE Range find_range(const DecodingParams& params, int range, int tile_keys, bool tells_merge) {
+template <class Tiles>
+SUREKERN_DEVICE Range find_range(const DecodingParams& params, int range, bool tells_merge) {
+  using Stepped = SteppedSequence<Tiles>;
   // A thread sums a run of sequences. One set for each kind of call, which may overlap.
   __shared__ int2 all_runs[2][kDecodingThreads];
   __shared__ int4 all_sums[2];
   int2* const runs = all_runs[tells_merge];
   const int sequences = params.plan.shape.sequences, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int run = ceil_div(sequences, kDecodingThreads), first = threadIdx.x * run, end = lesser(first + run, sequences);
+  const int run = ceil_div(sequences, kDecodingThreads), first = threadIdx.x * run,
+            end = lesser(first + run, sequences);
   int steps = 0, first_length = 0;
 #pragma unroll 1
   for (int number = end - 1; number >= first; --number) {
-    first_length = SteppedSequence::length_of(params, number);
-    steps += SteppedSequence(params, number, first_length, tile_keys).steps;
+    first_length = Stepped::length_of(params, number);
+    steps += Stepped(params, number, first_length).steps;
   }
   const int in_warp = warp_inclusive_sum(steps, lane);
   runs[threadIdx.x] = {in_warp - steps, first_length};
@@ -83,26 +97,38 @@ SUREKERN_DEVICE Range find_range(const DecodingParams& params, int range, int ti
   static_assert(kDecodingWarps == 4);
   const int4 sums = all_sums[tells_merge];
   const int before[] = {0, sums.x, sums.x + sums.y, sums.x + sums.y + sums.z}, total = before[3] + sums.w;
-  const unsigned length = greater(ceil_div<unsigned>(total, params.plan.ranges), 1u);
+  const unsigned length =
+      greater<unsigned>(params.plan.by_ranges.quotient(total + params.plan.ranges - 1), kFewestSteps);
 
   if (tells_merge && blockIdx.x == gridDim.x - 1 && params.splits) {
-    unsigned start = in_warp - steps + (warp == 0 ? 0 : warp == 1 ? before[1] : warp == 2 ? before[2] : before[3]);
+    unsigned start = in_warp - steps +
+                     (warp == 0   ? 0
+                      : warp == 1 ? before[1]
+                      : warp == 2 ? before[2]
+                                  : before[3]);
 #pragma unroll 1
     for (int number = first; number < end; ++number) {
-      const SteppedSequence stepped(params, number, number == first ? first_length : SteppedSequence::length_of(params, number), tile_keys);
+      const Stepped stepped(params, number,
+                            number == first ? first_length : Stepped::length_of(params, number));
       const Sequence& sequence = stepped.sequence;
       const int first_range = start / length;
       start += stepped.steps;
       const int parts = stepped.steps > 1 ? int((start - 1) / length) - first_range + 1 : 1;
-      params.splits[number] = {first_range, parts, int(sequence.index), int(sequence.first_row), int(sequence.rows), int(sequence.queries)};
+      params.splits[number] = {first_range,         parts,
+                               int(sequence.index), int(sequence.first_row),
+                               int(sequence.rows),  int(sequence.queries)};
     }
     __syncwarp();
   }
 
   const int begin = int(lesser<unsigned>(range * length, total));
   const int own_warp = (before[1] <= begin) + (before[2] <= begin) + (before[3] <= begin);
-  const int base = before[3] <= begin ? before[3] : before[2] <= begin ? before[2] : before[1] <= begin ? before[1] : 0;
-  const int own_run = 32 * own_warp + __popc(__ballot_sync(kWholeWarp, base + runs[32 * own_warp + lane].x <= begin)) - 1;
+  const int base = before[3] <= begin   ? before[3]
+                   : before[2] <= begin ? before[2]
+                   : before[1] <= begin ? before[1]
+                                        : 0;
+  const int own_run =
+      32 * own_warp + __popc(__ballot_sync(kWholeWarp, base + runs[32 * own_warp + lane].x <= begin)) - 1;
   return {begin, lesser(begin + int(length), total), base + runs[own_run].x, own_run * run, runs[own_run].y};
 }
 
@@ -116,17 +142,25 @@ struct Piece {
 };
 
 /// By a whole warp, for the first piece of what is left of range `number`. False if nothing is.
-SUREKERN_DEVICE bool take_piece(const DecodingParams& params, Range range, bool knows_length, int number, int tile_keys, Piece& piece) {
-  for (; range.begin < range.end && range.number < params.plan.shape.sequences; ++range.number, knows_length = false) {
-    const SteppedSequence stepped(params, range.number, knows_length ? range.length : SteppedSequence::length_of(params, range.number), tile_keys);
+template <class Tiles>
+SUREKERN_DEVICE bool take_piece(const DecodingParams& params, Range range, bool knows_length, int number,
+                                Piece& piece) {
+  using Stepped = SteppedSequence<Tiles>;
+  for (; range.begin < range.end && range.number < params.plan.shape.sequences;
+       ++range.number, knows_length = false) {
+    const Stepped stepped(params, range.number,
+                          knows_length ? range.length : Stepped::length_of(params, range.number));
     const int skipped = range.begin - range.start;
     range.start += stepped.steps;
     if (range.start <= range.begin) continue;
     const int steps = lesser(range.start, range.end) - range.begin;
     __syncwarp();  // every lane has done with the last piece
     if (threadIdx.x % 32 == 0) {
-      piece = {stepped.sequence, stepped.first_key + (skipped << params.plan.step_bits), steps,
-               steps == stepped.steps ? -1 : 2 * number + (skipped == 0), {range.begin + steps, range.end, range.start, range.number + 1, 0}};
+      piece = {stepped.sequence,
+               stepped.first_key + (skipped << params.plan.step_bits),
+               steps,
+               steps == stepped.steps ? -1 : 2 * number + (skipped == 0),
+               {range.begin + steps, range.end, range.start, range.number + 1, 0}};
     }
     __syncwarp();  // and sees this one
     return true;

@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
 
 /// Does nothing, and leaves `served` false, on other GPUs and in programs that were not built for sm_90a.
 template <class T, class Tiles>
-Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace workspace, Cuda cuda, bool& served) {
+Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace workspace, Cuda cuda,
+                           bool& served) {
   constexpr auto kKernel = attention_hopper_kernel<T, Tiles>;
   KernelFacts facts;
   SUREKERN_TRY(kernel_facts<kKernel>(facts));
@@ -64,18 +65,28 @@ Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace worksp
 
   const WideAccess wide = hopper_access(problem);
   const ItemOrder order = order_items(problem, Tiles::kQueries, facts.gpu);
-  HopperParams params{{}, {}, {}, {problem, order, {}, wide, folds_unit(problem)}, CapSeries(problem),
-                      problem.pages ? int(std::gcd<int64_t>(problem.pages.page_size, Tiles::kKeys)) : Tiles::kKeys, portable_access(problem), !wide.k || !wide.v};
+  HopperParams params{
+      {},
+      {},
+      {},
+      {problem, order, {}, wide, folds_unit(problem)},
+      CapSeries(problem),
+      problem.pages ? int(std::gcd<int64_t>(problem.pages.page_size, Tiles::kKeys)) : Tiles::kKeys,
+      portable_access(problem),
+      !wide.k || !wide.v};
   if (wide.q) {
     SUREKERN_TRY(make_tensor_map(params.q_map, problem.q,
                                  {problem.batch, problem.q_length, problem.heads, problem.head_size}, 64));
   }
   if (!params.copies_halves) {
-    SUREKERN_TRY(make_tensor_map(params.k_map, problem.k, cache_shape(problem, problem.head_size), params.piece_keys));
-    SUREKERN_TRY(make_tensor_map(params.v_map, problem.v, cache_shape(problem, problem.value_size), params.piece_keys));
+    SUREKERN_TRY(
+        make_tensor_map(params.k_map, problem.k, cache_shape(problem, problem.head_size), params.piece_keys));
+    SUREKERN_TRY(make_tensor_map(params.v_map, problem.v, cache_shape(problem, problem.value_size),
+                                 params.piece_keys));
   }
   const int blocks = lesser(order.items, facts.gpu.multiprocessors);
-  SUREKERN_TRY(fill_workspace(params.common.problem, workspace, Tiles::kQueries, order.items > blocks, cuda, params.common.scratch));
+  SUREKERN_TRY(fill_workspace(params.common.problem, workspace, Tiles::kQueries, order.items > blocks, cuda,
+                              params.common.scratch));
   return launch<kKernel>({blocks, Tiles::kThreads, HopperShared<Tiles>::bytes()}, cuda, params);
 }
 

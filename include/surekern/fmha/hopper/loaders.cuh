@@ -31,7 +31,8 @@ class HopperLoader {
         auto& tile = shared_.k[slot.stage];
         const int page = page_of_own_piece(work, first_key);
         Barrier& full = claim(shared_.k_ring, slot);
-        if (kDrawsEarly && first_key == work.last_tile_key - (work.key_tiles - 1) * Tiles::kKeys) draw_ticket(item);
+        if (kDrawsEarly && first_key == work.last_tile_key - (work.key_tiles - 1) * Tiles::kKeys)
+          draw_ticket(item);
         if (copies_halves()) {
           start_keys(tile, work, first_key, 0);
           hand_over(full);
@@ -80,7 +81,7 @@ class HopperLoader {
           if (leads()) start_tile_load(tile, params_.q_map, corner(consumer), full);
         } else {
           gather_rows<32, T>(tile, DenseRows<T>(problem_.q, work.index, work.head), corner(consumer).row,
-                          {0, work.queries - 64 * consumer, problem_.head_size}, lane());
+                             {0, work.queries - 64 * consumer, problem_.head_size}, lane());
           hand_over(full);
         }
       }
@@ -108,7 +109,8 @@ class HopperLoader {
           start_mapped(tile, params_.v_map, work, first_key, page, full);
         } else {
 #pragma unroll 1
-          for (int half = 0; half < (copies_halves() ? 1 : 2); ++half) start_values(tile, work, first_key, half);
+          for (int half = 0; half < (copies_halves() ? 1 : 2); ++half)
+            start_values(tile, work, first_key, half);
           hand_over(full);
         }
         slot.advance();
@@ -117,8 +119,8 @@ class HopperLoader {
   }
 
  private:
-  /// While the last tile's copies are issued, which takes long on small pages. The other variant has no register
-  /// to spare.
+  /// While the last tile's copies are issued, which takes long on small pages. The other variant has no
+  /// register to spare.
   static constexpr bool kDrawsEarly = !Tiles::kOptions;
 
   static SUREKERN_DEVICE int lane() { return threadIdx.x % 32; }
@@ -126,54 +128,67 @@ class HopperLoader {
 
   SUREKERN_DEVICE bool copies_halves() const { return Tiles::kOptions && params_.copies_halves; }
 
-  /// Lane l loads piece l of a paged tile. One without a visible key is put outside the cache, and reads as 0.
+  /// Lane l loads piece l of a paged tile. One without a visible key is put outside the cache, and reads as
+  /// 0.
   SUREKERN_DEVICE int page_of_own_piece(const QueryTile& work, int first_key) const {
     const int key = first_key + lane() * params_.piece_keys;
-    if (!problem_.pages || copies_halves() || key >= first_key + Tiles::kKeys || work.keys.within({key, key + params_.piece_keys}).empty()) return -1;
+    if (!problem_.pages || copies_halves() || key >= first_key + Tiles::kKeys ||
+        work.keys.within({key, key + params_.piece_keys}).empty())
+      return -1;
     return problem_.pages.checked_page(work.index, unsigned(key) / unsigned(problem_.pages.page_size));
   }
 
   /// Whether TMA would bring only the sequence's visible rows, and zeros.
   SUREKERN_DEVICE bool has_no_stray_rows(const QueryTile& work, int first_key) const {
-    const KeyRange<int> tile{first_key, lesser(first_key + Tiles::kKeys, int(problem_.k_length))}, seen = work.keys.within(tile);
+    const KeyRange<int> tile{first_key, lesser(first_key + Tiles::kKeys, int(problem_.k_length))},
+        seen = work.keys.within(tile);
     if (work.keys.covers(tile)) return true;
     const unsigned piece = params_.piece_keys;
     return problem_.pages && unsigned(seen.begin) % piece == 0 && unsigned(seen.end) % piece == 0;
   }
 
   template <class Tile>
-  SUREKERN_DEVICE void start_mapped(Tile& tile, const CUtensorMap& map, const QueryTile& work, int first_key, int page, Barrier& full) const {
+  SUREKERN_DEVICE void start_mapped(Tile& tile, const CUtensorMap& map, const QueryTile& work, int first_key,
+                                    int page, Barrier& full) const {
     if (!problem_.pages) {
       if (leads()) start_tile_load(tile, map, {work.index, first_key, work.kv_head}, full);
       return;
     }
     if (leads()) full.arrive_expecting(sizeof tile);
-    const int row = lane() * params_.piece_keys, slot = unsigned(first_key + row) % unsigned(problem_.pages.page_size);
+    const int row = lane() * params_.piece_keys,
+              slot = unsigned(first_key + row) % unsigned(problem_.pages.page_size);
     __syncwarp();  // the barrier expects the bytes before any land
     if (row < Tiles::kKeys) start_piece_load(tile, row, map, {page, slot, work.kv_head}, full);
   }
 
   template <class Tile>
   SUREKERN_DEVICE void start_keys(Tile& tile, const QueryTile& work, int first_key, int half) const {
-    start_copying(tile, problem_.k, params_.chunks.k, work, work.key_extent(first_key, problem_.head_size), first_key, half);
+    start_copying(tile, problem_.k, params_.chunks.k, work, work.key_extent(first_key, problem_.head_size),
+                  first_key, half);
   }
 
   template <class Tile>
   SUREKERN_DEVICE void start_values(Tile& tile, const QueryTile& work, int first_key, int half) const {
-    start_copying(tile, problem_.v, params_.chunks.v, work, work.key_extent(first_key, problem_.value_size), first_key, half);
+    start_copying(tile, problem_.v, params_.chunks.v, work, work.key_extent(first_key, problem_.value_size),
+                  first_key, half);
   }
 
   /// By the lanes themselves. Only the variant with options meets narrow rows and float8.
   template <class Tile>
-  SUREKERN_DEVICE void start_copying(Tile& tile, const Strided<4>& cache, bool has_chunks, const QueryTile& work, TileExtent extent, int first_key, int half) const {
+  SUREKERN_DEVICE void start_copying(Tile& tile, const Strided<4>& cache, bool has_chunks,
+                                     const QueryTile& work, TileExtent extent, int first_key,
+                                     int half) const {
     const bool is_wide = !Tiles::kOptions || has_chunks;
     const int thread = 32 * half + lane();
     if (Tiles::kOptions && problem_.is_quantised()) {
-      start_filling<T, 64>(tile, problem_.rows_of<Float8>(cache, work.index, work.kv_head), is_wide, first_key, extent, thread);
+      start_filling<T, 64>(tile, problem_.rows_of<Float8>(cache, work.index, work.kv_head), is_wide,
+                           first_key, extent, thread);
     } else if (problem_.pages || !is_wide) {
-      start_filling<T, 64>(tile, problem_.rows_of<T>(cache, work.index, work.kv_head), is_wide, first_key, extent, thread);
+      start_filling<T, 64>(tile, problem_.rows_of<T>(cache, work.index, work.kv_head), is_wide, first_key,
+                           extent, thread);
     } else {
-      start_copying_rows<64, false>(tile, DenseRows<T>(cache, work.index, work.kv_head), first_key, extent, thread);
+      start_copying_rows<64, false>(tile, DenseRows<T>(cache, work.index, work.kv_head), first_key, extent,
+                                    thread);
     }
   }
 
