@@ -11,7 +11,7 @@ inline constexpr int kAppendThreads = 256;
 
 /// Each access is `kCount` elements. Half the block takes the keys, and half the values.
 template <class T, class Stored, int kCount>
-__global__ void __launch_bounds__(kAppendThreads, 4)
+__global__ void __launch_bounds__(kAppendThreads, kCount == 1 ? 2 : 4)
     append_kernel(const __grid_constant__ AppendProblem problem, int tile_rows) {
   wait_for_earlier_kernels();
   const Packing::Place place = problem.place(blockIdx.x, tile_rows);
