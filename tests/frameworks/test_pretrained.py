@@ -1,6 +1,7 @@
 """A real model: SmolLM2-135M-Instruct."""
 
 import copy
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -117,9 +118,12 @@ def captured(request):
             for name in ("rms_norm", "attention")
         }
         CAPTURED.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = CAPTURED.with_suffix(f".{os.getpid()}")  # another worker may look for it meanwhile
         torch.save(
-            {"norms": inputs["rms_norm"][::12], "heads": inputs["attention"][::7], "logits": logits}, CAPTURED
+            {"norms": inputs["rms_norm"][::12], "heads": inputs["attention"][::7], "logits": logits},
+            unfinished,
         )
+        unfinished.replace(CAPTURED)
     return torch.load(CAPTURED)
 
 

@@ -11,12 +11,16 @@
 
 namespace surekern::detail {
 
-/// Elements `index`, `index + step`, ... before `end`, and from `count` on zeros. Out of line, because it is
-/// seldom needed and would crowd the registers.
+/// Elements `index`, `index + step`, ... before `end`, and from `count` on zeros. Also the `last` elements
+/// before `count`, over this thread's own copies. Out of line, because it is seldom needed and would crowd
+/// the registers.
 template <class T>
 __device__ __noinline__ void gather_to_shared(uint32_t to, const T* from, int64_t stride, int count,
-                                              int index, int end, int step) {
+                                              int index, int end, int step, int last) {
   T* const elements = static_cast<T*>(__cvta_shared_to_generic(to));
+  if (last > 0) finish_copies();
+#pragma unroll 1
+  for (; last > 0; --last) elements[count - last] = from[count - last];
   constexpr int kInFlight = 4;
   from += index * stride;
 #pragma unroll 1
@@ -59,8 +63,15 @@ class Stage {
       }
       return;
     }
+    int patched = 0;
     if (stride == 1) {
-      const int own_bytes = count > 0 ? skew_ + bytes - 16 * lane_ : 0;
+      // A partial copy counts as 16 bytes to compute-sanitizer, so at the array's end it brings only zeros.
+      int own_bytes = count > 0 ? skew_ + bytes : 0;
+      if (begin + (own_bytes | 15) > array.last && !(peels && own_bytes < 16)) {
+        if ((own_bytes & (step - 16)) == 16 * lane_) patched = lesser<int>(own_bytes % 16 / sizeof(T), count);
+        own_bytes &= -16;
+      }
+      own_bytes -= 16 * lane_;
       const auto copy = [&](int vector) {
         start_partial_copy(to + vector * step, from + vector * step,
                            greater(lesser(own_bytes - vector * step, 16), 0));
@@ -72,10 +83,10 @@ class Stage {
         if (vector < kVectors || lane_ <= kMore) copy(vector);
       }
     }
-    if (stride != 1 || peels) {
-      const int gathered = stride == 1 ? 16 - skew_ : kVectors * step + 16 * kMore;
+    if (stride != 1 || peels || patched > 0) {
+      const int gathered = stride != 1 ? kVectors * step + 16 * kMore : peels ? 16 - skew_ : 0;
       gather_to_shared(shared_address(memory_) + skew_, first, stride, count, lane_,
-                       gathered / int(sizeof(T)), lanes_);
+                       gathered / int(sizeof(T)), lanes_, patched);
     }
   }
 

@@ -35,7 +35,8 @@ struct alignas(16) QueryTile {
   int64_t position;
   void* out;  ///< The first row's.
   float* lse;
-  float sink, slope, k_scale, v_scale;
+  float sink, slope, v_scale;
+  float cap_factor, unit;  ///< As in `ScoreRule`. The first of them to apply includes the scale of k.
   bool valid;
 
   /// Rows past `queries` see keys too, but their results are dropped.
@@ -89,7 +90,9 @@ SUREKERN_DEVICE QueryTile describe_item(const TensorCoreParams& params, int numb
   tile.lse = problem.lse.at<float>(tile.index, tile.first_row, tile.head);
   tile.sink = problem.sink(tile.head);
   tile.slope = Tiles::kOptions ? problem.slope(tile.head) : 0.0f;
-  tile.k_scale = Tiles::kOptions ? problem.k_scale.at(tile.kv_head) : 1.0f;
+  const float k_scale = Tiles::kOptions ? problem.k_scale.at(tile.kv_head) : 1.0f;
+  tile.cap_factor = Tiles::kOptions ? problem.score.cap_factor * k_scale : 0.0f;
+  tile.unit = Tiles::kOptions ? problem.score.unit * (problem.score.caps ? 1.0f : k_scale) : 0.0f;
   tile.v_scale = Tiles::kOptions ? problem.v_scale.at(tile.kv_head) : 1.0f;
   tile.valid = sequence.valid;
 

@@ -47,19 +47,15 @@ template <class Scores>
 SUREKERN_DEVICE void apply_options(Scores& scores, const TensorCoreParams& params, const QueryTile& tile,
                                    int row, int first_key) {
   const AttentionProblem& problem = params.problem;
-  if (problem.is_quantised()) {
-#pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i) scores.values[i] = __fmul_rn(scores.values[i], tile.k_scale);
-  }
   if (problem.score.caps) {
+    const float cap_factor = tile.cap_factor;
 #pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i)
-      scores.values[i] = fast_tanh(scores.values[i] * problem.score.cap_factor);
+    for (int i = 0; i < Scores::kCount; ++i) scores.values[i] = fast_tanh(scores.values[i] * cap_factor);
   }
   if (!params.folds_unit) {
+    const float unit = tile.unit;
 #pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i)
-      scores.values[i] = __fmul_rn(scores.values[i], problem.score.unit);
+    for (int i = 0; i < Scores::kCount; ++i) scores.values[i] = __fmul_rn(scores.values[i], unit);
     if (problem.slopes) {
       const float slope = tile.slope;
       const int64_t distance = tile.position + (row + Scores::row(0) - first_key - Scores::first_column());

@@ -79,7 +79,8 @@ inline WideAccess hopper_access(const AttentionProblem& problem) {
 inline bool folds_unit(const AttentionProblem& problem) {
   const bool adds_terms = problem.slopes || (problem.mask && problem.mask.dtype != DType::boolean);
   // It rounds differently, so the kind of mask would show in an invariant call's bits.
-  return !adds_terms && !problem.batch_invariant && problem.score.unit > 1e-30f && problem.score.unit < 1e6f;
+  return !adds_terms && !problem.is_quantised() && !problem.batch_invariant && problem.score.unit > 1e-30f &&
+         problem.score.unit < 1e6f;
 }
 
 /// Each kernel is compiled plain, and with options. The second serves everything, so it alone is invariant.

@@ -15,8 +15,8 @@ class CapSeries {
     const double factor = problem.score.cap_factor;
     // The seventh power of the factor must be a float. An invariant call never folds its unit, which keeps
     // it from this: a warp's other rows decide whether the series is used.
-    applies_ = problem.score.caps && folds_unit(problem) && !problem.is_quantised() &&
-               std::fabs(factor) > 1e-5 && std::fabs(factor) < 1e3;
+    applies_ =
+        problem.score.caps && folds_unit(problem) && std::fabs(factor) > 1e-5 && std::fabs(factor) < 1e3;
     if (!applies_) return;
     // tanh(x) / x in powers of x^2, by minimax: within 3e-6 for |x| up to 0.6.
     constexpr double kTerms[] = {1, -0.33319075, 0.13086419, -0.04138779}, kRange = 0.6;
