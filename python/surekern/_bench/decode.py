@@ -34,6 +34,8 @@ SERVED = 64, 2048
 UNEVEN = [65536] + [512] * 63
 PROMPTS = [(4, 4096), (16, 1024)]
 CHECKED_QUERIES = 64
+# Decoding keeps most of the cache out of L2, so in the usual rotation the rest would stay there.
+ROTATED_ON_GPU = 3e9
 
 
 def workloads(device: torch.device) -> list[Workload]:
@@ -42,7 +44,9 @@ def workloads(device: torch.device) -> list[Workload]:
         return [replace(step, variants=in_16_bits(step.ours, device)) for step in steps]
     drafts = [_drafts(queries, device) for queries in (4, 16)]
     prompts = [_prefill(*shape, device) for shape in PROMPTS]
-    return [*steps, _uneven(device), *drafts, _mixed(device), *prompts, _append(device), on_host(steps[0])]
+    decoding = [*steps, _uneven(device), *drafts, _mixed(device)]
+    decoding = [replace(workload, rotated_bytes=ROTATED_ON_GPU) for workload in decoding]
+    return [*decoding, *prompts, _append(device), on_host(steps[0])]
 
 
 def demo(device: torch.device) -> list[Workload]:
@@ -114,6 +118,7 @@ def _step(batch: int, keys: int, device: torch.device) -> Workload:
         "float8": Variant(step.ours, prepare=_in_float8),
         "pages of 1": _on_pages_of(1),
         "wide table": Variant(step.ours, prepare=_with_wide_table),
+        "invariant": Variant(partial(surekern.paged_attention, batch_invariant=True)),
     }
     return replace(step, peers={name: _unpaged(partial(sdpa, backend=backend))}, variants=variants)
 

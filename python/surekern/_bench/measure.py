@@ -14,10 +14,8 @@ from typing import Any
 import torch
 
 import surekern
-from surekern._bench.workload import Contender, Inputs, Workload
+from surekern._bench.workload import ROTATED_BYTES, Contender, Inputs, Workload
 
-# Eight times an H100's L2, so that large arrays come from memory.
-ROTATED_BYTES = 400e6
 MOST_SETS = 32
 ROUNDS = 15
 # The work in one timing, against which the cost of starting it is small.
@@ -60,9 +58,8 @@ def measure(workload: Workload, device: torch.device) -> Measurement:
     error = workload.error(*sets[0])
     if not error <= TOLERANCE[dtype]:
         raise WrongResultError(f"{workload.operation} at {workload.shape} is wrong: its error is {error:.3g}")
-    sets += [
-        workload.make_inputs() for _ in range(_set_count(_bytes_of(sets[0], workload.ours(*sets[0]))) - 1)
-    ]
+    set_count = _set_count(_bytes_of(sets[0], workload.ours(*sets[0])), workload.rotated_bytes)
+    sets += [workload.make_inputs() for _ in range(set_count - 1)]
 
     make_timer = _graph_timer if device.type == "cuda" and not workload.on_host else _eager_timer
     timers = {"surekern": make_timer(workload.ours, sets)}
@@ -113,8 +110,8 @@ def _bytes_of(*values: Any) -> int:
     return sum(_bytes_of(*v) if isinstance(v, tuple) else getattr(v, "nbytes", 0) for v in values)
 
 
-def _set_count(bytes_per_set: int) -> int:
-    return min(MOST_SETS, math.ceil(ROTATED_BYTES / bytes_per_set))
+def _set_count(bytes_per_set: int, rotated_bytes: float = ROTATED_BYTES) -> int:
+    return min(MOST_SETS, math.ceil(rotated_bytes / bytes_per_set))
 
 
 def _copy_timers(

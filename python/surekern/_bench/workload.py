@@ -12,6 +12,8 @@ import torch
 
 Contender = Callable[..., Any]
 Inputs = tuple[Any, ...]
+# Eight times an H100's L2, so that large arrays come from memory.
+ROTATED_BYTES = 400e6
 
 
 class Variant(NamedTuple):
@@ -41,6 +43,7 @@ class Workload:
     variants: dict[str, Variant] = field(default_factory=dict)
     # In a sweep: what is varied, and its value here.
     swept: tuple[str, int] | None = None
+    rotated_bytes: float = ROTATED_BYTES
 
 
 def value_type(device: torch.device) -> torch.dtype:

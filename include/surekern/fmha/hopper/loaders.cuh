@@ -128,8 +128,7 @@ class HopperLoader {
 
   SUREKERN_DEVICE bool copies_halves() const { return Tiles::kOptions && params_.copies_halves; }
 
-  /// Lane l loads piece l of a paged tile. One without a visible key is put outside the cache, and reads as
-  /// 0.
+  /// Lane l loads piece l of a paged tile. One without a visible key lies outside the cache: zeros.
   SUREKERN_DEVICE int page_of_own_piece(const QueryTile& work, int first_key) const {
     const int key = first_key + lane() * params_.piece_keys;
     if (!problem_.pages || copies_halves() || key >= first_key + Tiles::kKeys ||
