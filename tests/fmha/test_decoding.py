@@ -38,3 +38,8 @@ def test_a_split_sequence_repeats(queries, device):
     first, _ = check_attention(q, k, v, causal=True, kv_lens=[1100, 37])
     for _ in range(5):
         assert_same_bits(sk.attention(q, k, v, causal=True, kv_lens=[1100, 37]), first)
+
+
+def test_kv_heads_that_do_not_divide_evenly_among_threads(device, dtype):
+    q, k, v = inputs(5, 1, 300, 22, 11, 64, device=device, dtype=dtype)
+    check_attention(q, k, v, kv_lens=[300, 0, 97, 200, 1])

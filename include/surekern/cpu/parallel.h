@@ -73,15 +73,20 @@ struct Tasks {
 /// Waking a thread takes about as long as streaming this many elements.
 inline constexpr double kCostPerThread = 32768;
 
+inline int most_threads([[maybe_unused]] Cpu cpu) {
+#ifdef _OPENMP
+  return cpu.threads > 0 ? cpu.threads : omp_get_max_threads();
+#else
+  return 1;
+#endif
+}
+
 /// Calls `body(task, scratch)` once for each task. Which thread takes a task must not affect its result.
 template <class Body>
-Status parallel_for([[maybe_unused]] Cpu cpu, Tasks tasks, Body body) {
-  int threads = 1;
-#ifdef _OPENMP
+Status parallel_for(Cpu cpu, Tasks tasks, Body body) {
   const double useful =
       lesser(double(tasks.count), double(tasks.count) * double(tasks.cost) / kCostPerThread);
-  threads = int(greater(1.0, lesser<double>(useful, cpu.threads > 0 ? cpu.threads : omp_get_max_threads())));
-#endif
+  const int threads = int(greater(1.0, lesser<double>(useful, most_threads(cpu))));
   const int64_t scratch_stride = round_up<int64_t>(tasks.scratch, 16);
   FloatBuffer scratch;
   SUREKERN_TRY(scratch.allocate(scratch_stride * threads));

@@ -4,6 +4,8 @@
 // and the softmax needs no sum across lanes. The query heads that share a KV head are rows of the same block.
 #pragma once
 
+#include <optional>
+
 #include "surekern/cpu/line.h"
 #include "surekern/cpu/parallel.h"
 #include "surekern/fmha/args.h"
@@ -21,30 +23,44 @@ struct FloatMatrix {
 
 /// Rows [first, rows) of `c = a * b`, or with `c_scales` of `c = c * c_scales + a * b`. Each row of b and c
 /// is `kVectors` vectors. `kRows` rows of c stay in registers at a time; the rest go in smaller groups.
-template <int kVectors, int kRows>
+/// Each `kRun` terms are summed by themselves.
+template <int kVectors, int kRows, int kRun>
 void multiply(FloatMatrix a, const float* b, float* c, const Floats* c_scales, int first, int rows,
               int depth) {
   constexpr int kPitch = kVectors * kLanes;
   for (; first + kRows <= rows; first += kRows) {
-    Floats sums[kRows][kVectors] = {};
     const float* column = a.data + first * a.row_stride;
-    for (int step = 0; step < depth; ++step, column += a.column_stride) {
-      Floats right[kVectors];
-      for (int i = 0; i < kVectors; ++i) right[i] = load_vector(b + step * kPitch + i * kLanes);
-      for (int row = 0; row < kRows; ++row) {
-        const Floats left = broadcast(column[row * a.row_stride]);
-        for (int i = 0; i < kVectors; ++i) sums[row][i] = multiply_add(left, right[i], sums[row][i]);
+    for (int start = 0; start < depth; start += kRun) {
+      Floats sums[kRows][kVectors] = {};
+      for (int step = start; step < lesser(start + kRun, depth); ++step, column += a.column_stride) {
+        Floats right[kVectors];
+        for (int i = 0; i < kVectors; ++i) right[i] = load_vector(b + step * kPitch + i * kLanes);
+        for (int row = 0; row < kRows; ++row) {
+          const Floats left = broadcast(column[row * a.row_stride]);
+          for (int i = 0; i < kVectors; ++i) sums[row][i] = multiply_add(left, right[i], sums[row][i]);
+        }
       }
-    }
-    for (int row = 0; row < kRows; ++row) {
-      for (int i = 0; i < kVectors; ++i) {
-        float* to = c + (first + row) * kPitch + i * kLanes;
-        store_vector(to, c_scales ? multiply_add(load_vector(to), c_scales[i], sums[row][i]) : sums[row][i]);
+      const auto store = [&](auto total) {
+        for (int row = 0; row < kRows; ++row) {
+          for (int i = 0; i < kVectors; ++i) {
+            float* to = c + (first + row) * kPitch + i * kLanes;
+            store_vector(to, total(to, i, sums[row][i]));
+          }
+        }
+      };
+      if (start > 0) {
+        store([](const float* old, int, Floats sum) { return load_vector(old) + sum; });
+      } else if (c_scales) {
+        store([=](const float* old, int i, Floats sum) {
+          return multiply_add(load_vector(old), c_scales[i], sum);
+        });
+      } else {
+        store([](const float*, int, Floats sum) { return sum; });
       }
     }
   }
   if constexpr (kRows > 1)
-    multiply<kVectors, kRows == 6 ? 4 : kRows / 2>(a, b, c, c_scales, first, rows, depth);
+    multiply<kVectors, kRows == 6 ? 4 : kRows / 2, kRun>(a, b, c, c_scales, first, rows, depth);
 }
 
 /// Up to `kRows` pairs of a query and a head, against all their keys.
@@ -54,19 +70,23 @@ class QueryBlock {
   static constexpr int kRows = kVectors * kLanes;
   static constexpr int kKeys = 96;
 
-  static int64_t scratch_floats(const AttentionProblem& problem) {
-    return (problem.head_size + problem.value_size + kKeys) * kRows + kKeys * tile_pitch(problem);
+  /// Blocks that take turns have their own queries and outputs, and share the rest.
+  static int64_t own_floats(const AttentionProblem& problem) {
+    return (problem.head_size + problem.value_size) * kRows;
+  }
+  static int64_t shared_floats(const AttentionProblem& problem) {
+    return kKeys * (kRows + tile_pitch(problem));
   }
 
   /// `place` is of a block that has rows.
   QueryBlock(const AttentionProblem& problem, const AttentionProblem::TilePlace& place, int64_t kv_head,
-             float* scratch)
+             float* own, float* shared)
       : problem_(problem),
         sequence_(place.sequence),
         kv_head_(kv_head),
-        queries_(scratch),
+        queries_(own),
         outputs_(queries_ + problem.head_size * kRows),
-        scores_(outputs_ + problem.value_size * kRows),
+        scores_(shared),
         tile_(scores_ + kKeys * kRows) {
     const int64_t group = problem.heads / problem.kv_heads;
     rows_ = int(lesser<int64_t>(kRows, sequence_.rows * group - place.first_row));
@@ -76,30 +96,49 @@ class QueryBlock {
       head_of_[row] = kv_head * group + pair.remainder;
       visible_to_[row] = sequence_.visible(pair.quotient);
     }
-  }
-
-  void run() {
     load_queries();
     for (int i = 0; i < kVectors; ++i) highest_[i] = broadcast(-kInfinity);
-    const KeyRange<int64_t> seen = sequence_.visible(query_of_[0], query_of_[rows_ - 1] - query_of_[0] + 1);
-    for (int64_t first = seen.begin, end; first < seen.end; first = end) {
-      end = lesser(sequence_.tile_start(first, kKeys) + kKeys, seen.end);
-      const int keys = int(end - first);
-      if (problem_.mask && is_masked_out(first, keys)) continue;
-      find_products(as_floats(problem_.k, problem_.k_scale, first, keys, problem_.head_size), keys);
-      for (int i = 0; i < kVectors; ++i) finish_scores(i, first, keys);
-      if (problem_.mask) add_mask(first, keys);
-      Floats rescale[kVectors];
-      for (int i = 0; i < kVectors; ++i) rescale[i] = advance_softmax(i, keys);
-      multiply<kVectors, kRegisterRows>(
-          as_floats(problem_.v, problem_.v_scale, first, keys, problem_.value_size).transposed(), scores_,
-          outputs_, rescale, 0, problem_.value_size, keys);
+  }
+
+  /// By any of its queries.
+  KeyRange<int64_t> seen() const {
+    return sequence_.visible(query_of_[0], query_of_[rows_ - 1] - query_of_[0] + 1);
+  }
+
+  void add_tile(int64_t first, int keys) {
+    if (problem_.mask && is_masked_out(first, keys)) return;
+    multiply<kVectors, kRegisterRows, kSummedColumns>(
+        as_floats(problem_.k, problem_.k_scale, first, keys, problem_.head_size), queries_, scores_, nullptr,
+        0, keys, problem_.head_size);
+    for (int i = 0; i < kVectors; ++i) finish_scores(i, first, keys);
+    if (problem_.mask) add_mask(first, keys);
+    Floats rescale[kVectors];
+    for (int i = 0; i < kVectors; ++i) rescale[i] = advance_softmax(i, keys);
+    multiply<kVectors, kRegisterRows, kKeys>(
+        as_floats(problem_.v, problem_.v_scale, first, keys, problem_.value_size).transposed(), scores_,
+        outputs_, rescale, 0, problem_.value_size, keys);
+  }
+
+  void store_results() {
+    for (int row = 0; row < rows_; ++row) {
+      const int64_t query = sequence_.first_row + query_of_[row], head = head_of_[row];
+      RowTotal total{highest_[row / kLanes][row % kLanes], sums_[row / kLanes][row % kLanes]};
+      if (problem_.sinks && query_of_[row] < sequence_.queries) total.add_sink(problem_.sink(head));
+      const float factor = total.factor();
+      for (int column = 0; column < problem_.value_size; ++column)
+        tile_[column] = outputs_[column * kRows + row];
+      const Line<T> out{problem_.out.at<T>(sequence_.index, query, head), problem_.out.strides[3]};
+      for_each_vector(problem_.value_size, [&](int64_t first, int count) {
+        out.store(first, count, factor == 0 ? Floats{} : load_vector(tile_ + first) * factor);
+      });
+      if (problem_.lse) *problem_.lse.at<float>(sequence_.index, query, head) = total.lse();
     }
-    store_results();
   }
 
  private:
   static constexpr int kRegisterRows = kVectors == 1 ? 8 : 6;
+  /// One long chain of sums would round too often for float32.
+  static constexpr int kSummedColumns = std::is_same_v<T, float> ? 16 : kMaxHeadSize;
 
   /// One vector more than a row, so that a column of the tile does not fall in a few cache sets.
   static int tile_pitch(const AttentionProblem& problem) {
@@ -133,17 +172,6 @@ class QueryBlock {
       }
     });
     return {tile_, pitch, 1};
-  }
-
-  /// A few columns at a time, because one long chain of sums would round too often for float32.
-  void find_products(FloatMatrix keys, int count) {
-    constexpr int kColumns = std::is_same_v<T, float> ? 16 : kMaxHeadSize;
-    Floats ones[kVectors];
-    for (Floats& one : ones) one = broadcast(1);
-    for (int column = 0; column < problem_.head_size; column += kColumns, keys.data += kColumns) {
-      multiply<kVectors, kRegisterRows>(keys, queries_ + column * kRows, scores_, column > 0 ? ones : nullptr,
-                                        0, count, lesser(kColumns, problem_.head_size - column));
-    }
   }
 
   /// One vector's products become scores, but for the mask.
@@ -227,22 +255,6 @@ class QueryBlock {
     return rescale;
   }
 
-  void store_results() {
-    for (int row = 0; row < rows_; ++row) {
-      const int64_t query = sequence_.first_row + query_of_[row], head = head_of_[row];
-      RowTotal total{highest_[row / kLanes][row % kLanes], sums_[row / kLanes][row % kLanes]};
-      if (problem_.sinks && query_of_[row] < sequence_.queries) total.add_sink(problem_.sink(head));
-      const float factor = total.factor();
-      for (int column = 0; column < problem_.value_size; ++column)
-        tile_[column] = outputs_[column * kRows + row];
-      const Line<T> out{problem_.out.at<T>(sequence_.index, query, head), problem_.out.strides[3]};
-      for_each_vector(problem_.value_size, [&](int64_t first, int count) {
-        out.store(first, count, factor == 0 ? Floats{} : load_vector(tile_ + first) * factor);
-      });
-      if (problem_.lse) *problem_.lse.at<float>(sequence_.index, query, head) = total.lse();
-    }
-  }
-
   const AttentionProblem& problem_;
   Sequence sequence_;
   int64_t kv_head_;
@@ -255,6 +267,25 @@ class QueryBlock {
   Floats highest_[kVectors], sums_[kVectors] = {};
 };
 
+inline constexpr int kMostHeadsInTurn = 8;
+
+/// The blocks of neighbouring KV heads take each tile of keys in turn, because they lie on the same memory
+/// pages.
+template <class Block>
+void attend_in_turn(const AttentionProblem& problem, const AttentionProblem::TilePlace& place,
+                    int64_t first_head, int heads, float* scratch) {
+  std::optional<Block> blocks[kMostHeadsInTurn];
+  float* own = scratch + Block::shared_floats(problem);
+  for (int i = 0; i < heads; ++i, own += Block::own_floats(problem))
+    blocks[i].emplace(problem, place, first_head + i, own, scratch);
+  const KeyRange<int64_t> seen = blocks[0]->seen();
+  for (int64_t first = seen.begin, end; first < seen.end; first = end) {
+    end = lesser(place.sequence.tile_start(first, Block::kKeys) + Block::kKeys, seen.end);
+    for (int i = 0; i < heads; ++i) blocks[i]->add_tile(first, int(end - first));
+  }
+  for (int i = 0; i < heads; ++i) blocks[i]->store_results();
+}
+
 template <class T>
 Status attend(const AttentionArgs<T>& args, AttentionKind kind, Cpu cpu) {
   return run_checked(args, kind, cpu, [cpu](const AttentionProblem& problem, auto type) {
@@ -266,16 +297,27 @@ Status attend(const AttentionArgs<T>& args, AttentionKind kind, Cpu cpu) {
     return dispatch_size<1, kMostVectors>(usual_vectors, [&](auto vectors) {
       using Block = QueryBlock<Element, decltype(vectors)::value>;
       const int64_t blocks = problem.query_tiles(Block::kRows, group);
-      const int64_t cost = (problem.usual_keys() + Block::kRows) * (problem.head_size + problem.value_size);
-      const Tasks tasks{problem.batch * problem.kv_heads * blocks, cost, Block::scratch_floats(problem)};
+      // Only decoding waits for memory. Each thread keeps two tasks.
+      const int64_t affordable = problem.sequence_count() * problem.kv_heads / (2 * most_threads(cpu));
+      const int64_t in_turn =
+          usual_vectors > 1
+              ? 1
+              : greater<int64_t>(lesser<int64_t>(lesser(affordable, problem.kv_heads), kMostHeadsInTurn), 1);
+      const int64_t turns = ceil_div(problem.kv_heads, in_turn);
+      const int64_t cost =
+          in_turn * (problem.usual_keys() + Block::kRows) * (problem.head_size + problem.value_size);
+      const Tasks tasks{problem.batch * turns * blocks, cost,
+                        Block::shared_floats(problem) + in_turn * Block::own_floats(problem)};
       return parallel_for(cpu, tasks, [&](int64_t task, float* scratch) {
         const Division in_head = divide(task, blocks);
-        const Division in_sequence = divide(in_head.quotient, problem.kv_heads);
+        const Division in_sequence = divide(in_head.quotient, turns);
         // The last queries see the most keys, so they go first.
         const auto place =
             problem.place(in_sequence.quotient, blocks - 1 - in_head.remainder, Block::kRows, group);
         if (place.first_row >= place.sequence.rows * group) return;
-        Block(problem, place, in_sequence.remainder, scratch).run();
+        const int64_t first_head = in_sequence.remainder * in_turn;
+        attend_in_turn<Block>(problem, place, first_head, int(lesser(in_turn, problem.kv_heads - first_head)),
+                              scratch);
       });
     });
   });
