@@ -40,6 +40,9 @@ class Call {
   AnyInput input(const char* name, nb::handle value) { return import(name, value, false); }
   AnyOutput output(const char* name, nb::handle value) { return import(name, value, true); }
 
+  /// A result of the forward call, which its backward pass only reads.
+  AnyOutput saved(const char* name, nb::handle value) { return import(name, value, false); }
+
   /// An array, or a list that is copied to the device.
   AnyInput values(const char* name, nb::handle value);
 
@@ -85,7 +88,10 @@ class Call {
     return [this](const detail::Array& array) { return mirror_of(array); };
   }
 
-  Workspace workspace(size_t bytes);
+  template <class Args>
+  void add_workspace(Args& args) {
+    args.workspace = workspace(on_cpu() ? workspace_bytes(args, Cpu{}) : workspace_bytes(args, Cuda{}));
+  }
 
   /// `entry` picks the function from either device's table.
   template <class Args, class Entry>
@@ -122,6 +128,7 @@ class Call {
   nb::handle unless_capturing(const char* name, nb::handle value) const;
   bool waits_and_checks() const { return backends().checks_gpu_values && !is_capturing(); }
   void* scratch(size_t bytes);
+  Workspace workspace(size_t bytes);
   void download(const char* name, const detail::Array& array);
   detail::Array mirror_of(const detail::Array& array) const;
 

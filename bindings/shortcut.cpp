@@ -69,7 +69,8 @@ using Tuple = nb::typed<nb::tuple, nb::any, nb::ellipsis>;
 class Shortcut {
  public:
   /// Positions among the inputs, or -1: the one that a result is `empty_like`, one that rules that out if it
-  /// is given, and one that says whether the result is wanted. Then whether it may keep any memory order.
+  /// is given, and one that says whether the result is wanted. Then whether it may keep any memory order,
+  /// in which case it is left out with its input.
   using Result = std::tuple<int, int, int, bool>;
 
   Shortcut(const std::string& kernel, std::vector<Result> results, std::vector<int> updated, int state,
@@ -95,7 +96,8 @@ class Shortcut {
       if (!torch->is_plain_tensor(values[i]) && (i == 0 || !(is_plain_value(values[i]) || int(i) == state_)))
         return nb::none();
     }
-    if (is_observed(values, count) || !attribute(torch->stream_override, torch->handle).is_none())
+    if (is_observed(values, count) || is_traced(values, count) ||
+        !attribute(torch->stream_override, torch->handle).is_none())
       return nb::none();
 
     nb::object results = allocate(operation, inputs, outs, values, values + input_count);
@@ -105,28 +107,34 @@ class Shortcut {
     return results;
   }
 
-  bool is_observed_with(const Tuple& values) const {
+  template <bool (Shortcut::*kTest)(const nb::handle*, size_t) const>
+  bool holds_for(const Tuple& values) const {
     std::vector<nb::handle> handles;
     for (nb::handle value : values) handles.push_back(value);
-    return is_observed(handles.data(), handles.size());
+    return (this->*kTest)(handles.data(), handles.size());
   }
 
- private:
-  /// Whether anything in PyTorch must see a call with these plain tensors: DLPack would bypass it all.
-  bool is_observed(const nb::handle* values, size_t count) const {
-    const bool records_gradients = differentiable_ && holds(call(torch->is_grad_enabled));
+  /// Whether a call with these plain tensors must go through PyTorch's dispatcher.
+  bool is_traced(const nb::handle* values, size_t count) const {
     for (size_t i = 0; i < count; ++i) {
-      if (!torch->is_plain_tensor(values[i])) continue;
-      if (records_gradients && holds(attribute(values[i], torch->requires_grad))) return true;
-      if (holds(call(torch->is_neg, values[i]))) return true;
+      if (torch->is_plain_tensor(values[i]) && holds(call(torch->is_neg, values[i]))) return true;
     }
     for (const nb::object& is_active : torch->tracers) {
       if (holds(call(is_active))) return true;
     }
-    return PyLong_AsLong(attribute(torch->forward_ad, torch->level).ptr()) >= 0 ||
-           (autocasts_ && holds(call(torch->is_autocasting)));
+    return PyLong_AsLong(attribute(torch->forward_ad, torch->level).ptr()) >= 0;
   }
 
+  /// Whether autograd or autocast must see it.
+  bool is_observed(const nb::handle* values, size_t count) const {
+    const bool records_gradients = differentiable_ && holds(call(torch->is_grad_enabled));
+    for (size_t i = 0; records_gradients && i < count; ++i) {
+      if (torch->is_plain_tensor(values[i]) && holds(attribute(values[i], torch->requires_grad))) return true;
+    }
+    return autocasts_ && holds(call(torch->is_autocasting));
+  }
+
+ private:
   /// Fills in the wanted `results` that are None, and returns them all as a list.
   nb::object allocate(nb::handle operation, nb::handle inputs, nb::handle outs, const nb::handle* values,
                       nb::handle* results) const {
@@ -134,7 +142,7 @@ class Shortcut {
     for (size_t i = 0; i < results_.size(); ++i) {
       const auto [like, unless, wanted_if, keeps_order] = results_[i];
       nb::object result = nb::borrow(results[i]);
-      if (result.is_none() &&
+      if (result.is_none() && !(like >= 0 && keeps_order && values[like].is_none()) &&
           (wanted_if < 0 || (is_plain_value(values[wanted_if]) && holds(nb::borrow(values[wanted_if]))))) {
         const bool is_like = like >= 0 && (unless < 0 || values[unless].is_none()) &&
                              torch->is_plain_tensor(values[like]) &&
@@ -180,7 +188,8 @@ void bind_shortcut(nb::module_& module) {
       .def(nb::init<const std::string&, std::vector<Shortcut::Result>, std::vector<int>, int, bool, bool>(),
            "kernel"_a, "results"_a, "updated"_a, "state"_a, "differentiable"_a, "autocasts"_a)
       .def("run", &Shortcut::run)
-      .def("is_observed", &Shortcut::is_observed_with, "values"_a);
+      .def("is_traced", &Shortcut::holds_for<&Shortcut::is_traced>, "values"_a)
+      .def("is_observed", &Shortcut::holds_for<&Shortcut::is_observed>, "values"_a);
 }
 
 }  // namespace surekern::binding

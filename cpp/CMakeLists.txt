@@ -8,7 +8,9 @@ if(with_cuda)
     cuda/fmha/hopper_bfloat16.cu cuda/fmha/hopper_float16.cu
     cuda/fmha/portable_bfloat16.cu cuda/fmha/portable_float16.cu
     cuda/fmha/decoding_bfloat16.cu cuda/fmha/decoding_float16.cu
+    cuda/fmha/backward_bfloat16.cu cuda/fmha/backward_float16.cu
     cuda/norm/bfloat16.cu cuda/norm/float16.cu
+    cuda/norm/backward_bfloat16.cu cuda/norm/backward_float16.cu
     cuda/conv1d.cu cuda/fmha.cu cuda/norm.cu cuda/topp.cu cuda/runtime.cu)
 else()
   add_library(surekern_cuda STATIC cuda/absent.cpp)

@@ -1,11 +1,11 @@
 // The entry points of the headers as a table, which the module fills once for each device.
 #pragma once
 
-#include "surekern/conv1d/args.h"
+#include "surekern/conv1d/backward/args.h"
 #include "surekern/fmha/append/args.h"
-#include "surekern/fmha/args.h"
+#include "surekern/fmha/backward/args.h"
 #include "surekern/fmha/merge/args.h"
-#include "surekern/norm/args.h"
+#include "surekern/norm/backward/args.h"
 #include "surekern/topp/sampler.h"
 
 namespace surekern::compiled {
@@ -25,6 +25,12 @@ struct Kernels {
   Entry<AttentionArgs<>> attention, varlen_attention, paged_attention;
   Entry<AppendKvArgs<>> append_kv;
   Entry<MergeAttentionArgs<>> merge_attention;
+
+  Entry<NormBackwardArgs<>> rms_norm_backward, layer_norm_backward, add_rms_norm_backward,
+      add_layer_norm_backward, gated_rms_norm_backward;
+  Entry<Conv1dBackwardArgs<>> causal_conv1d_backward;
+  Entry<AttentionBackwardArgs<>> attention_backward, varlen_attention_backward;
+  Entry<MergeAttentionBackwardArgs<>> merge_attention_backward;
 };
 
 }  // namespace surekern::compiled

@@ -23,5 +23,14 @@ void SUREKERN_FILL(surekern::compiled::Kernels<surekern::Cpu>& kernels) {
              varlen_attention,
              paged_attention,
              append_kv,
-             merge_attention};
+             merge_attention,
+             rms_norm_backward,
+             layer_norm_backward,
+             add_rms_norm_backward,
+             add_layer_norm_backward,
+             gated_rms_norm_backward,
+             causal_conv1d_backward,
+             attention_backward,
+             varlen_attention_backward,
+             merge_attention_backward};
 }

@@ -11,6 +11,8 @@ extern template Status launch_hopper<Float16>(const AttentionProblem&, TileWorks
 extern template Status launch_hopper<BFloat16>(const AttentionProblem&, TileWorkspace, Cuda, bool&);
 extern template Status launch_portable<Float16>(const AttentionProblem&, TileWorkspace, Cuda);
 extern template Status launch_portable<BFloat16>(const AttentionProblem&, TileWorkspace, Cuda);
+extern template Status launch_passes<Float16>(GradientProblem&, AttentionKernel, void*, Cuda);
+extern template Status launch_passes<BFloat16>(GradientProblem&, AttentionKernel, void*, Cuda);
 }  // namespace surekern::detail
 
 void surekern::compiled::fill_fmha(Kernels<Cuda>& kernels) {
@@ -19,4 +21,7 @@ void surekern::compiled::fill_fmha(Kernels<Cuda>& kernels) {
   kernels.paged_attention = paged_attention;
   kernels.append_kv = append_kv;
   kernels.merge_attention = merge_attention;
+  kernels.attention_backward = attention_backward;
+  kernels.varlen_attention_backward = varlen_attention_backward;
+  kernels.merge_attention_backward = merge_attention_backward;
 }

@@ -12,8 +12,10 @@
 // of range gives NaN and keeps its state.
 #pragma once
 
+#include "surekern/conv1d/backward/cpu.h"
 #include "surekern/conv1d/cpu.h"
 #ifdef __CUDACC__
+#include "surekern/conv1d/backward/cuda.cuh"
 #include "surekern/conv1d/cuda.cuh"
 #endif
 
@@ -30,6 +32,12 @@ Status causal_conv1d(const Conv1dArgs<T>& args, Device device) {
 template <class T, class Device>
 Status causal_conv1d_update(const Conv1dUpdateArgs<T>& args, Device device) {
   return detail::convolve<T>(detail::Convolution(args), device);
+}
+
+/// The gradients of causal_conv1d, with the same bits in every run.
+template <class T, class Device>
+Status causal_conv1d_backward(const Conv1dBackwardArgs<T>& args, Device device) {
+  return detail::convolve_backward(args, device);
 }
 
 }  // namespace SUREKERN_ISA

@@ -15,10 +15,12 @@
 #pragma once
 
 #include "surekern/fmha/append/cpu.h"
+#include "surekern/fmha/backward/cpu.h"
 #include "surekern/fmha/cpu.h"
 #include "surekern/fmha/merge/cpu.h"
 #ifdef __CUDACC__
 #include "surekern/fmha/append/cuda.cuh"
+#include "surekern/fmha/backward/cuda.cuh"
 #include "surekern/fmha/cuda.cuh"
 #include "surekern/fmha/merge/cuda.cuh"
 #endif
@@ -57,6 +59,23 @@ Status append_kv(const AppendKvArgs<T>& args, Device device) {
 template <class T, class Device>
 Status merge_attention(const MergeAttentionArgs<T>& args, Device device) {
   return detail::merge(args, device);
+}
+
+// The gradients, with the same bits in every run. Padding, and keys that no query sees, get 0.
+
+template <class T, class Device>
+Status attention_backward(const AttentionBackwardArgs<T>& args, Device device) {
+  return detail::attend_backward(args, detail::kAttentionBackward, device);
+}
+
+template <class T, class Device>
+Status varlen_attention_backward(const AttentionBackwardArgs<T>& args, Device device) {
+  return detail::attend_backward(args, detail::kVarlenAttentionBackward, device);
+}
+
+template <class T, class Device>
+Status merge_attention_backward(const MergeAttentionBackwardArgs<T>& args, Device device) {
+  return detail::merge_backward(args, device);
 }
 
 }  // namespace SUREKERN_ISA

@@ -9,8 +9,10 @@
 // `Device` is surekern::Cpu or, under nvcc, surekern::Cuda. A row has the same bits in any batch and layout.
 #pragma once
 
+#include "surekern/norm/backward/cpu.h"
 #include "surekern/norm/cpu.h"
 #ifdef __CUDACC__
+#include "surekern/norm/backward/cuda.cuh"
 #include "surekern/norm/cuda.cuh"
 #endif
 
@@ -45,6 +47,33 @@ Status add_layer_norm(const NormArgs<T>& args, Device device) {
 template <class T, class Device>
 Status gated_rms_norm(const NormArgs<T>& args, Device device) {
   return detail::norm(args, detail::kGatedRmsNorm, device);
+}
+
+// The gradients of each. They have the same bits in every run, and a row's also in any batch and layout.
+
+template <class T, class Device>
+Status rms_norm_backward(const NormBackwardArgs<T>& args, Device device) {
+  return detail::norm_backward(args, detail::kRmsNormBackward, device);
+}
+
+template <class T, class Device>
+Status layer_norm_backward(const NormBackwardArgs<T>& args, Device device) {
+  return detail::norm_backward(args, detail::kLayerNormBackward, device);
+}
+
+template <class T, class Device>
+Status add_rms_norm_backward(const NormBackwardArgs<T>& args, Device device) {
+  return detail::norm_backward(args, detail::kAddRmsNormBackward, device);
+}
+
+template <class T, class Device>
+Status add_layer_norm_backward(const NormBackwardArgs<T>& args, Device device) {
+  return detail::norm_backward(args, detail::kAddLayerNormBackward, device);
+}
+
+template <class T, class Device>
+Status gated_rms_norm_backward(const NormBackwardArgs<T>& args, Device device) {
+  return detail::norm_backward(args, detail::kGatedRmsNormBackward, device);
 }
 
 }  // namespace SUREKERN_ISA

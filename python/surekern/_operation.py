@@ -56,6 +56,18 @@ class Output:
     dtype_if: str | None = None
     keeps_memory_order: bool = False
     wanted_if: str | None = None
+    # An input whose shape, type and memory order it has instead. It is wanted only if that is an array.
+    like: str | None = None
+    # An earlier output, like the first input, which stands in for it where their types are the same.
+    same_as: str | None = None
+
+
+def gradient_name(name: str) -> str:
+    return f"grad_{name}"
+
+
+def gradients_of(*names: str) -> list[Output]:
+    return [Output(gradient_name(name), like=name) for name in names]
 
 
 def output_pair(function: str, out: Any, rule: str) -> tuple[Any, Any]:
@@ -72,7 +84,11 @@ OPERATIONS: list["Operation"] = []
 
 
 class Operation:
-    """The binding of the same name takes a stream, an allocator, `inputs` and `outputs`, in that order."""
+    """The binding of the same name takes a stream, an allocator, `inputs` and `outputs`, in that order.
+
+    The inputs of its `backward` pass are named for this one's inputs and outputs and the outputs' gradients,
+    and its outputs for the inputs' gradients.
+    """
 
     def __init__(
         self,
@@ -82,6 +98,7 @@ class Operation:
         *,
         autocast: tuple[str, ...] = (),
         differentiable: bool = True,
+        backward: "Operation | None" = None,
     ) -> None:
         self.name = name
         self.kernel: Callable[..., int] = getattr(_core, name.replace(".", "_"))
@@ -92,6 +109,7 @@ class Operation:
         self.updated = tuple(i for i, kind in enumerate(self.kinds) if kind is Kind.UPDATED_ARRAY)
         self.autocast = tuple(self.position[name] for name in autocast)
         self.differentiable = differentiable
+        self.backward = backward
         self.has_state = Kind.STATE in self.kinds
         if not self.has_state:
             OPERATIONS.append(self)
@@ -105,6 +123,8 @@ class Operation:
         )
 
     def _for_shortcut(self, output: Output) -> tuple[int, int, int, bool]:
+        if output.like:
+            return -1 if output.same_as else self.position[output.like], -1, -1, True
         is_like_an_input = output.shape is None and (output.dtype is None or output.dtype_if is not None)
         like = (output.dtype_from or self.names[0]) if is_like_an_input else None
         like_at, unless, wanted_if = (
@@ -113,13 +133,41 @@ class Operation:
         return like_at, unless, wanted_if, output.keeps_memory_order
 
     def wants(self, output: Output, inputs: Sequence[Any]) -> bool:
+        if output.like:
+            model = inputs[self.position[output.like]]
+            return hasattr(model, "dtype") and not (output.same_as and model.dtype == inputs[0].dtype)
         if output.wanted_if is None:
             return True
         flag = inputs[self.position[output.wanted_if]]
         return not getattr(flag, "ndim", 0) and bool(flag)  # the binding refuses an array by name
 
+    def only_wanted(self, results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        pairs = zip(self.outputs, results, strict=True)
+        return [result if self.wants(output, inputs) else None for output, result in pairs]
+
+    def saved_names(self) -> list[str]:
+        """Of the inputs and outputs that the backward pass takes."""
+        return [name for name in self.names if self.backward and name in self.backward.position]
+
+    def wanting_saved(self, inputs: Sequence[Any]) -> list[Any]:
+        """`inputs`, changed to ask for the optional outputs that the backward pass takes."""
+        inputs = list(inputs)
+        for output in self.outputs:
+            if output.wanted_if and self.backward and output.name in self.backward.position:
+                inputs[self.position[output.wanted_if]] = True
+        return inputs
+
+    def why_no_gradient(self, inputs: Sequence[Any]) -> str | None:
+        """What these inputs take from an operation that has a backward pass."""
+        for output in self.outputs:
+            if output.dtype_if and inputs[self.position[output.dtype_if]] is not None:
+                return f"a {output.dtype} result has none"
+        return None
+
     def shape_of(self, output: Output, inputs: Sequence[Any]) -> Shape | None:
         """None for the shape of the first input."""
+        if output.like:
+            return self._shape(output.like, inputs)
         if output.shape is None:
             return None
         return output.shape(*[self._shape(name, inputs) for name in output.shape_from])
@@ -137,7 +185,8 @@ class Operation:
         """None for the type of the first input."""
         if output.dtype_if and inputs[self.position[output.dtype_if]] is None:
             return None
-        source = self.described(output.dtype_from, inputs) if output.dtype_from else None
+        model = output.like or output.dtype_from
+        source = self.described(model, inputs) if model else None
         return output.dtype if source is None else dtype_name(source)
 
     def described(self, name: str, inputs: Sequence[Any]) -> Any:
@@ -153,7 +202,9 @@ class Operation:
             "call it outside the traced function, or use sk.sample with a step array"
         )
 
-    def no_gradient(self) -> NotImplementedError:
-        return NotImplementedError(
-            f"{self.name}: a gradient is needed, but surekern has no backward pass for it"
-        )
+    def no_gradient(self, reason: str | None = None) -> NotImplementedError:
+        function = self.name.removesuffix("_backward")
+        if function != self.name:
+            reason = "its backward pass has none, so there is no second derivative"
+        reason = reason or "surekern has no backward pass for it"
+        return NotImplementedError(f"{function}: a gradient is needed, but {reason}")

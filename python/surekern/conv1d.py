@@ -9,6 +9,7 @@ from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
 from surekern._operation import Shape as _Shape
+from surekern._operation import gradients_of as _gradients_of
 
 __all__ = ["causal_conv1d", "causal_conv1d_update"]
 
@@ -21,25 +22,34 @@ def _state_shape(x: _Shape, weight: _Shape | None, cu_seqlens: _Shape | None, st
 
 
 _FILTER = {"weight": _Kind.ARRAY, "bias": _Kind.ARRAY, "activation": _Kind.TEXT}
+_SEQUENCES = {
+    "x": _Kind.ARRAY,
+    **_FILTER,
+    "cu_seqlens": _Kind.INTEGERS,
+    "state": _Kind.ARRAY,
+    "has_state": _Kind.INTEGERS,
+    "slots": _Kind.INTEGERS,
+    "rewind": _Kind.INTEGERS,
+    "slots_out": _Kind.INTEGERS,
+}
 _CONV = _Operation(
     "causal_conv1d",
-    {
-        "x": _Kind.ARRAY,
-        **_FILTER,
-        "cu_seqlens": _Kind.INTEGERS,
-        "state": _Kind.ARRAY,
-        "has_state": _Kind.INTEGERS,
-        "slots": _Kind.INTEGERS,
-        "rewind": _Kind.INTEGERS,
-        "slots_out": _Kind.INTEGERS,
-        "return_state": _Kind.FLAG,
-        "copies_other_rows": _Kind.FLAG,
-    },
+    {**_SEQUENCES, "return_state": _Kind.FLAG, "copies_other_rows": _Kind.FLAG},
     [
         _Output("out", keeps_memory_order=True),
         _Output("state_out", _state_shape, ("x", "weight", "cu_seqlens", "state"), wanted_if="return_state"),
     ],
     autocast=("x", "state"),
+    backward=_Operation(
+        "causal_conv1d_backward",
+        {
+            "grad_out": _Kind.ARRAY,
+            "grad_state_out": _Kind.ARRAY,
+            **_SEQUENCES,
+            "copies_other_rows": _Kind.FLAG,
+        },
+        _gradients_of("x", "weight", "bias", "state"),
+    ),
 )
 _UPDATE = _Operation(
     "causal_conv1d_update",

@@ -9,6 +9,7 @@ from surekern._operation import Array, Integers, Reals
 from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
+from surekern._operation import gradients_of as _gradients_of
 from surekern._operation import output_pair as _pair
 
 __all__ = ["append_kv", "attention", "merge_attention", "paged_attention", "varlen_attention"]
@@ -24,17 +25,21 @@ def _describe(name: str, sequences: dict[str, _Kind], paged: bool = False) -> _O
         "softcap": _Kind.REAL,
         "alibi_slopes": _Kind.REALS,
         "sinks": _Kind.REALS,
-        "batch_invariant": _Kind.FLAG,
-        "return_lse": _Kind.FLAG,
     }
+    inputs = {"q": _Kind.ARRAY, k: _Kind.ARRAY, v: _Kind.ARRAY, **sequences, **options}
+    backward = None
+    if not paged:
+        results = dict.fromkeys(["out", "lse", "grad_out", "grad_lse"], _Kind.ARRAY)
+        backward = _Operation(f"{name}_backward", inputs | results, _gradients_of("q", "k", "v", "sinks"))
     return _Operation(
         name,
-        {"q": _Kind.ARRAY, k: _Kind.ARRAY, v: _Kind.ARRAY, **sequences, **options},
+        {**inputs, "batch_invariant": _Kind.FLAG, "return_lse": _Kind.FLAG},
         [
             _Output("out", lambda q, v: (*q[:-1], *(v or q)[-1:]), ("q", v)),
             _Output("lse", lambda q: q[:-1], ("q",), dtype="float32", wanted_if="return_lse"),
         ],
         autocast=("q",) if paged else ("q", k, v),  # a cache is never copied
+        backward=backward,
     )
 
 
@@ -72,10 +77,16 @@ _APPEND_KV = _Operation(
     },
     [],
 )
+_PARTS = dict.fromkeys(["out_a", "lse_a", "out_b", "lse_b"], _Kind.ARRAY)
 _MERGE_ATTENTION = _Operation(
     "merge_attention",
-    {"out_a": _Kind.ARRAY, "lse_a": _Kind.ARRAY, "out_b": _Kind.ARRAY, "lse_b": _Kind.ARRAY},
+    _PARTS,
     [_Output("out"), _Output("lse", lambda out: out[:-1], ("out_a",), dtype="float32")],
+    backward=_Operation(
+        "merge_attention_backward",
+        {"grad_out": _Kind.ARRAY, "grad_lse": _Kind.ARRAY, **_PARTS},
+        _gradients_of(*_PARTS),
+    ),
 )
 
 

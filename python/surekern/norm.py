@@ -5,37 +5,56 @@ from surekern._operation import Array
 from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
+from surekern._operation import gradients_of as _gradients_of
 
 __all__ = ["add_layer_norm", "add_rms_norm", "gated_rms_norm", "layer_norm", "rms_norm"]
 
-_SCALING = {
-    "weight": _Kind.ARRAY,
-    "bias": _Kind.ARRAY,
-    "eps": _Kind.REAL,
-    "weight_offset": _Kind.REAL,
-    "out_scale": _Kind.REALS,
-}
+_SCALING = {"weight": _Kind.ARRAY, "bias": _Kind.ARRAY, "eps": _Kind.REAL, "weight_offset": _Kind.REAL}
 _OUT = _Output("out", dtype="float8_e4m3fn", dtype_if="out_scale")
-_PLAIN = {"x": _Kind.ARRAY, **_SCALING}, [_OUT]
-_ADDING = (
-    {"x": _Kind.ARRAY, "residual": _Kind.ARRAY, **_SCALING},
-    [_OUT, _Output("residual_out", dtype_from="residual")],
-)
-_RMS_NORM = _Operation("rms_norm", *_PLAIN)
-_LAYER_NORM = _Operation("layer_norm", *_PLAIN)
-_ADD_RMS_NORM = _Operation("add_rms_norm", *_ADDING)
-_ADD_LAYER_NORM = _Operation("add_layer_norm", *_ADDING)
+
+
+def _describe_plain(name: str) -> _Operation:
+    inputs = {"x": _Kind.ARRAY, **_SCALING}
+    backward = _Operation(
+        f"{name}_backward", {"grad_out": _Kind.ARRAY, **inputs}, _gradients_of("x", "weight", "bias")
+    )
+    return _Operation(name, {**inputs, "out_scale": _Kind.REALS}, [_OUT], backward=backward)
+
+
+def _describe_adding(name: str) -> _Operation:
+    """The backward pass needs only the total."""
+    backward = _Operation(
+        f"{name}_backward",
+        {"grad_out": _Kind.ARRAY, "grad_residual_out": _Kind.ARRAY, "residual_out": _Kind.ARRAY, **_SCALING},
+        [
+            _Output("grad_x"),
+            _Output("grad_residual", like="residual_out", same_as="grad_x"),
+            *_gradients_of("weight", "bias"),
+        ],
+    )
+    inputs = {"x": _Kind.ARRAY, "residual": _Kind.ARRAY, **_SCALING, "out_scale": _Kind.REALS}
+    return _Operation(name, inputs, [_OUT, _Output("residual_out", dtype_from="residual")], backward=backward)
+
+
+_RMS_NORM = _describe_plain("rms_norm")
+_LAYER_NORM = _describe_plain("layer_norm")
+_ADD_RMS_NORM = _describe_adding("add_rms_norm")
+_ADD_LAYER_NORM = _describe_adding("add_layer_norm")
+_GATED = {
+    "x": _Kind.ARRAY,
+    "gate": _Kind.ARRAY,
+    "weight": _Kind.ARRAY,
+    "eps": _Kind.REAL,
+    "norm_first": _Kind.FLAG,
+    "group_size": _Kind.INTEGER,
+}
 _GATED_RMS_NORM = _Operation(
     "gated_rms_norm",
-    {
-        "x": _Kind.ARRAY,
-        "gate": _Kind.ARRAY,
-        "weight": _Kind.ARRAY,
-        "eps": _Kind.REAL,
-        "norm_first": _Kind.FLAG,
-        "group_size": _Kind.INTEGER,
-    },
+    _GATED,
     [_Output("out")],
+    backward=_Operation(
+        "gated_rms_norm_backward", {"grad_out": _Kind.ARRAY, **_GATED}, _gradients_of("x", "gate", "weight")
+    ),
 )
 
 

@@ -1,4 +1,4 @@
-"""Running Hugging Face transformers models on surekern's kernels, for inference.
+"""Running Hugging Face transformers models on surekern's kernels.
 
 Importing this module registers `attn_implementation="surekern"`. `patch` also swaps the norms.
 """

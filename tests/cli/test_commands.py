@@ -7,15 +7,18 @@ import torch
 
 import surekern as sk
 from support import as_tuple, run_python
-from surekern._bench import conv1d, decode, fmha, measure, norm, topp
+from surekern._bench import backward, conv1d, decode, fmha, measure, norm, topp
 from surekern._cli import main
 
 
 @pytest.fixture
 def tiny_benchmarks(monkeypatch):
     """Nothing here looks at speed, so shapes are small and timings short."""
+    small = fmha.Problem(1, 256, 4, 2, 64, causal=True)
     for device in ("cpu", "cuda"):
         monkeypatch.setitem(norm.SHAPES, device, [(4, 64)])
+        monkeypatch.setitem(backward.NORM_SHAPES, device, [(4, 64)])
+        monkeypatch.setitem(backward.ATTENTION_PROBLEMS, device, [small])
         monkeypatch.setitem(conv1d.SHAPES, device, [(1, 8, 32)])
         monkeypatch.setitem(conv1d.UPDATE_SHAPES, device, [(2, 8)])
         monkeypatch.setitem(decode.SHAPES, device, [(2, 256)])
@@ -24,7 +27,6 @@ def tiny_benchmarks(monkeypatch):
     monkeypatch.setattr(norm, "SWEPT_WIDTHS", [500, 4099])
     monkeypatch.setattr(conv1d, "PACKED_LENGTHS", [30, 1, 9])
     monkeypatch.setattr(conv1d, "SWEPT_LENGTHS", [16, 1025])
-    small = fmha.Problem(1, 256, 4, 2, 64, causal=True)
     for name in ("CPU_PROBLEMS", "GPU_PROBLEMS", "OTHER_GPU_PROBLEMS"):
         monkeypatch.setattr(fmha, name, [small])
     for name in ("PROMPT", "LONG_PROMPT", "ENCODER"):
@@ -53,7 +55,14 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
     path = tmp_path / "bench.json"
     assert main(["bench", "--device", device, "--json", str(path)]) == 0
     printed, rows = capsys.readouterr().out, json.loads(path.read_text())["measurements"]
-    assert {row["family"] for row in rows} == {"norm", "conv1d", "sampling", "attention", "decode"}
+    assert {row["family"] for row in rows} == {
+        "norm",
+        "conv1d",
+        "sampling",
+        "attention",
+        "decode",
+        "backward",
+    }
     for row in rows:
         assert f"{row['family']}: microseconds" in printed
         assert row["shape"] in printed

@@ -3,10 +3,11 @@
 #include <cstdio>
 #include <vector>
 
-#include "surekern/conv1d/tuning.h"
+#include "surekern/conv1d/backward/args.h"
 #include "surekern/core/philox.h"
+#include "surekern/fmha/backward/tuning.h"
 #include "surekern/fmha/decode/tuning.h"
-#include "surekern/norm/tuning.h"
+#include "surekern/norm/backward/args.h"
 #include "surekern/topp.cuh"
 #include "surekern/topp/tuning.h"
 
@@ -48,7 +49,8 @@ static void test_norm_plans() {
              {many, norm_plan(1, width, gpu, 0, adds_floats), norm_plan(1, width, gpu, 1, adds_floats)}) {
           const int threads = plan.threads_per_row * plan.rows_per_block;
           EXPECT(threads <= kNormMaxThreads && threads % 32 == 0 &&
-                 plan.shared_bytes() <= gpu.shared_bytes_per_block);
+                 plan.shared_bytes <= gpu.shared_bytes_per_block);
+          EXPECT(plan.parked_rounds >= 0 && plan.parked_rounds < plan.rounds);
           EXPECT(plan.blocks * plan.rows_per_block >= plan.rows * plan.blocks_per_row);
           EXPECT(int64_t{plan.rounds} * plan.blocks_per_row * plan.spans * plan.lanes * kSpanChunks * 8 >=
                  width);
@@ -85,6 +87,66 @@ static void test_convolution_plans() {
         }
         return Status{};
       }));
+    }
+  }
+}
+
+static void test_norm_gradient_plans_fit_their_scratch() {
+  for (int64_t width = 1; width < 300'000; width += 1 + width / 50) {
+    for (int64_t rows : {1, 70001}) {
+      NormBackwardArgs<BFloat16> args;
+      args.x = {address(0), {rows, width}};
+      args.grad_out = {address(1), {rows, width}};
+      args.grad_x = {address(2), {rows, width}};
+      const NormGradientProblem problem = describe_gradients(args, kRmsNormBackward);
+      for (const GpuFacts& gpu : {kH100, kAda, GpuFacts{1, 0, 0, true}, GpuFacts{400, 0, 0, true}}) {
+        const NormGradientPlan plan = plan_norm_gradients(problem, gpu);
+        EXPECT(plan.threads() % 32 == 0 && plan.threads() <= plan.resident_threads && plan.parts >= 1);
+        EXPECT(plan.slices * plan.threads_per_row * plan.columns >= width);
+        EXPECT(plan.cluster_blocks <= (gpu.has_clusters ? kNormMaxBlocks : 1));
+        EXPECT(plan.slices == 1 || plan.rows_per_block == 1);
+        EXPECT(!plan.finds_rows_first() || plan.threads() <= kNormMaxThreads / 2);
+        EXPECT(row_gradient_bytes(problem, plan) + 4 * problem.part_sums(plan.parts).floats() <=
+               workspace_bytes(args, Cuda{}));
+      }
+    }
+  }
+}
+
+static void test_convolution_gradient_plans_fit_their_scratch() {
+  for (int64_t length = 1; length < 1'000'000; length += 1 + length / 7) {
+    for (int64_t channels : {8, 4096}) {
+      const Dims shape{3, channels, length};
+      Conv1dBackwardArgs<BFloat16> args;
+      args.x = {address(0), shape};
+      args.weight = {address(1), {channels, 4}};
+      args.grad_out = {address(2), shape};
+      args.grad_x = {address(3), shape};
+      const ConvGradientProblem problem = describe_gradients(args);
+      const ConvGradientPlan plan = plan_conv_gradients(problem, 4);
+      EXPECT(size_t(4 * problem.part_sums(plan.parts).floats()) <= workspace_bytes(args, Cuda{}));
+      EXPECT(plan.parts * (plan.walks_along_time ? 8 * plan.slots.part_slots : plan.run_tokens) >=
+             3 * length);
+    }
+  }
+}
+
+static void test_bands_cover_every_tile_once() {
+  for (int64_t length : {1, 1000, 16384}) {
+    AttentionBackwardArgs<BFloat16> args;
+    args.q = {address(0), {3, length, 12, 128}};
+    args.k = args.v = {address(1), {3, length + 200, 4, 128}};
+    args.causal = true;
+    const GradientProblem problem = describe_gradients(args);
+    for (bool of_keys : {false, true}) {
+      const BandOrder order = order_bands(problem, of_keys, 128, kH100);
+      const int64_t tiles = problem.tiles(of_keys, 128);
+      std::vector<int> taken(3 * problem.head_count(of_keys) * tiles);
+      for (int number = 0; number < order.items(); ++number) {
+        const ItemOrder::Item item = order.item(number);
+        ++taken.at(item.flat_head * tiles + item.query_tile);
+      }
+      EXPECT(std::count(taken.begin(), taken.end(), 1) == int64_t(taken.size()));
     }
   }
 }
@@ -249,6 +311,9 @@ static void test_random_bits() {
 int main() {
   test_norm_plans();
   test_convolution_plans();
+  test_norm_gradient_plans_fit_their_scratch();
+  test_convolution_gradient_plans_fit_their_scratch();
+  test_bands_cover_every_tile_once();
   test_sampling_plans();
   test_setup_reads_only_the_values_given();
   test_extreme_random_words_pick_kept_tokens();

@@ -12,12 +12,15 @@ import surekern as sk
 HERE = Path(__file__).parent
 USER_PROGRAM_PRINTS = [
     "rms_norm 2",
+    f"rms_norm_backward {sum(range(201))}",
     "layer_norm: weight has shape (3,), but x's last axis is 64",
     f"causal_conv1d {2 * (197 + 198 + 199 + 200)}",
+    f"causal_conv1d_backward {2 * (1 + 2 + 3 + 4)}",
     "sample 77777",
     "sample_slots 77777 at step 1 with top_p 0.25",
     "attention 100.5",
     "varlen_attention 198.5",
+    f"varlen_attention_backward {200 // 4}",
     "merge_attention 99.25",
 ]
 

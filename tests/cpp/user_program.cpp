@@ -1,4 +1,5 @@
 // The four families as a C++ user calls them: on the CPU under any compiler, and on a stream under nvcc.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <surekern/conv1d.cuh>
@@ -58,6 +59,21 @@ int main() {
   norm.out = {y, {kRows, kWidth}};
   finish(surekern::rms_norm(norm, device));
   std::printf("rms_norm %g\n", last());
+
+  constexpr size_t kScratchBytes = 1 << 16;
+  char* scratch = filled<char>(kScratchBytes, [](int) { return 'x'; });
+  const auto add_workspace = [&](auto& args) {
+    args.workspace = {scratch, std::min(surekern::workspace_bytes(args, device), kScratchBytes)};
+  };
+  Half* spare = filled<Half>(2 * kRows * kWidth, [](int) { return narrow(-1); });
+  float* sums = filled<float>(kWidth * 4, [](int) { return -1.0f; });
+  surekern::NormBackwardArgs<Half> norm_backward(norm);
+  norm_backward.grad_out = norm.x;
+  norm_backward.grad_x = {y, {kRows, kWidth}};
+  norm_backward.grad_weight = {sums, {kWidth}};
+  add_workspace(norm_backward);
+  finish(surekern::rms_norm_backward(norm_backward, device));
+  std::printf("rms_norm_backward %.0f\n", sums[0]);
   norm.weight = {twos, {3}};
   finish(surekern::layer_norm(norm, device));
 
@@ -67,6 +83,13 @@ int main() {
   conv.out = {y, {1, kWidth, kRows}, {0, 1, kWidth}};
   finish(surekern::causal_conv1d(conv, device));
   std::printf("causal_conv1d %g\n", last());
+
+  surekern::Conv1dBackwardArgs<Half> conv_backward(conv);
+  conv_backward.grad_out = conv.x;
+  conv_backward.grad_x = conv.out;
+  add_workspace(conv_backward);
+  finish(surekern::causal_conv1d_backward(conv_backward, device));
+  std::printf("causal_conv1d_backward %g\n", widen(y[0]));
 
   constexpr int kVocabulary = 100000;
   int64_t* token = filled<int64_t>(1, [](int) { return -1; });
@@ -102,8 +125,7 @@ int main() {
   attention.k = attention.v = {x, {1, kRows, 1, kWidth}};
   attention.causal = true;
   attention.out = {y, {1, kRows, 1, kWidth}};
-  attention.workspace = {filled<char>(256, [](int) { return 'x'; }),
-                         surekern::workspace_bytes(attention, device)};
+  add_workspace(attention);
   finish(surekern::attention(attention, device));
   std::printf("attention %g\n", last());
 
@@ -115,9 +137,18 @@ int main() {
   packed.out = {y, {kRows, 1, kWidth}};
   float* lse = filled<float>(kRows, [](int) { return 0.0f; });
   packed.lse = {lse, {kRows, 1}};
-  packed.workspace = {attention.workspace.data, surekern::workspace_bytes(packed, device)};
+  add_workspace(packed);
   finish(surekern::varlen_attention(packed, device));
   std::printf("varlen_attention %g\n", last());
+
+  surekern::AttentionBackwardArgs<Half> backward(packed);
+  backward.grad_out = packed.v;
+  backward.grad_q = {filled<Half>(kRows * kWidth, [](int) { return narrow(-1); }), {kRows, 1, kWidth}};
+  backward.grad_k = {spare, {kRows, 1, kWidth}};
+  backward.grad_v = {spare + kRows * kWidth, {kRows, 1, kWidth}};
+  add_workspace(backward);
+  finish(surekern::varlen_attention_backward(backward, device));
+  std::printf("varlen_attention_backward %g\n", widen(spare[2 * kRows * kWidth - 1]));
 
   surekern::MergeAttentionArgs<Half> merge;
   merge.out_a = merge.out = packed.out;

@@ -5,31 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import plain
 import surekern as sk
 from heads import SIZES, draw_mask, draw_options, inputs
 from support import reference
-
-
-def plain_attention(
-    q, k, v, mask=None, causal=False, window=None, softcap=None, alibi_slopes=None, sinks=None
-):
-    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
-    if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
-    queries, keys = (torch.arange(x.shape[1], device=q.device) for x in (q, k))
-    ahead = keys - (queries[:, None] + len(keys) - len(queries))
-    if alibi_slopes is not None:
-        scores = scores - (alibi_slopes[:, None, None] * ahead.abs()).to(q.dtype)
-    if mask is not None:
-        scores = (
-            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(q.dtype)
-        )
-    left, right = (torch.inf if side is None else side for side in window or (None, None))
-    scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.to(q.dtype)[:, None, None].expand(*scores.shape[:-1], 1)], -1)
-    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num()[..., : len(keys)], v)
 
 
 @given(
@@ -47,11 +26,11 @@ def test_at_most_twice_the_error_of_plain_pytorch(q_length, k_length, sizes, spr
     if data.draw(st.booleans()):
         options["mask"] = draw_mask(data, 1, 4, q_length, k_length, device)
     expected = reference("attention", q, k, v, **options)
-    ours, plain = (
+    ours, yardstick = (
         np.abs(attend(q, k, v, **options).double().cpu().numpy() - expected).max()
-        for attend in (sk.attention, plain_attention)
+        for attend in (sk.attention, plain.attention)
     )
     largest = np.abs(expected).max()
-    assert plain <= 0.2 * max(largest, 1)  # the yardstick computes the same function
+    assert yardstick <= 0.2 * max(largest, 1)  # the yardstick computes the same function
     last_place = torch.finfo(dtype).eps * 2.0 ** np.floor(np.log2(largest)) if largest else 0
-    assert ours <= 2 * plain + last_place
+    assert ours <= 2 * yardstick + last_place

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import surekern as sk
+from gradients import assert_accurate, our_gradients, random_like
 from heads import inputs
 from support import assert_close, assert_same_bits, check, randn, reference
 
@@ -67,3 +68,16 @@ def test_refusals_name_the_cause(device):
         sk.merge_attention(out_a, lse_a, out_b, lse_b, out=out_a)
     with pytest.raises(ValueError, match="out shares memory with out_b"):
         sk.merge_attention(out_a, lse_a, out_b, lse_b, out=(out_b, lse_b))
+
+
+@pytest.mark.parametrize("size", [1, 20, 128, 512])
+def test_gradients(size, device, dtype):
+    out_a, out_b = (randn(7, 30, size, device=device, dtype=dtype) for _ in range(2))
+    lse_a, lse_b = (randn(7, 30, device=device, scale=3) for _ in range(2))
+    lse_a[:2] = lse_b[1:3] = -torch.inf
+    parts = out_a, lse_a, out_b, lse_b
+    changes = random_like(sk.merge_attention(*parts))
+    found = our_gradients("merge_attention", parts, {}, changes)
+    assert_accurate(found, "merge_attention", parts, {}, changes)
+    out_a[:2] = out_b[1:3] = torch.nan
+    assert_same_bits(our_gradients("merge_attention", parts, {}, changes), found)

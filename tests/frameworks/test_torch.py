@@ -3,6 +3,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 
+import plain
 import surekern as sk
 from cases import convert_tensors, every_case
 from support import Poisoned, as_tuple, assert_same_bits, randn, run_python
@@ -53,7 +54,7 @@ def test_compiled_sampling_takes_lists_steps_and_no_seed(device):
 
 
 @every_case
-def test_a_needed_gradient_raises(case, device):
+def test_a_gradient_that_is_not_offered_raises(case, device):
     args, kwargs = case.arguments(device, torch.float32)
     expected = case.call(args, kwargs)
     args[0].requires_grad_()
@@ -62,19 +63,63 @@ def test_a_needed_gradient_raises(case, device):
     if case.name == "sample":
         assert_same_bits(case.call(args, kwargs), expected)  # tokens have no gradient to lose
         return
-    with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
-        case.call(args, kwargs)[0].sum().backward()
+    if not hasattr(plain, case.name):
+        with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
+            case.call(args, kwargs)[0].sum().backward()
     with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
         case.function(*args, **kwargs, **case.out_keywords(expected))
 
 
-def test_parameters_work_until_backward(device):
+def test_parameters_work(device):
     x, weight = randn(3, 16, device=device), torch.nn.Parameter(randn(16, device=device))
     assert_same_bits(sk.rms_norm(x, weight).detach(), sk.rms_norm(x, weight.detach()))
     with pytest.raises(TypeError, match="eps is of type str"):
         sk.rms_norm(x, weight, eps="small")
-    with pytest.raises(RuntimeError, match="a gradient is needed"):
-        torch.compile(sk.rms_norm, fullgraph=True, backend="aot_eager")(x, weight).sum().backward()
+    sk.rms_norm(x, weight).sum().backward()
+    torch.testing.assert_close(weight.grad, sk.rms_norm(x).sum(0))
+
+
+@pytest.mark.parametrize("with_a_list", [False, True], ids=["eager", "operator"])
+@pytest.mark.parametrize("name", ["mask", "alibi_slopes"])
+def test_a_mask_or_slopes_work_until_their_gradient_is_needed(name, with_a_list, device):
+    q = randn(1, 4, 4, 16, device=device)
+    options = {name: randn(4, device=device).requires_grad_(), "q_lens": [4] if with_a_list else None}
+    out = sk.attention(q, q, q, **options)
+    with pytest.raises(NotImplementedError, match=f"^attention: a gradient is needed, but {name} has none"):
+        out.sum().backward()
+
+
+def test_a_float8_result_works_until_its_gradient_is_needed(device):
+    y = sk.rms_norm(randn(3, 16, device=device).requires_grad_(), out_scale=0.1)
+    with pytest.raises(NotImplementedError, match="but a float8_e4m3fn result has none"):
+        y.float().sum().backward()
+
+
+def test_a_gradient_may_be_zeros_without_memory(device):
+    x = randn(3, 16, device=device).requires_grad_()
+    sum(result.sgn().sum() for result in sk.add_rms_norm(x, x)).backward()
+    assert_same_bits(x.grad.abs(), torch.zeros_like(x))
+
+
+def test_autograd_sees_a_saved_input_change(device):
+    x, weight = randn(3, 16, device=device), randn(16, device=device).requires_grad_()
+    y = sk.rms_norm(x, weight)
+    sk.rms_norm(x, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_gradients_compile_with_dynamic_shapes(device):
+    def loss(x, weight):
+        y = sk.causal_conv1d(sk.rms_norm(x, weight[:, 0]).mT, weight).mT.unflatten(-1, (2, -1))
+        return sk.attention(y, y, y, causal=True)[:, -1].sum()
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True)
+    for number, length in enumerate([20, 37]):
+        leaves = [randn(*shape, device=device).requires_grad_() for shape in ((3, length, 32), (32, 4))]
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            found = torch.autograd.grad(compiled(*leaves), leaves)
+        assert_same_bits(found, torch.autograd.grad(loss(*leaves), leaves))
 
 
 def test_forward_mode_raises(device):

@@ -11,9 +11,9 @@
 namespace surekern::detail {
 
 /// A chunk of inputs, after the `kTaps` before it.
-template <class T, int kTaps>
+template <class T, int kTaps, int kCount = kChunk<T>>
 struct TimeChunk {
-  static constexpr int kCount = kChunk<T>, kPieceCount = lesser(kTaps, kCount), kPieces = kTaps / kPieceCount;
+  static constexpr int kPieceCount = lesser(kTaps, kCount), kPieces = kTaps / kPieceCount;
   Pack<T, kPieceCount> earlier[kPieces] = {};
   Pack<T, kCount> own;
 
@@ -25,10 +25,11 @@ struct TimeChunk {
     for (int piece = 0; piece < kPieces; ++piece) visit(earlier[piece], piece * kPieceCount - kTaps);
   }
 
+  SUREKERN_DEVICE float input(int t) const {
+    return t < 0 ? earlier[(kTaps + t) / kPieceCount][(kTaps + t) % kPieceCount] : own[t];
+  }
+
   SUREKERN_DEVICE Pack<T, kCount> convolved(const Filters<T, kTaps, 1>& filter) const {
-    const auto input = [&](int t) {
-      return t < 0 ? earlier[(kTaps + t) / kPieceCount][(kTaps + t) % kPieceCount] : own[t];
-    };
     return Pack<T, kCount>::of(
         [&](int t) { return filter.apply(0, [&](int tap) { return input(t + tap + 1 - kTaps); }); });
   }

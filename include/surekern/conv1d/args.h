@@ -159,7 +159,7 @@ inline Status check_state(const char* name, const Array& state, const Array& slo
                      call.sequences(), " sequences");
 }
 
-inline Status check_shapes(const Convolution& call) {
+inline Status check_inputs(const Convolution& call) {
   SUREKERN_TRY(check_sequences(call));
   SUREKERN_TRY(check_filter(call));
   if (call.is_update) SUREKERN_TRY(check_given("state", call.state));
@@ -172,11 +172,29 @@ inline Status check_shapes(const Convolution& call) {
       return wrong_value("state_out has shape ", call.state_out.shape, ", but state's is ", call.state.shape);
     }
   }
+  return {};
+}
+
+inline Status check_shapes(const Convolution& call) {
+  SUREKERN_TRY(check_inputs(call));
   if (call.slots_out && !call.state_out)
     return wrong_value("slots_out is given, but there is no state_out to store in");
   SUREKERN_TRY(check_given("out", call.out));
   SUREKERN_TRY(check_same_type("out", call.out, "x", call.x));
   return check_shape("out", call.out, call.x.shape, "x's shape");
+}
+
+inline Status check_inputs_beside(const Convolution& call, std::initializer_list<Operand> outputs) {
+  return check_memory({{"x", call.x},
+                       {"weight", call.weight},
+                       {"bias", call.bias},
+                       {"state", call.state},
+                       {"cu_seqlens", call.cu_seqlens},
+                       {"has_state", call.has_state},
+                       {"slots", call.slots},
+                       {"slots_out", call.slots_out},
+                       {"rewind", call.rewind}},
+                      outputs);
 }
 
 /// A row that one sequence writes is written by no other and, in place, read by no other. The arrays are in
@@ -249,6 +267,13 @@ inline Strided<3> sequences_of(const Array& array, bool is_packed) {
   return sequences;
 }
 
+/// As (channels, W), past nn.Conv1d's middle axis.
+inline Strided<2> filters_of(const Array& array) {
+  Strided<2> filters(array);
+  filters.strides[0] = array.shape[0] > 1 ? array.strides[0] : 0;
+  return filters;
+}
+
 inline Conv1dProblem describe_problem(const Convolution& call) {
   const bool is_packed = bool(call.cu_seqlens);
   Conv1dProblem problem;
@@ -256,9 +281,7 @@ inline Conv1dProblem describe_problem(const Convolution& call) {
   problem.out = sequences_of(call.out, is_packed);
   problem.state = Strided<3>(call.state);
   problem.state_out = Strided<3>(call.state_out);
-  problem.weight = Strided<2>(call.weight);
-  problem.weight.strides[0] =
-      call.weight.shape[0] > 1 ? call.weight.strides[0] : 0;  // past nn.Conv1d's middle axis
+  problem.weight = filters_of(call.weight);
   problem.bias = Strided<1>(call.bias);
   problem.bounds = Strided<1>(call.cu_seqlens);
   problem.has_state = Strided<1>(call.has_state);
@@ -279,17 +302,22 @@ inline Conv1dProblem describe_problem(const Convolution& call) {
   return problem;
 }
 
-/// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{}, taps)`.
-/// Kernels hold a window of `taps` inputs, and skip those that are older than the filter is wide.
+/// Calls `run(problem, Type<Element>{}, taps)`. Kernels hold a window of `taps` inputs, and skip those that
+/// are older than the filter is wide. A window of 4 serves the usual widths with half the registers.
+template <class T, class Problem, class Run>
+Status dispatch_convolution(DType dtype, const Problem& problem, Run run) {
+  return dispatch_float<T>(dtype, [&](auto type) {
+    return dispatch_size<4, kMaxConvWidth>(problem.width,
+                                           [&](auto taps) { return run(problem, type, taps); });
+  });
+}
+
+/// Checks the arguments and, unless there is nothing to write, dispatches to `run`.
 template <class T, class Device, class Run>
 Status run_checked(const Convolution& call, Device, Run run) {
   const auto dispatch = [&](const Conv1dProblem& problem) -> Status {
     if (!problem.out && !problem.state_out) return {};
-    return dispatch_float<T>(call.x.dtype, [&](auto type) {
-      // A window of 4 serves the usual widths with half the registers.
-      return dispatch_size<4, kMaxConvWidth>(problem.width,
-                                             [&](auto taps) { return run(problem, type, taps); });
-    });
+    return dispatch_convolution<T>(call.x.dtype, problem, run);
   };
   const auto check_and_run = [&]() -> Status {
     SUREKERN_TRY(check_shapes(call));
@@ -301,16 +329,8 @@ Status run_checked(const Convolution& call, Device, Run run) {
                                  {"rewind", call.rewind}},
                                 {{"state", call.state}, {"out", call.out, &call.x}}));
     } else {
-      SUREKERN_TRY(check_memory({{"x", call.x},
-                                 {"weight", call.weight},
-                                 {"bias", call.bias},
-                                 {"state", call.state},
-                                 {"cu_seqlens", call.cu_seqlens},
-                                 {"has_state", call.has_state},
-                                 {"slots", call.slots},
-                                 {"slots_out", call.slots_out},
-                                 {"rewind", call.rewind}},
-                                {{"out", call.out}, {"state_out", call.state_out, &call.state}}));
+      SUREKERN_TRY(
+          check_inputs_beside(call, {{"out", call.out}, {"state_out", call.state_out, &call.state}}));
     }
     SUREKERN_TRY(check_values(call, if_on_host<Device>));
     const Conv1dProblem problem = describe_problem(call);

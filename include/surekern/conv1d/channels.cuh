@@ -32,6 +32,7 @@ class Channels {
         left_(int(lesser<int64_t>(problem.channels - first, 32 * kConvChannels))) {}
 
   SUREKERN_DEVICE bool empty() const { return left_ <= 0; }
+  SUREKERN_DEVICE bool holds(int i) const { return kAdjacent || i * kApart < left_; }
 
   /// `from` is the first channel's element, and `stride` the distance between channels.
   SUREKERN_DEVICE Step load(const T* from, int64_t stride) const {
@@ -41,7 +42,7 @@ class Channels {
       Step step = {};
 #pragma unroll
       for (int i = 0; i < kConvChannels; ++i) {
-        if (i * kApart < left_) step.elements[i] = from[i * kApart * stride];
+        if (holds(i)) step.elements[i] = from[i * kApart * stride];
       }
       return step;
     }
@@ -57,7 +58,7 @@ class Channels {
     } else {
 #pragma unroll
       for (int i = 0; i < kConvChannels; ++i) {
-        if (i * kApart < left_) to[i * kApart * stride] = step.elements[i];
+        if (holds(i)) to[i * kApart * stride] = step.elements[i];
       }
     }
   }

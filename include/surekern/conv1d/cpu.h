@@ -85,14 +85,15 @@ class FilterRows {
 };
 
 /// Neighbouring channels, and the steps that they walk.
-struct Band {
+struct ChannelBand {
   int64_t index, channel, channels, start, steps;
 };
 
 /// Each vector of channels walks with its last inputs in registers. `earlier(back, first, count)` gives those
 /// before the band's first step.
 template <class T, int kTaps, class Earlier>
-void walk_band(const Conv1dProblem& problem, const FilterRows& filters, const Band band, Earlier earlier) {
+void walk_band(const Conv1dProblem& problem, const FilterRows& filters, const ChannelBand band,
+               Earlier earlier) {
   const int width = problem.width;
   const bool activates = problem.silu;
   const Line<const T> first_x{problem.x.at<const T>(band.index, band.channel, band.start),
@@ -131,8 +132,8 @@ Status convolve_across_channels(const Conv1dProblem& problem, const FilterRows& 
         const Division in_band = divide(task, runs);
         const Division in_batch = divide(in_band.quotient, bands);
         const int64_t start = in_band.remainder * kRun, channel = in_batch.remainder * kBand;
-        const Band band{in_batch.quotient, channel, lesser(kBand, problem.channels - channel), start,
-                        lesser(kRun, problem.length - start)};
+        const ChannelBand band{in_batch.quotient, channel, lesser(kBand, problem.channels - channel), start,
+                               lesser(kRun, problem.length - start)};
         walk_band<T, kTaps>(problem, filters, band, [&](int back, int64_t first, int count) {
           if (start == 0) return Floats{};
           return Line<const T>{problem.x.at<const T>(band.index, channel, start - back), problem.x.strides[1]}
@@ -142,7 +143,7 @@ Status convolve_across_channels(const Conv1dProblem& problem, const FilterRows& 
 }
 
 template <class T>
-void write_state(const Conv1dProblem& problem, const ConvSequence& sequence, const Band& band) {
+void write_state(const Conv1dProblem& problem, const ConvSequence& sequence, const ChannelBand& band) {
   const int64_t entries = problem.state_length, stride = problem.state_out.strides[1];
   for (int64_t number = 0; number < entries; ++number) {
     const int64_t entry = problem.writes_newest_first(sequence) ? entries - 1 - number : number;
@@ -164,8 +165,8 @@ Status convolve_ends(const Conv1dProblem& problem, const FilterRows& filters, Cp
     const Division place = divide(task, bands);
     const ConvSequence sequence = problem.sequence(place.quotient);
     const int64_t channel = place.remainder * kBand;
-    const Band band{sequence.index, channel, lesser(kBand, problem.channels - channel), sequence.first,
-                    lesser(steps, sequence.length)};
+    const ChannelBand band{sequence.index, channel, lesser(kBand, problem.channels - channel), sequence.first,
+                           lesser(steps, sequence.length)};
     if (sequence.is_blank) {
       const T blank = from_float<T>(sequence.blank);
       for (int64_t t = 0; t < sequence.length; ++t) {

@@ -39,6 +39,10 @@ class Filters {
     return problem_.silu ? silu(sum) : sum;
   }
 
+ protected:
+  const Conv1dProblem& problem_;
+  float weights_[kChannels][kTaps], biases_[kChannels];
+
  private:
   SUREKERN_DEVICE int64_t channel(int64_t first, int i) const {
     return kApart == 1 ? first + i : lesser(first + i * kApart, problem_.channels - 1);
@@ -86,9 +90,6 @@ class Filters {
       biases_[i] = to_float(problem_.bias ? *problem_.bias.at<const Weight>(channel(first, i)) : Weight{});
     }
   }
-
-  const Conv1dProblem& problem_;
-  float weights_[kChannels][kTaps], biases_[kChannels];
 };
 
 }  // namespace surekern::detail

@@ -38,21 +38,29 @@ struct AlongTimePlan {
   int joined_rows;
 };
 
+/// Whether both are contiguous in time, with each row as far from a 16-byte boundary in one as in the other.
+inline bool rows_lie_alike(const Strided<3>& a, const Strided<3>& b) {
+  const uint64_t differences =
+      (reinterpret_cast<uintptr_t>(a.data) - reinterpret_cast<uintptr_t>(b.data)) |
+      ((a.strides[0] - b.strides[0]) | (a.strides[1] - b.strides[1])) * size_of(a.dtype);
+  return a.strides[2] == 1 && b.strides[2] == 1 && (differences & 15) == 0;
+}
+
+/// A chunk at a row's end is read whole, which must not leave the array.
+inline bool is_whole_chunks(Extent array) { return ((array.first | (array.last + 1)) & 15) == 0; }
+
+/// The most that a row of x touches.
+inline int64_t chunks_in_a_row(const Conv1dProblem& problem) {
+  const int chunk = 16 / size_of(problem.x.dtype);
+  return ceil_div<int64_t>(problem.length + (problem.x.has_aligned_runs(2, 16) ? 0 : chunk - 1), chunk);
+}
+
 inline AlongTimePlan plan_along_time(const Conv1dProblem& problem, int taps) {
   const Strided<3>&x = problem.x, &out = problem.out;
-  const int element_bytes = size_of(x.dtype), chunk = 16 / element_bytes;
-  const auto first = reinterpret_cast<uintptr_t>(x.data);
-  const uint64_t differences = (first - reinterpret_cast<uintptr_t>(out.data)) |
-                               (x.strides[0] - out.strides[0]) * element_bytes |
-                               (x.strides[1] - out.strides[1]) * element_bytes;
-  // A chunk at a row's end is read whole, which must not leave the array.
-  const bool stays_inside = ((problem.x_extent.first | (problem.x_extent.last + 1)) & 15) == 0;
   if (problem.length > 1 << 30) return {};  // the kernel counts steps in 32 bits
-  if (x.strides[2] != 1 || out.strides[2] != 1 || (differences & 15) != 0 || !stays_inside) return {};
+  if (!rows_lie_alike(x, out) || !is_whole_chunks(problem.x_extent)) return {};
 
-  const int64_t most_chunks =
-      ceil_div<int64_t>(problem.length + (x.has_aligned_runs(2, 16) ? 0 : chunk - 1), chunk);
-  const int64_t threads_per_row = ceil_div<int64_t>(most_chunks, kSpanChunks);
+  const int64_t threads_per_row = ceil_div<int64_t>(chunks_in_a_row(problem), kSpanChunks);
   const int64_t rows = problem.batch * problem.channels;
   const bool has_no_gaps = (problem.channels == 1 || out.strides[1] == problem.length) &&
                            (problem.batch == 1 || out.strides[0] == problem.channels * problem.length);
@@ -95,14 +103,18 @@ inline bool has_adjacent_channels(const Conv1dProblem& problem, const Strided<3>
                     array.has_aligned_runs(Conv1dProblem::kChannel, kConvChannels * size_of(array.dtype)));
 }
 
+inline ChannelPlan separate_channels(const Conv1dProblem& problem, int taps) {
+  return {false, has_whole_filters(problem, taps),
+          32 * ceil_div<int64_t>(problem.channels, 32 * kConvChannels)};
+}
+
 inline ChannelPlan plan_channels(const Conv1dProblem& problem, int taps, bool with_states) {
   const auto is_adjacent = [&](const Strided<3>& array) { return has_adjacent_channels(problem, array); };
   const bool adjacent = problem.channels % kConvChannels == 0 && is_adjacent(problem.x) &&
                         is_adjacent(problem.out) &&
                         (!with_states || (is_adjacent(problem.state) && is_adjacent(problem.state_out)));
-  return {adjacent, has_whole_filters(problem, taps),
-          adjacent ? problem.channels / kConvChannels
-                   : 32 * ceil_div<int64_t>(problem.channels, 32 * kConvChannels)};
+  return adjacent ? ChannelPlan{true, has_whole_filters(problem, taps), problem.channels / kConvChannels}
+                  : separate_channels(problem, taps);
 }
 
 struct AcrossChannelsPlan {

@@ -53,6 +53,21 @@ inline Status check_shape(const char* name, const Array& array, const Dims& want
   return wrong_value(name, " has shape ", array.shape, ", but ", meaning, " is ", wanted);
 }
 
+/// A gradient has the type and the shape of its `model`.
+inline Status check_gradient(const char* name, const Array& gradient, const char* model_name,
+                             const Array& model) {
+  SUREKERN_TRY(check_given(name, gradient));
+  if (!model) return wrong_value(name, " is given, but there is no ", model_name);
+  SUREKERN_TRY(check_same_type(name, gradient, model_name, model));
+  if (gradient.shape == model.shape) return {};
+  return wrong_value(name, " has shape ", gradient.shape, ", but ", model_name, "'s is ", model.shape);
+}
+
+inline Status check_optional_gradient(const char* name, const Array& gradient, const char* model_name,
+                                      const Array& model) {
+  return gradient ? check_gradient(name, gradient, model_name, model) : Status{};
+}
+
 inline Status check_one_a_sequence(const char* name, const Array& array, int64_t sequences) {
   if (!array || array.shape == Dims{sequences}) return {};
   return wrong_value(name, " has shape ", array.shape, ", but the batch has ", sequences, " sequences");

@@ -95,6 +95,16 @@ SUREKERN_HOST_DEVICE float load_float(const void* data, DType dtype, int64_t ind
   return static_cast<const float*>(data)[index];
 }
 
+SUREKERN_HOST_DEVICE void store_float(void* data, DType dtype, int64_t index, float value) {
+  if (dtype == DType::bfloat16) {
+    static_cast<BFloat16*>(data)[index] = from_float<BFloat16>(value);
+  } else if (dtype == DType::float16) {
+    static_cast<Float16*>(data)[index] = from_float<Float16>(value);
+  } else {
+    static_cast<float*>(data)[index] = value;
+  }
+}
+
 SUREKERN_HOST_DEVICE int64_t load_integer(const void* data, DType dtype, int64_t index) {
   if (dtype == DType::int32) return static_cast<const int32_t*>(data)[index];
   return static_cast<const int64_t*>(data)[index];

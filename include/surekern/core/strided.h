@@ -47,6 +47,11 @@ struct Strided {
   }
 
   template <class... Ints>
+  SUREKERN_HOST_DEVICE void set_real(float value, Ints... indices) const {
+    store_float(data, dtype, offset(indices...), value);
+  }
+
+  template <class... Ints>
   SUREKERN_HOST_DEVICE int64_t integer(Ints... indices) const {
     return load_integer(data, dtype, offset(indices...));
   }

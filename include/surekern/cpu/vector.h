@@ -115,6 +115,11 @@ inline Floats power_of_two(Floats x) {
 /// x * sigmoid(x). 0 below -88.
 inline Floats silu(Floats x) { return x / (1.0f + power_of_two(x * -kLog2E)); }
 
+inline Floats silu_slope(Floats x) {
+  const Floats sigmoid = 1.0f / (1.0f + power_of_two(x * -kLog2E));
+  return multiply_add(x * sigmoid, 1.0f - sigmoid, sigmoid);
+}
+
 /// Within 1e-6 (relative).
 inline Floats hyperbolic_tangent(Floats x) {
   // Near 0 the exponential form cancels, and Taylor's series takes over.

@@ -92,6 +92,19 @@ inline constexpr bool kOverlapsLaunches = true;
 inline constexpr bool kOverlapsLaunches = false;
 #endif
 
+/// Read afresh, or what follows from them would be kept in registers throughout.
+SUREKERN_DEVICE unsigned fresh_block_number() {
+  unsigned number;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(number));
+  return number;
+}
+
+SUREKERN_DEVICE unsigned fresh_thread_number() {
+  unsigned number;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+  return number;
+}
+
 SUREKERN_DEVICE void let_later_kernels_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

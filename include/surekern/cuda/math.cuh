@@ -1,4 +1,4 @@
-// Single instructions that the standard functions would wrap in range checks.
+// Arithmetic of a single thread: mostly instructions that the standard functions would wrap in range checks.
 #pragma once
 
 #include "surekern/core/config.h"
@@ -19,14 +19,28 @@ SUREKERN_DEVICE float fast_reciprocal(float x) {
   return result;
 }
 
-/// x * sigmoid(x). 0 below -87. `fast_tanh` would be too coarse for float16.
-SUREKERN_DEVICE float silu(float x) { return __fmul_rn(x, fast_reciprocal(1.0f + fast_exp2(x * -kLog2E))); }
+/// 0 below -87. `fast_tanh` would be too coarse for float16.
+SUREKERN_DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp2(x * -kLog2E)); }
+
+SUREKERN_DEVICE float silu(float x) { return __fmul_rn(x, sigmoid(x)); }
+
+SUREKERN_DEVICE float silu_slope(float x) { return fmaf(silu(x), 1.0f - sigmoid(x), sigmoid(x)); }
 
 /// Within 2^-11 (relative).
 SUREKERN_DEVICE float fast_tanh(float x) {
   float result;
   asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
+}
+
+/// Of `term(0)`, `term(1)`, ..., a power of two of them, as a tree.
+template <int kCount, int kFirst = 0, class Term>
+SUREKERN_DEVICE auto sum_in_pairs(Term term) {
+  if constexpr (kCount == 1) {
+    return term(kFirst);
+  } else {
+    return sum_in_pairs<kCount / 2, kFirst>(term) + sum_in_pairs<kCount / 2, kFirst + kCount / 2>(term);
+  }
 }
 
 /// NaN if either operand is.

@@ -142,6 +142,14 @@ struct Pack {
     }
   }
 
+  /// Makes the elements from `count` on 0.
+  SUREKERN_DEVICE void keep_first(int count) {
+    Pack dropped = *this;
+    dropped.drop_first(count);
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) words[word] ^= dropped.words[word];
+  }
+
   static SUREKERN_DEVICE Pack filled(float value) {
     return of([value](int) { return value; });
   }

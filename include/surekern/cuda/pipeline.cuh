@@ -5,6 +5,13 @@
 
 namespace surekern::detail {
 
+/// For any target but sm_90a a Hopper kernel is empty. Its launch bound of one thread tells the host so.
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+inline constexpr bool kBuildsHopper = false;
+#else
+inline constexpr bool kBuildsHopper = true;
+#endif
+
 /// An mbarrier. A phase ends when all arrivals have come, and all expected bytes have landed.
 class Barrier {
  public:
@@ -60,10 +67,21 @@ class Ring {
     }
   }
 
-  SUREKERN_DEVICE void wait_until_empty(Cursor<kStages> at) { empty_[at.stage].wait(at.lap ^ 1); }
-  SUREKERN_DEVICE Barrier& full(Cursor<kStages> at) { return full_[at.stage]; }
-  SUREKERN_DEVICE void wait_until_full(Cursor<kStages> at) { full(at).wait(at.lap); }
+  /// By a whole warp. Waits for a slot, and returns the barrier that says when it is full.
+  SUREKERN_DEVICE Barrier& claim(Cursor<kStages> at) {
+    empty_[at.stage].wait(at.lap ^ 1);
+    __syncwarp();  // no lane still waits when the first lets the barrier move on
+    return full_[at.stage];
+  }
+
+  SUREKERN_DEVICE void wait_until_full(Cursor<kStages> at) { full_[at.stage].wait(at.lap); }
   SUREKERN_DEVICE void release(Cursor<kStages> at) { empty_[at.stage].arrive(); }
+
+  /// By a whole warp, which counts as one arrival. Moves on to the next slot.
+  SUREKERN_DEVICE void release_for_warp(Cursor<kStages>& at) {
+    if (threadIdx.x % 32 == 0) release(at);
+    at.advance();
+  }
 
  private:
   Barrier full_[kStages], empty_[kStages];
@@ -77,6 +95,30 @@ SUREKERN_DEVICE void wait_at(int barrier, int threads) {
 SUREKERN_DEVICE void arrive_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+
+/// Warpgroups start their products in turn, so that one's arithmetic runs under the next one's products. Each
+/// takes as many turns as the others, and then finishes.
+template <int kWarpgroups>
+class Turns {
+ public:
+  SUREKERN_DEVICE explicit Turns(int number) : number_(number) {
+    if (number == kWarpgroups - 1) pass();
+  }
+
+  SUREKERN_DEVICE void wait() const {
+    if (kWarpgroups > 1) wait_at(1 + number_, 256);
+  }
+  SUREKERN_DEVICE void pass() const {
+    if (kWarpgroups > 1) arrive_at(number_ + 1 == kWarpgroups ? 1 : 2 + number_, 256);
+  }
+  /// Leaves the barriers as they were found.
+  SUREKERN_DEVICE void finish() const {
+    if (number_ == 0) wait();
+  }
+
+ private:
+  int number_;
+};
 
 /// Orders this thread's writes to shared memory before later accesses by TMA and the tensor cores.
 SUREKERN_DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

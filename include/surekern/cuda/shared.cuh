@@ -11,6 +11,19 @@ SUREKERN_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+/// The dynamic shared memory, aligned as a `Shared` needs. Its launch asks for `aligned_shared_bytes`.
+template <class Shared>
+SUREKERN_DEVICE Shared& aligned_shared() {
+  extern __shared__ unsigned char unaligned_memory[];
+  return *reinterpret_cast<Shared*>(unaligned_memory +
+                                    (0 - shared_address(unaligned_memory)) % unsigned{alignof(Shared)});
+}
+
+template <class Shared>
+constexpr int aligned_shared_bytes() {
+  return sizeof(Shared) + alignof(Shared);
+}
+
 /// In a cluster, the compiler would otherwise rebuild a shared address from a slow special register at each
 /// use.
 template <class T>

@@ -9,6 +9,9 @@ namespace surekern::detail {
 
 inline constexpr unsigned kWholeWarp = 0xffffffff;
 
+/// The first lane's value. Through a shuffle, the compiler knows that the warp agrees on it.
+SUREKERN_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
 template <class T>
 SUREKERN_DEVICE T* from_lane(T* own, int lane) {
   return reinterpret_cast<T*>(__shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own), lane));

@@ -83,6 +83,7 @@ SUREKERN_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" 
                    __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds))) \
   }
 
+SUREKERN_WIDTH(32, SUREKERN_TEN() ",%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, SUREKERN_16(0))
 SUREKERN_WIDTH(64, SUREKERN_TO_30 ",%30,%31", 32, 33, 34, 35, 36, 37, SUREKERN_32(0))
 SUREKERN_WIDTH(80, SUREKERN_TO_40, 40, 41, 42, 43, 44, 45, SUREKERN_32(0), SUREKERN_8(32))
 SUREKERN_WIDTH(96, SUREKERN_TO_40 ",%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53,

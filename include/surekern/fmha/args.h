@@ -287,6 +287,28 @@ Status check_values(const AttentionArgs<T>& args, OnHost on_host) {
                            : check_offsets("cu_seqlens_q", on_host(args.cu_seqlens_q), "k", keys);
 }
 
+template <class T>
+Status check_inputs_beside(const AttentionArgs<T>& args, std::initializer_list<Operand> outputs) {
+  return check_memory({{"q", args.q},
+                       {"k", args.k},
+                       {"v", args.v},
+                       {"q_lens", args.q_lens},
+                       {"kv_lens", args.kv_lens},
+                       {"kv_starts", args.kv_starts},
+                       {"q_offset", args.q_offset.array},
+                       {"cu_seqlens_q", args.cu_seqlens_q},
+                       {"cu_seqlens_k", args.cu_seqlens_k},
+                       {"mask", args.mask},
+                       {"alibi_slopes", args.alibi_slopes},
+                       {"sinks", args.sinks},
+                       {"k_cache", args.k_cache},
+                       {"v_cache", args.v_cache},
+                       {"page_table", args.page_table},
+                       {"k_scale", args.k_scale.array},
+                       {"v_scale", args.v_scale.array}},
+                      outputs);
+}
+
 /// The workspace's first part, for every kernel but decoding: see workspace.cuh. Decoding's follows it.
 template <class T>
 size_t tile_scratch_bytes(const AttentionArgs<T>& args, const AttentionProblem& problem) {
@@ -324,28 +346,12 @@ template <class T, class Device, class Run>
 Status run_checked(const AttentionArgs<T>& args, AttentionKind kind, Device device, Run run) {
   const auto check_and_run = [&]() -> Status {
     SUREKERN_TRY(check_shapes(args, kind));
-    SUREKERN_TRY(check_memory({{"q", args.q},
-                               {"k", args.k},
-                               {"v", args.v},
-                               {"q_lens", args.q_lens},
-                               {"kv_lens", args.kv_lens},
-                               {"kv_starts", args.kv_starts},
-                               {"q_offset", args.q_offset.array},
-                               {"cu_seqlens_q", args.cu_seqlens_q},
-                               {"cu_seqlens_k", args.cu_seqlens_k},
-                               {"mask", args.mask},
-                               {"alibi_slopes", args.alibi_slopes},
-                               {"sinks", args.sinks},
-                               {"k_cache", args.k_cache},
-                               {"v_cache", args.v_cache},
-                               {"page_table", args.page_table},
-                               {"k_scale", args.k_scale.array},
-                               {"v_scale", args.v_scale.array}},
-                              {{"out", args.out}, {"lse", args.lse}}));
+    SUREKERN_TRY(check_inputs_beside(args, {{"out", args.out}, {"lse", args.lse}}));
     const AttentionProblem problem = describe_problem(args);
     if (std::is_same_v<Device, Cuda>) {
       // A dense call with no room for decoding's parts does without them, and does not split its keys.
-      const size_t least = kind.paged ? workspace_bytes(args, device) : tile_scratch_bytes(args, problem);
+      const size_t least =
+          tile_scratch_bytes(args, problem) + (kind.paged ? DecodingShape(problem).bytes() : 0);
       if (!check_workspace(args.workspace, least))
         return check_workspace(args.workspace, workspace_bytes(args, device));
     }

@@ -63,6 +63,18 @@ void multiply(FloatMatrix a, const float* b, float* c, const Floats* c_scales, i
     multiply<kVectors, kRows == 6 ? 4 : kRows / 2, kRun>(a, b, c, c_scales, first, rows, depth);
 }
 
+/// As many as leave registers for six rows of sums.
+inline constexpr int kMostRowVectors = kLanes == 16 ? 4 : 2;
+
+/// One long chain of sums would round too often for float32.
+template <class T>
+inline constexpr int kSummedColumns = std::is_same_v<T, float> ? 16 : kMaxHeadSize;
+
+/// One vector more than a row, so that a column of a tile does not fall in a few cache sets.
+inline int tile_pitch(const AttentionProblem& problem) {
+  return round_up(greater(problem.head_size, problem.value_size), kLanes) + kLanes;
+}
+
 /// Up to `kRows` pairs of a query and a head, against all their keys.
 template <class T, int kVectors>
 class QueryBlock {
@@ -107,7 +119,7 @@ class QueryBlock {
 
   void add_tile(int64_t first, int keys) {
     if (problem_.mask && is_masked_out(first, keys)) return;
-    multiply<kVectors, kRegisterRows, kSummedColumns>(
+    multiply<kVectors, kRegisterRows, kSummedColumns<T>>(
         as_floats(problem_.k, problem_.k_scale, first, keys, problem_.head_size), queries_, scores_, nullptr,
         0, keys, problem_.head_size);
     for (int i = 0; i < kVectors; ++i) finish_scores(i, first, keys);
@@ -137,13 +149,6 @@ class QueryBlock {
 
  private:
   static constexpr int kRegisterRows = kVectors == 1 ? 8 : 6;
-  /// One long chain of sums would round too often for float32.
-  static constexpr int kSummedColumns = std::is_same_v<T, float> ? 16 : kMaxHeadSize;
-
-  /// One vector more than a row, so that a column of the tile does not fall in a few cache sets.
-  static int tile_pitch(const AttentionProblem& problem) {
-    return round_up(greater(problem.head_size, problem.value_size), kLanes) + kLanes;
-  }
 
   void load_queries() {
     std::memset(queries_, 0, size_t(problem_.head_size + problem_.value_size) * kRows * sizeof(float));
@@ -291,10 +296,8 @@ Status attend(const AttentionArgs<T>& args, AttentionKind kind, Cpu cpu) {
   return run_checked(args, kind, cpu, [cpu](const AttentionProblem& problem, auto type) {
     using Element = typename decltype(type)::type;
     const int64_t group = problem.heads / problem.kv_heads;
-    // As many vectors as leave registers for six rows of sums; one when decoding.
-    constexpr int kMostVectors = kLanes == 16 ? 4 : 2;
     const int64_t usual_vectors = ceil_div<int64_t>(problem.usual_queries * group, kLanes);
-    return dispatch_size<1, kMostVectors>(usual_vectors, [&](auto vectors) {
+    return dispatch_size<1, kMostRowVectors>(usual_vectors, [&](auto vectors) {
       using Block = QueryBlock<Element, decltype(vectors)::value>;
       const int64_t blocks = problem.query_tiles(Block::kRows, group);
       // Only decoding waits for memory. Each thread keeps two tasks.

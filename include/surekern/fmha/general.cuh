@@ -86,16 +86,12 @@ struct GeneralWork {
   int first_column;
 };
 
-SUREKERN_DEVICE float score_of(float product, const AttentionProblem& problem, const GeneralWork& work,
-                               int64_t query, int64_t key) {
+SUREKERN_DEVICE float score_of(float product, const AttentionProblem& problem, int64_t index, int64_t head,
+                               int64_t query, int64_t key, int64_t distance) {
   const ScoreRule& rule = problem.score;
   float score = __fmul_rn(rule.caps ? tanhf(product * rule.cap_factor) : product, rule.unit);
-  if (problem.slopes) {
-    score =
-        ScoreRule::with_alibi(score, problem.slope(work.head), float(work.sequence.position + query - key));
-  }
-  if (!problem.mask) return score;
-  return ScoreRule::with_mask(score, problem.mask_term(work.sequence.index, work.head, query, key));
+  if (problem.slopes) score = ScoreRule::with_alibi(score, problem.slope(head), float(distance));
+  return problem.mask ? ScoreRule::with_mask(score, problem.mask_term(index, head, query, key)) : score;
 }
 
 template <class T, bool kPaged>
@@ -148,8 +144,10 @@ SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, const GeneralW
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int key = lane + 16 * j;
-        scores[i][j] =
-            visible.holds(key) ? score_of(scores[i][j], problem, work, query, first_key + key) : -kInfinity;
+        scores[i][j] = visible.holds(key)
+                           ? score_of(scores[i][j], problem, sequence.index, work.head, query,
+                                      first_key + key, sequence.position + query - (first_key + key))
+                           : -kInfinity;
         new_highest = fmaxf(new_highest, scores[i][j]);
       }
       new_highest = warp_max(new_highest, 16);

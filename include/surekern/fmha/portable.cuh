@@ -67,20 +67,13 @@ class PortableBlock {
 
   static SUREKERN_DEVICE int first_row(int block) { return 16 * (threadIdx.x / 32 * kBlocks + block); }
 
-  /// Read afresh, or what follows from it would be kept in registers that the loop needs.
-  static SUREKERN_DEVICE unsigned thread() {
-    unsigned number;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
-    return number;
-  }
-
   template <class Tile, class Source>
   static SUREKERN_DEVICE void start_load(Tile& tile, const Source& source, bool is_wide, int first,
                                          TileExtent extent) {
     if (!Tiles::kOptions || is_wide) {
-      start_copying_rows<Tiles::kThreads, true>(tile, source, first, extent, thread());
+      start_copying_rows<Tiles::kThreads, true>(tile, source, first, extent, fresh_thread_number());
     } else {
-      gather_rows<Tiles::kThreads, T>(tile, source, first, extent, thread());
+      gather_rows<Tiles::kThreads, T>(tile, source, first, extent, fresh_thread_number());
     }
   }
 
@@ -92,7 +85,7 @@ class PortableBlock {
       dispatch_stored<T>(cache.dtype, [&](auto stored) {
         const auto rows =
             problem_.rows_of<typename decltype(stored)::type>(cache, work_.index, work_.kv_head);
-        start_filling<T, Tiles::kThreads>(tile, rows, is_wide, first_key, extent, thread());
+        start_filling<T, Tiles::kThreads>(tile, rows, is_wide, first_key, extent, fresh_thread_number());
       });
     } else {
       start_load(tile, DenseRows<T>(cache, work_.index, work_.kv_head), is_wide, first_key, extent);

@@ -42,6 +42,12 @@ struct Sequence {
     return keys.within({reach.begin + first, reach.end + lesser(first + count, queries) - 1});
   }
 
+  /// The queries that see a key. The others may hold anything, too.
+  SUREKERN_HOST_DEVICE KeyRange<int64_t> seeing() const {
+    if (keys.empty()) return {0, 0};
+    return KeyRange<int64_t>{0, queries}.within({keys.begin - reach.end + 1, keys.end - reach.begin});
+  }
+
   /// The first key of the tile that holds `key`.
   SUREKERN_HOST_DEVICE int64_t tile_start(int64_t key, int tile_keys) const {
     return key - int64_t(uint64_t(key - origin) % unsigned(tile_keys));

@@ -7,6 +7,8 @@
 
 namespace surekern::detail {
 
+SUREKERN_DEVICE KeyRange<int> uniform(KeyRange<int> keys) { return {uniform(keys.begin), uniform(keys.end)}; }
+
 /// What both kernels are launched with.
 struct TensorCoreParams {
   AttentionProblem problem;
@@ -52,11 +54,11 @@ struct alignas(16) QueryTile {
 };
 
 /// By a whole warp. The union of what `count` queries see, and the intersection of what they have clear.
-SUREKERN_DEVICE MaskSpan join_spans(const Strided<3>& spans, const QueryTile& tile, int count) {
+SUREKERN_DEVICE MaskSpan join_spans(const Strided<3>& spans, int index, int head, int first_row, int count) {
   MaskSpan joined{{INT32_MAX, 0}, {0, INT32_MAX}};
 #pragma unroll 2
   for (int row = threadIdx.x % 32; row < count; row += 32) {
-    const MaskSpan span = *spans.at<const MaskSpan>(tile.index, tile.head, tile.first_row + row);
+    const MaskSpan span = *spans.at<const MaskSpan>(index, head, first_row + row);
     joined = {{lesser(joined.seen.begin, span.seen.begin), greater(joined.seen.end, span.seen.end)},
               joined.clear.within(span.clear)};
   }
@@ -99,7 +101,8 @@ SUREKERN_DEVICE QueryTile describe_item(const TensorCoreParams& params, int numb
   const KeyRange<int64_t> visible = sequence.visible(first, Tiles::kQueries);
   KeyRange<int> seen{int(visible.begin), int(visible.end)};
   if (Tiles::kOptions && problem.mask) {
-    const MaskSpan span = join_spans(params.scratch.spans, tile, lesser(tile.queries, Tiles::kQueries));
+    const MaskSpan span = join_spans(params.scratch.spans, tile.index, tile.head, tile.first_row,
+                                     lesser(tile.queries, Tiles::kQueries));
     seen = seen.within(span.seen);
     tile.clear = span.clear;
     // Padding is one run that all rows share, and then even its edge needs no reading.

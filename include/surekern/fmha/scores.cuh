@@ -9,8 +9,8 @@ namespace surekern::detail {
 
 /// Sets the scores outside each row's range to -inf. By selection, because they may be NaN.
 /// `row` is the warp's first in the tile.
-template <class Scores>
-SUREKERN_DEVICE void hide_scores(Scores& scores, const QueryTile& tile, int row, int first_key) {
+template <class Scores, class Tile>
+SUREKERN_DEVICE void hide_scores(Scores& scores, const Tile& tile, int row, int first_key) {
   // One bit for each of the thread's columns, which the GPU turns into predicates several at a time.
   const auto columns_before = [&](int key) {
     const int column = greater(lesser(key - first_key - Scores::first_column(), Scores::kColumns), 0);
@@ -26,6 +26,18 @@ SUREKERN_DEVICE void hide_scores(Scores& scores, const QueryTile& tile, int row,
     for (int bit = 0; bit < Scores::kCount / 2; ++bit) {
       if (!(words[bit / 32] & 1u << bit % 32)) scores.values[bit / 2 * 4 + 2 * half + bit % 2] = -kInfinity;
     }
+  }
+}
+
+/// `corner` is the distance between the warp's first row and its first column.
+template <class Scores>
+SUREKERN_DEVICE void add_alibi(Scores& scores, float slope, int64_t corner) {
+  const int64_t distance = corner + (Scores::row(0) - Scores::first_column());
+  const float distances[] = {float(distance), float(distance + 8)};
+#pragma unroll
+  for (int i = 0; i < Scores::kCount; ++i) {
+    scores.values[i] = ScoreRule::with_alibi(scores.values[i], slope,
+                                             distances[Scores::half_of(i)] - float(Scores::column_of(i)));
   }
 }
 
@@ -56,16 +68,7 @@ SUREKERN_DEVICE void apply_options(Scores& scores, const TensorCoreParams& param
     const float unit = tile.unit;
 #pragma unroll
     for (int i = 0; i < Scores::kCount; ++i) scores.values[i] = __fmul_rn(scores.values[i], unit);
-    if (problem.slopes) {
-      const float slope = tile.slope;
-      const int64_t distance = tile.position + (row + Scores::row(0) - first_key - Scores::first_column());
-      const float distances[] = {float(distance), float(distance + 8)};
-#pragma unroll
-      for (int i = 0; i < Scores::kCount; ++i) {
-        scores.values[i] = ScoreRule::with_alibi(scores.values[i], slope,
-                                                 distances[Scores::half_of(i)] - float(Scores::column_of(i)));
-      }
-    }
+    if (problem.slopes) add_alibi(scores, tile.slope, tile.position + (row - first_key));
   }
   if (problem.mask && !tile.clear.covers(tile.keys.within({first_key, first_key + Scores::kColumns}))) {
     const int own_key = first_key + Scores::first_column();

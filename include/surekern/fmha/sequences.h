@@ -2,7 +2,7 @@
 #pragma once
 
 #include "surekern/core/checks.h"
-#include "surekern/core/strided.h"
+#include "surekern/fmha/cache.h"
 
 namespace surekern::detail {
 
@@ -49,6 +49,11 @@ struct Packing {
   SUREKERN_HOST_DEVICE explicit operator bool() const { return given_; }
   SUREKERN_HOST_DEVICE int64_t bound(int64_t number) const {
     return greater<int64_t>(lesser(offsets.integer(number), tokens), 0);
+  }
+
+  /// Number `sequences` is the tokens after the last.
+  SUREKERN_HOST_DEVICE KeyRange<int64_t> tokens_of(int64_t number) const {
+    return {bound(number), number == sequences ? tokens : bound(number + 1)};
   }
 
   /// Tiles of `tile_rows` rows, with `group` rows a token, are numbered without knowing the lengths: each

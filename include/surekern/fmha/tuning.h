@@ -49,13 +49,17 @@ struct WideAccess {
   bool inputs() const { return q && k && v; }
 };
 
+/// Whether each row of `size` elements is whole, aligned accesses of `bytes`.
+inline bool has_whole_chunks(const Strided<4>& array, int size, int bytes) {
+  return array.has_aligned_runs(3, bytes) && size * size_of(array.dtype) % bytes == 0;
+}
+
 inline WideAccess portable_access(const AttentionProblem& problem) {
-  const auto has_whole_chunks = [](const Strided<4>& array, int size) {
-    return array.has_aligned_runs(3, 8 * size_of(array.dtype)) && size % 8 == 0;
-  };
-  return {has_whole_chunks(problem.q, problem.head_size), has_whole_chunks(problem.k, problem.head_size),
-          has_whole_chunks(problem.v, problem.value_size),
-          problem.out.has_aligned_runs(3, 8) && problem.value_size % 4 == 0};
+  const int cache_bytes = 8 * size_of(problem.k.dtype);
+  return {has_whole_chunks(problem.q, problem.head_size, 16),
+          has_whole_chunks(problem.k, problem.head_size, cache_bytes),
+          has_whole_chunks(problem.v, problem.value_size, cache_bytes),
+          has_whole_chunks(problem.out, problem.value_size, 8)};
 }
 
 inline Dims cache_shape(const AttentionProblem& problem, int size) {

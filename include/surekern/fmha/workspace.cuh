@@ -35,16 +35,45 @@ struct AttentionScratch {
   int64_t span_count = 0;
 };
 
+/// Gathers a `MaskSpan` from a flag of each kind for each place. A lane adds its places in rising order.
+class SpanOfFlags {
+ public:
+  /// Bit i is the flag of place `first + i`.
+  SUREKERN_DEVICE void add(int first, uint32_t seen, uint32_t clear) {
+    include(span_.seen, first, seen);
+    include(span_.clear, first, clear);
+    clear_count_ += __popc(clear);
+  }
+
+  /// By the whole warp. Clear places count only if they are one run.
+  SUREKERN_DEVICE MaskSpan of_warp() const {
+    const auto joined = [](KeyRange<int> range) {
+      return KeyRange<int>{__reduce_min_sync(kWholeWarp, range.begin),
+                           __reduce_max_sync(kWholeWarp, range.end)};
+    };
+    const KeyRange<int> seen = joined(span_.seen), clear = joined(span_.clear);
+    return {seen,
+            __reduce_add_sync(kWholeWarp, clear_count_) == clear.end - clear.begin ? clear : KeyRange<int>{}};
+  }
+
+ private:
+  /// Past any place that the tensor core kernels meet.
+  static constexpr int kNone = 1 << 30;
+
+  static SUREKERN_DEVICE void include(KeyRange<int>& range, int first, uint32_t bits) {
+    if (bits) range = {lesser(range.begin, first + __ffs(bits) - 1), first + 32 - __clz(bits)};
+  }
+
+  MaskSpan span_{{kNone, 0}, {kNone, 0}};
+  int clear_count_ = 0;
+};
+
 /// By a whole warp.
 template <class Entry>
 SUREKERN_DEVICE MaskSpan summarise_mask_row(const Entry* row, int64_t stride, int keys) {
   constexpr int kRun = 16 / sizeof(Entry);
   const bool is_wide = stride == 1 && reinterpret_cast<uintptr_t>(row) % 16 == 0;
-  MaskSpan span{{keys, 0}, {keys, 0}};
-  int clear_count = 0;
-  const auto include = [](KeyRange<int>& range, int first, uint32_t bits) {
-    if (bits) range = {lesser(range.begin, first + __ffs(bits) - 1), first + 32 - __clz(bits)};
-  };
+  SpanOfFlags flags;
 #pragma unroll 2
   for (int first = threadIdx.x % 32 * kRun; first < keys; first += 32 * kRun) {
     Entry entries[kRun];
@@ -63,15 +92,9 @@ SUREKERN_DEVICE MaskSpan summarise_mask_row(const Entry* row, int64_t stride, in
       clear |= uint32_t{term == 0} << i;
     }
     const uint32_t in_row = (1u << lesser(keys - first, kRun)) - 1;
-    include(span.seen, first, seen & in_row);
-    include(span.clear, first, clear & in_row);
-    clear_count += __popc(clear & in_row);
+    flags.add(first, seen & in_row, clear & in_row);
   }
-  for (KeyRange<int>* range : {&span.seen, &span.clear}) {
-    *range = {__reduce_min_sync(kWholeWarp, range->begin), __reduce_max_sync(kWholeWarp, range->end)};
-  }
-  if (__reduce_add_sync(kWholeWarp, clear_count) != span.clear.end - span.clear.begin) span.clear = {};
-  return span;
+  return flags.of_warp();
 }
 
 inline constexpr int kSpansPerBlock = 4;

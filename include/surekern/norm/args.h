@@ -122,32 +122,44 @@ Status check_values(const NormArgs<T>& args, OnHost on_host) {
 }
 
 /// With groups, a row is one group of a row of x.
-struct NormProblem {
-  /// The second input is the residual or the gate.
-  enum { kX, kSecond, kOut, kResidualOut, kArrays };
-
+struct NormForm {
   int64_t width, groups;
   float eps, weight_offset;
   bool centres, adds, gates, norm_first;
   Strided<1> weight, bias;
+
+  template <class T>
+  NormForm(const NormArgs<T>& args, NormKind kind)
+      : width(args.group_size.value_or(args.x.shape.back())),
+        groups(args.group_size ? args.x.shape.back() / width : 1),
+        eps(args.eps.value_or(kind.centres ? 1e-5f : 1e-6f)),
+        weight_offset(args.weight && args.weight_offset != 0 ? args.weight_offset
+                                                             : -0.0f),  // -0 changes no bit
+        centres(kind.centres),
+        adds(kind.adds),
+        gates(kind.gates),
+        norm_first(args.norm_first),
+        weight(args.weight),
+        bias(args.bias) {}
+};
+
+/// With `kCount` arrays of x's shape.
+template <int kCount>
+struct NormRows : NormForm {
+  static constexpr int kArrays = kCount;
   Strided<1> arrays[kArrays];
   Rows<kArrays> rows;
-  Scale out_scale;
-  Extent extents[2];  ///< Of the two inputs.
+
+  template <class T, class... Arrays>
+  NormRows(const NormArgs<T>& args, NormKind kind, const Arrays&... all)
+      : NormForm(args, kind),
+        arrays{Strided<1>(all)...},
+        rows(without_last(args.x.shape), {&all.strides...}) {}
 
   SUREKERN_HOST_DEVICE int64_t row_count() const { return rows.count * groups; }
-  SUREKERN_HOST_DEVICE bool quantises() const { return arrays[kOut].dtype == DType::float8_e4m3fn; }
-  /// The type of what is normalised.
-  DType total_type() const { return gates ? DType::float32 : arrays[adds ? kSecond : kX].dtype; }
-
-  /// In which a kernel holds the weight and the bias.
-  DType column_type() const {
-    const DType x = arrays[kX].dtype;
-    return (!weight || weight.dtype == x) && (!bias || bias.dtype == x) ? x : DType::float32;
-  }
 
   struct Place {
-    Rows<kArrays>::Offsets offsets;
+    typename Rows<kArrays>::Offsets offsets;
     int64_t first_column;
   };
 
@@ -160,7 +172,25 @@ struct NormProblem {
 
   template <class T>
   SUREKERN_HOST_DEVICE T* at(int array, const Place& place, int64_t column) const {
-    return arrays[array].at<T>(place.first_column + column) + place.offsets.of[array];
+    return arrays[array].template at<T>(place.first_column + column) + place.offsets.of[array];
+  }
+};
+
+struct NormProblem : NormRows<4> {
+  /// The second input is the residual or the gate.
+  enum { kX, kSecond, kOut, kResidualOut };
+
+  Scale out_scale;
+  Extent extents[2];  ///< Of the two inputs.
+
+  SUREKERN_HOST_DEVICE bool quantises() const { return arrays[kOut].dtype == DType::float8_e4m3fn; }
+  /// The type of what is normalised.
+  DType total_type() const { return gates ? DType::float32 : arrays[adds ? kSecond : kX].dtype; }
+
+  /// In which a kernel holds the weight and the bias.
+  DType column_type() const {
+    const DType x = arrays[kX].dtype;
+    return (!weight || weight.dtype == x) && (!bias || bias.dtype == x) ? x : DType::float32;
   }
 };
 
@@ -175,8 +205,8 @@ struct NormTypes {
 };
 
 /// Calls `body(NormTypes<T, ...>{})`.
-template <class T, class Body>
-Status dispatch_norm_types(const NormProblem& problem, Body body) {
+template <class T, class Problem, class Body>
+Status dispatch_norm_types(const Problem& problem, Body body) {
   if (problem.gates) return body(NormTypes<T, float, true>{});
   return dispatch_same_or_float32<T>(problem.total_type(), [&](auto total) {
     return body(NormTypes<T, typename decltype(total)::type, false>{});
@@ -186,20 +216,7 @@ Status dispatch_norm_types(const NormProblem& problem, Body body) {
 template <class T>
 NormProblem describe_problem(const NormArgs<T>& args, NormKind kind) {
   const Array& second = kind.gates ? static_cast<const Array&>(args.gate) : args.residual;
-  const int64_t columns = args.x.shape.back();
-  return {args.group_size.value_or(columns),
-          args.group_size ? columns / *args.group_size : 1,
-          args.eps.value_or(kind.centres ? 1e-5f : 1e-6f),
-          args.weight && args.weight_offset != 0 ? args.weight_offset : -0.0f,  // -0 changes no bit
-          kind.centres,
-          kind.adds,
-          kind.gates,
-          args.norm_first,
-          Strided<1>(args.weight),
-          Strided<1>(args.bias),
-          {Strided<1>(args.x), Strided<1>(second), Strided<1>(args.out), Strided<1>(args.residual_out)},
-          {without_last(args.x.shape),
-           {&args.x.strides, &second.strides, &args.out.strides, &args.residual_out.strides}},
+  return {{args, kind, args.x, second, args.out, args.residual_out},
           Scale(args.out_scale),
           {Extent(args.x), Extent(second)}};
 }

@@ -46,7 +46,7 @@ class NormChunk {
     return moments_of([&](int i) { return i < columns ? __fmul_rn(totals_[i] - row.mean, row.unit) : 0.0f; });
   }
 
-  SUREKERN_DEVICE const Totals& totals() const { return totals_; }
+  SUREKERN_DEVICE Totals& totals() { return totals_; }
 
   /// A pack of T, or of Float8. Each `Finish` leaves out only steps that would change no bit.
   template <Finish kFinish>

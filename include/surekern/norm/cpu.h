@@ -31,6 +31,21 @@ template <class Values>
   return {sum_lanes(sum), sum_lanes(squares)};
 }
 
+/// Reads the row again only if it is rough.
+template <class Element>
+RowStatistics statistics_of(const NormForm& form, Moments raw, Line<Element> values) {
+  RowStatistics row(form, 1 / float(form.width), raw);
+  if (!row.is_rough) return row;
+  row.refine(form, moments_of(form.width, [=](int64_t first, int count) {
+               return first_lanes((values.load(first, count) - row.mean) * row.unit, count, 0);
+             }));
+  return row;
+}
+
+inline Floats normalised(Floats values, const RowStatistics& row) {
+  return multiply_add(values - row.mean, broadcast(row.inverse_deviation), broadcast(row.offset));
+}
+
 template <class Types>
 class NormRow {
  public:
@@ -68,13 +83,7 @@ class NormRow {
         return total.load(first, count);
       });
     }
-    RowStatistics row(problem_, 1 / float(problem_.width), raw);
-    if (row.is_rough) {
-      row.refine(problem_, moments_of(problem_.width, [=](int64_t first, int count) {
-                   return first_lanes((total.load(first, count) - row.mean) * row.unit, count, 0);
-                 }));
-    }
-    return row;
+    return statistics_of(problem_, raw, total);
   }
 
   /// `weights` and `biases` are contiguous, or null.
@@ -92,9 +101,7 @@ class NormRow {
       next_second.fetch(first);
       const Floats scale = scales.data ? scales.load(first, count) + offset : broadcast(1);
       const Floats shift = shifts.data ? shifts.load(first, count) : broadcast(-0.0f);
-      const Floats normalised = multiply_add(total.load(first, count) - row.mean,
-                                             broadcast(row.inverse_deviation), broadcast(row.offset));
-      const Floats results = multiply_add(normalised, scale, shift);
+      const Floats results = multiply_add(normalised(total.load(first, count), row), scale, shift);
       out.store(first, count, std::is_same_v<Out, Float8> ? results * per_scale : results);
     });
   }

@@ -12,7 +12,7 @@ Status launch_norm_kernel(const NormProblem& problem, Cuda cuda) {
   KernelFacts facts;
   SUREKERN_TRY(kernel_facts<kResident>(facts));
   const NormPlan plan = plan_norm(problem, facts.gpu);
-  const Grid grid{plan.blocks, dim3(plan.threads_per_row, plan.rows_per_block), plan.shared_bytes(),
+  const Grid grid{plan.blocks, dim3(plan.threads_per_row, plan.rows_per_block), plan.shared_bytes,
                   plan.blocks_per_row};
   switch (plan.kernel) {
     case NormKernel::resident:

@@ -1,6 +1,7 @@
 // The passes over a row, which both norm kernels make in the same way.
 #pragma once
 
+#include "surekern/cuda/l2.cuh"
 #include "surekern/cuda/launch.cuh"
 #include "surekern/norm/chunk.cuh"
 #include "surekern/norm/sums.cuh"
@@ -10,19 +11,57 @@ namespace surekern::detail {
 /// The thread's row, which may be past the last. Such a thread holds nothing, and still takes part in the
 /// sums.
 SUREKERN_DEVICE int64_t own_row(const NormPlan& plan) {
-  unsigned block;  // read afresh, or what follows from it would be kept in registers throughout
-  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
-  return int64_t{block >> plan.cluster_bits} * blockDim.y + threadIdx.y;
+  return int64_t{fresh_block_number() >> plan.cluster_bits} * blockDim.y + threadIdx.y;
 }
 
-/// `part` is the thread's share of the row. `part.load(round, next)` brings a round of it into the registers,
-/// starts to bring the next into L2, and returns its moments. A row of several rounds is loaded again for
-/// each pass.
-template <class Part>
+/// Starts to bring the warp's span of a round into L2.
+template <class Types>
+SUREKERN_DEVICE void prefetch_round(const NormProblem& problem, const NormPlan& plan, const Cluster& cluster,
+                                    int round) {
+  constexpr int kPerLane = kSpanChunks * kChunk<typename Types::T>;
+  const int64_t row = own_row(plan), column = ((int64_t{round} * cluster.blocks + cluster.rank) * blockDim.x +
+                                               fresh_thread_number()) *
+                                              kPerLane;
+  if (row >= plan.rows || column >= problem.width) return;
+  const NormProblem::Place place = problem.locate<Types>(row);
+  prefetch_to_l2(problem.at<const typename Types::T>(NormProblem::kX, place, column));
+  if (problem.arrays[NormProblem::kSecond])
+    prefetch_to_l2(problem.at<const typename Types::Second>(NormProblem::kSecond, place, column));
+}
+
+/// Calls `visit(chunk, place)` with the place in shared memory where the thread parks each chunk of a round.
+/// No other thread touches it.
+template <class Chunk, int kChunks, class Visit>
+SUREKERN_DEVICE void for_each_parked(const NormPlan& plan, int round, Chunk (&chunks)[kChunks], Visit visit) {
+  alignas(16) extern __shared__ unsigned char norm_memory[];
+  const int threads = blockDim.x * blockDim.y;
+  auto* places = reinterpret_cast<typename Chunk::Totals*>(norm_memory + plan.stages_bytes) +
+                 round * kChunks * threads + threadIdx.y * blockDim.x + fresh_thread_number();
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk)
+    visit(chunks[chunk].totals(),
+          reinterpret_cast<typename Chunk::Totals::Element*>(places + chunk * threads));
+}
+
+/// `part` is the thread's share of the row. `part.load(round)` brings a round of it into the registers, and
+/// returns its moments. Of several rounds, those that shared memory cannot hold are loaded again for each
+/// pass.
+template <class Types, class Part>
 SUREKERN_DEVICE void normalise(const NormProblem& problem, const NormPlan& plan, const Cluster& cluster,
                                int rounds, Part& part) {
+  const auto load_again = [&](int round) {
+    if (round >= plan.parked_rounds) return void(part.load(round));
+    part.turn_to(round);
+    for_each_parked(plan, round, part.chunks, [](auto& totals, auto* place) { totals = totals.load(place); });
+  };
   Moments raw{-0.0f, -0.0f};  // which an addition can leave out
-  for (int round = 0; round < rounds; ++round) raw = raw + part.load(round, round + 1);
+  for (int round = 0; round < rounds; ++round) {
+    if (round + 1 < rounds) prefetch_round<Types>(problem, plan, cluster, round + 1);
+    raw = raw + part.load(round);
+    if (rounds > 1 && round < plan.parked_rounds)
+      for_each_parked(plan, round, part.chunks,
+                      [](auto& totals, auto* place) { totals.store_shared(place); });
+  }
   if (rounds == 1) part.store_totals();
   RowStatistics row(problem, plan.per_column, sum_over_row<0>(raw, cluster));
 
@@ -30,7 +69,7 @@ SUREKERN_DEVICE void normalise(const NormProblem& problem, const NormPlan& plan,
   if (__builtin_expect(any_is_rough, 0)) {
     Moments centred{-0.0f, -0.0f};
     for (int round = 0; round < rounds; ++round) {
-      if (rounds > 1) part.load(round, round + 1);
+      if (rounds > 1) load_again(round);
       centred = centred + part.centred_moments(row);
     }
     centred = sum_over_row<1>(centred, cluster);
@@ -39,7 +78,7 @@ SUREKERN_DEVICE void normalise(const NormProblem& problem, const NormPlan& plan,
 
   // Backwards, because the last rounds are the likeliest to be in L2.
   for (int round = rounds - 1; round >= 0; --round) {
-    if (round < rounds - 1) part.load(round, round - 1);
+    if (round < rounds - 1) load_again(round);
     if (rounds > 1) part.store_totals();  // only now, or in place they would be added again
     part.store_results(row, any_is_rough);
   }

@@ -4,7 +4,6 @@
 // Spread, two threads share a lane's chunks and fetch the weights at once, so that few rows finish sooner.
 #pragma once
 
-#include "surekern/cuda/l2.cuh"
 #include "surekern/norm/passes.cuh"
 
 namespace surekern::detail {
@@ -14,6 +13,8 @@ template <class Types, class Weight, NormKernel kKernel>
 class ResidentChunks {
  public:
   static constexpr bool kSpread = kKernel == NormKernel::spread, kInRounds = kKernel == NormKernel::in_rounds;
+  static constexpr int kThreadsPerLane = kSpread ? 2 : 1, kChunks = kSpanChunks / kThreadsPerLane;
+  using Chunk = NormChunk<Types, Weight>;
 
   SUREKERN_DEVICE ResidentChunks(const NormProblem& problem, const NormPlan& plan, const Cluster& cluster)
       : problem_(problem), plan_(plan), cluster_(cluster) {
@@ -25,14 +26,16 @@ class ResidentChunks {
             : wait_for_earlier_kernels();
   }
 
-  SUREKERN_DEVICE Moments load(int round, [[maybe_unused]] int next) {
+  SUREKERN_DEVICE void turn_to(int round) { find<true, false>(round_ = round); }
+
+  SUREKERN_DEVICE Moments load(int round) {
     typename Chunk::Inputs inputs[kChunks];
     typename Chunk::Seconds seconds[kChunks];
     if constexpr (kInRounds) {
-      find<true, false>(round_ = round);
+      turn_to(round);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {  // or the last round's would stay alive
-        chunks_[chunk] = {};
+        chunks[chunk] = {};
         inputs[chunk] = {};
         seconds[chunk] = {};
       }
@@ -41,13 +44,6 @@ class ResidentChunks {
     for_each_chunk([&](int chunk, int at) { inputs[chunk] = inputs[chunk].load(x_ + at); });
     if (has_second)
       for_each_chunk([&](int chunk, int at) { seconds[chunk] = seconds[chunk].load(second_ + at); });
-    if (kInRounds && unsigned(next) < unsigned(plan_.rounds - 1)) {  // only the last round may be cut short
-      const int distance = (next - round) * cluster_.blocks * plan_.spans * kSpanChunks * step();
-      for_each_chunk([&](int, int at) {
-        prefetch_to_l2(x_ + distance + at);
-        if (has_second) prefetch_to_l2(second_ + distance + at);
-      });
-    }
     if constexpr (kSpread) {
       for_each_chunk([&](int chunk, int at) {
         weights_[chunk] = load_weights(at);
@@ -55,19 +51,21 @@ class ResidentChunks {
       });
     }
     return sum(
-        [&](int chunk) { return chunks_[chunk].fill(problem_, inputs[chunk], seconds[chunk], has_second); });
+        [&](int chunk) { return chunks[chunk].fill(problem_, inputs[chunk], seconds[chunk], has_second); });
   }
 
   SUREKERN_DEVICE Moments centred_moments(const RowStatistics& row) const {
-    return sum([&](int chunk) { return chunks_[chunk].centred_moments(row); });
+    return sum([&](int chunk) { return chunks[chunk].centred_moments(row); });
   }
 
   SUREKERN_DEVICE void store_totals() {
     if constexpr (kInRounds) find<false, true>(round_);
     if (!Types::kGates && problem_.adds)
-      for_each_chunk([&](int chunk, int at) { chunks_[chunk].totals().store(residual_out_ + at); });
+      for_each_chunk([&](int chunk, int at) { chunks[chunk].totals().store(residual_out_ + at); });
     if constexpr (kWeightsFollowTotals)
       for_each_chunk([&](int chunk, int at) { weights_[chunk] = load_weights(at); });
+    // Alone on its multiprocessor, the block would otherwise wait for each of these in turn.
+    if constexpr (kInRounds) for_each_chunk([&](int chunk, int at) { biases_[chunk] = load_biases(at); });
   }
 
   SUREKERN_DEVICE void store_results(const RowStatistics& row, bool any_is_rough) const {
@@ -77,20 +75,20 @@ class ResidentChunks {
       for_each_chunk([&](int chunk, int at) {
         const Weights weights = kSpread || kWeightsFollowTotals ? weights_[chunk] : load_weights(at);
         const Weights biases = kFinish == Finish::scales ? Weights{}
-                               : kSpread                 ? biases_[chunk]
+                               : kSpread || kInRounds    ? biases_[chunk]
                                                          : load_biases(at);
         const auto results =
-            chunks_[chunk].template results<kFinish>(problem_, row, per_scale, weights, biases);
+            chunks[chunk].template results<kFinish>(problem_, row, per_scale, weights, biases);
         results.store(static_cast<typename decltype(results)::Element*>(out_) + at);
       });
     });
   }
 
+  Chunk chunks[kChunks];
+
  private:
-  using Chunk = NormChunk<Types, Weight>;
   using T = typename Types::T;
   using Weights = typename Chunk::Weights;
-  static constexpr int kThreadsPerLane = kSpread ? 2 : 1, kChunks = kSpanChunks / kThreadsPerLane;
   /// The second input's registers are free by then, and these loads finish under the sums.
   static constexpr bool kWeightsFollowTotals = !kSpread && sizeof(Weights) == 16;
 
@@ -139,7 +137,7 @@ class ResidentChunks {
   SUREKERN_DEVICE Moments sum(MomentsOf moments_of) const {
     Moments parts[kChunks];
     for_each_chunk([&](int chunk, int) { parts[chunk] = moments_of(chunk); });
-    return sum_in_pairs<kChunks>(parts);
+    return sum_in_pairs<kChunks>([&](int chunk) { return parts[chunk]; });
   }
 
   SUREKERN_DEVICE Weights load_weights(int at) const {
@@ -158,7 +156,6 @@ class ResidentChunks {
   typename Types::Total* residual_out_;
   void* out_;
   const Weight *weight_, *bias_;
-  Chunk chunks_[kChunks];
   Weights weights_[kChunks], biases_[kChunks];
 };
 
@@ -175,7 +172,7 @@ __global__ void __launch_bounds__(kNormMaxThreads, kFitsTwice<Types, Weight, kKe
   ResidentChunks<Types, Weight, kKernel> chunks(problem, plan, cluster);
   chunks.wait();
   if constexpr (kKernel == NormKernel::in_rounds) __builtin_assume(plan.rounds > 1);
-  normalise(problem, plan, cluster, kKernel == NormKernel::in_rounds ? plan.rounds : 1, chunks);
+  normalise<Types>(problem, plan, cluster, kKernel == NormKernel::in_rounds ? plan.rounds : 1, chunks);
 }
 
 }  // namespace surekern::detail

@@ -3,10 +3,9 @@
 //
 // It has twice the instructions, so it avoids branches: what lies past a row's end is zeros, and is computed
 // too. Its general variant has twice the registers, for what is rare here: float8, weights of another type or
-// layout, and rows that a cluster cannot hold. Those go in rounds, which each pass loads again.
+// layout, and rows that a cluster cannot hold. Those go in rounds.
 #pragma once
 
-#include "surekern/cuda/l2.cuh"
 #include "surekern/cuda/stage.cuh"
 #include "surekern/norm/passes.cuh"
 
@@ -37,6 +36,8 @@ __device__ __noinline__ Pack<Weight, kCount> gather_columns(const void* data, DT
 template <class Types, class Weight, bool kGeneral>
 class StagedSpan {
  public:
+  using Chunk = NormChunk<Types, Weight>;
+
   SUREKERN_DEVICE StagedSpan(const NormProblem& problem, const NormPlan& plan, const Cluster& cluster,
                              unsigned char* memory)
       : problem_(problem),
@@ -46,45 +47,48 @@ class StagedSpan {
         x_stage_(stage(0)),
         second_stage_(stage(1)) {}
 
-  /// Into the registers. Returns the moments of the thread's chunks. Round `next` is brought into L2
-  /// meanwhile.
-  SUREKERN_DEVICE Moments load(int round, int next) {
+  SUREKERN_DEVICE void turn_to(int round) {
     reach_ = reach_of(round);
-    const NormProblem::Place place = locate();
     if constexpr (kGeneral) Stage::finish_reads();  // of the last round's results
-    start_load<T>(NormProblem::kX, place, x_stage_, next);
+  }
+
+  /// Into the registers. Returns the moments of the thread's chunks.
+  SUREKERN_DEVICE Moments load(int round) {
+    turn_to(round);
+    const NormProblem::Place place = locate();
+    start_load<T>(NormProblem::kX, place, x_stage_);
     if (Chunk::has_second(problem_))
-      start_load<typename Types::Second>(NormProblem::kSecond, place, second_stage_, next);
+      start_load<typename Types::Second>(NormProblem::kSecond, place, second_stage_);
     Stage::finish_loads();
     Moments parts[kSpanChunks];
     if constexpr (kGeneral) {  // or the last round's would stay alive
 #pragma unroll
-      for (Chunk& chunk : chunks_) chunk = {};
+      for (Chunk& chunk : chunks) chunk = {};
     }
     const auto fill = [&](bool has_second) {
       for_each_chunk([&](int chunk) {
         const auto x = x_stage_.read<typename Chunk::Inputs>(column_of(chunk));
         const auto second = has_second ? second_stage_.read<typename Chunk::Seconds>(column_of(chunk))
                                        : typename Chunk::Seconds{};
-        parts[chunk] = chunks_[chunk].fill(problem_, x, second, has_second);
+        parts[chunk] = chunks[chunk].fill(problem_, x, second, has_second);
       });
     };
     Chunk::has_second(problem_) ? fill(true) : fill(false);
     Stage::finish_reads();
-    return sum_in_pairs<kSpanChunks>(parts);
+    return sum_in_pairs<kSpanChunks>([&](int chunk) { return parts[chunk]; });
   }
 
   SUREKERN_DEVICE Moments centred_moments(const RowStatistics& row) const {
     Moments parts[kSpanChunks];
     for_each_chunk([&](int chunk) {
-      parts[chunk] = chunks_[chunk].centred_moments(row, reach_.count - column_of(chunk));
+      parts[chunk] = chunks[chunk].centred_moments(row, reach_.count - column_of(chunk));
     });
-    return sum_in_pairs<kSpanChunks>(parts);
+    return sum_in_pairs<kSpanChunks>([&](int chunk) { return parts[chunk]; });
   }
 
   SUREKERN_DEVICE void store_totals() {
     if (Types::kGates || !problem_.adds) return;
-    store(1, NormProblem::kResidualOut, [&](int chunk) { return chunks_[chunk].totals(); });
+    store(1, NormProblem::kResidualOut, [&](int chunk) { return chunks[chunk].totals(); });
   }
 
   SUREKERN_DEVICE void store_results(const RowStatistics& row, bool any_is_rough) {
@@ -96,8 +100,8 @@ class StagedSpan {
       const Columns biases = kShifts ? columns_of(problem_.bias, Weights::negative_zeros()) : Columns{};
       const float per_scale = kFinish == Finish::to_float8 ? Chunk::reciprocal_scale(problem_) : 1;
       const auto result = [&](int chunk) {
-        return chunks_[chunk].template results<kFinish>(problem_, row, per_scale, chunk_of(weights, chunk),
-                                                        kShifts ? chunk_of(biases, chunk) : Weights{});
+        return chunks[chunk].template results<kFinish>(problem_, row, per_scale, chunk_of(weights, chunk),
+                                                       kShifts ? chunk_of(biases, chunk) : Weights{});
       };
       if constexpr (kFinish == Finish::to_float8) {
         store(0, NormProblem::kOut, result);
@@ -109,8 +113,9 @@ class StagedSpan {
       store(0, NormProblem::kOut, [&](int chunk) { return results[chunk]; });
   }
 
+  Chunk chunks[kSpanChunks];
+
  private:
-  using Chunk = NormChunk<Types, Weight>;
   using T = typename Types::T;
   using Weights = typename Chunk::Weights;
   static constexpr int kCount = Chunk::kCount, kSpan = 32 * kSpanChunks * kCount;
@@ -154,14 +159,10 @@ class StagedSpan {
   }
 
   template <class Element>
-  SUREKERN_DEVICE void start_load(int array, const NormProblem::Place& place, Stage& stage, int next) {
+  SUREKERN_DEVICE void start_load(int array, const NormProblem::Place& place, Stage& stage) {
     stage.start_load<kCount>(problem_.at<const Element>(array, place, reach_.first),
                              problem_.arrays[array].strides[0], reach_.count, problem_.extents[array],
                              reach_.is_short);
-    if (!kGeneral || next < 0) return;
-    const Reach ahead = reach_of(next);
-    const int column = threadIdx.x % 32 * (kSpan / 32);
-    if (column < ahead.count) prefetch_to_l2(problem_.at<const Element>(array, place, ahead.first + column));
   }
 
   /// The weight or the bias, from the thread's first column on.
@@ -225,7 +226,6 @@ class StagedSpan {
   unsigned char* memory_;  // the warp's
   Stage x_stage_, second_stage_;
   Reach reach_;  // of what is in the registers
-  Chunk chunks_[kSpanChunks];
 };
 
 /// Wide totals take more than 64 registers, and their blocks are half the size.
@@ -235,11 +235,11 @@ __global__ void __launch_bounds__(kNormMaxThreads / Types::kWidening, kGeneral ?
                                                                           ? 3
                                                                           : 2)
     norm_staged_kernel(const __grid_constant__ NormProblem problem, const __grid_constant__ NormPlan plan) {
-  alignas(16) extern __shared__ unsigned char norm_stages[];
+  alignas(16) extern __shared__ unsigned char norm_memory[];
   const Cluster cluster(plan.blocks_per_row);
-  StagedSpan<Types, Weight, kGeneral> span(problem, plan, cluster, norm_stages);
+  StagedSpan<Types, Weight, kGeneral> span(problem, plan, cluster, norm_memory);
   wait_for_earlier_kernels();
-  normalise(problem, plan, cluster, kGeneral ? plan.rounds : 1, span);
+  normalise<Types>(problem, plan, cluster, kGeneral ? plan.rounds : 1, span);
 }
 
 }  // namespace surekern::detail

@@ -27,7 +27,7 @@ struct RowStatistics {
   float unit;
 
   /// `per_column` is 1 over the width.
-  SUREKERN_HOST_DEVICE RowStatistics(const NormProblem& problem, float per_column, Moments raw) {
+  SUREKERN_HOST_DEVICE RowStatistics(const NormForm& problem, float per_column, Moments raw) {
     // Whether a sum of -0 stayed so depends on the zeros that padded it.
     mean = problem.centres ? rounded_product(raw.sum + 0.0f, per_column) : 0.0f;
     const float mean_square = rounded_product(raw.squares, per_column),
@@ -42,7 +42,7 @@ struct RowStatistics {
     mean = 0;
   }
 
-  SUREKERN_HOST_DEVICE void refine(const NormProblem& problem, Moments centred) {
+  SUREKERN_HOST_DEVICE void refine(const NormForm& problem, Moments centred) {
     const float width = float(problem.width), shift = problem.centres ? centred.sum / width : 0.0f;
     const float variance = centred.squares / width - rounded_product(shift, shift);
     const float eps = rounded_product(problem.eps * unit, unit);

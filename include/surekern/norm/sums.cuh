@@ -12,15 +12,6 @@
 
 namespace surekern::detail {
 
-template <int kCount>
-SUREKERN_DEVICE Moments sum_in_pairs(const Moments* parts) {
-  if constexpr (kCount == 1) {
-    return parts[0];
-  } else {
-    return sum_in_pairs<kCount / 2>(parts) + sum_in_pairs<kCount / 2>(parts + kCount / 2);
-  }
-}
-
 /// Over the even or the odd lanes of each aligned group of `lanes`, a power of two.
 template <int kMost>
 SUREKERN_DEVICE float sum_over_like_lanes(float own, int lanes) {

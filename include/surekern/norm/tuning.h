@@ -41,7 +41,9 @@ struct NormPlan {
   /// A warp stores its short rows as one run, because a row's ends would be many small stores.
   bool joins_rows;
 
-  int shared_bytes() const { return threads_per_row / lanes * rows_per_block * team_bytes; }
+  /// A block's shared memory is its stages, and then a row's first rounds, which wait there between the
+  /// passes.
+  int stages_bytes, parked_rounds, shared_bytes;
 };
 
 inline bool starts_on_a_chunk(const Strided<1>& array, int chunk) {
@@ -49,8 +51,9 @@ inline bool starts_on_a_chunk(const Strided<1>& array, int chunk) {
 }
 
 /// Whether every row can be accessed in whole, aligned chunks.
-inline bool has_whole_chunks(const NormProblem& problem, int chunk) {
-  for (int array = 0; array < NormProblem::kArrays; ++array) {
+template <int kArrays>
+bool has_whole_chunks(const NormRows<kArrays>& problem, int chunk) {
+  for (int array = 0; array < kArrays; ++array) {
     const Strided<1>& rows = problem.arrays[array];
     const int step = rows.dtype == DType::float32 ? 4 : chunk;
     if (rows && !(starts_on_a_chunk(rows, chunk) && problem.rows.steps_by(array, step))) return false;
@@ -125,6 +128,15 @@ inline NormPlan plan_norm(const NormProblem& problem, const GpuFacts& gpu) {
   }
   plan.rows_per_block = plan.blocks_per_row > 1 ? 1 : ceil_div(kNormLeastThreads, plan.threads_per_row);
   plan.blocks = ceil_div<int64_t>(plan.rows, plan.rows_per_block) * plan.blocks_per_row;
+  plan.shared_bytes = plan.stages_bytes =
+      plan.threads_per_row / plan.lanes * plan.rows_per_block * plan.team_bytes;
+  if (plan.rounds > 1) {
+    const int round_bytes =
+        plan.threads_per_row * plan.rows_per_block * kSpanChunks * chunk * size_of(problem.total_type());
+    plan.parked_rounds =
+        lesser(plan.rounds - 1, (gpu.shared_bytes_per_block - plan.stages_bytes) / round_bytes);
+    plan.shared_bytes += plan.parked_rounds * round_bytes;
+  }
   return plan;
 }
 

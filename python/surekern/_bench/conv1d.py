@@ -36,7 +36,7 @@ SWEPT_LENGTHS = [16, 31, 64, 127, 129, 256, 511, 1019, 1025, 2047, 4096, 8191]
 
 def workloads(device: torch.device) -> list[Workload]:
     convolutions = [
-        _convolution(*shape, last, device) for last in (False, True) for shape in SHAPES[device.type]
+        convolution(*shape, last, device) for last in (False, True) for shape in SHAPES[device.type]
     ]
     updates = [_update(*shape, device) for shape in UPDATE_SHAPES[device.type]]
     if device.type == "cpu":
@@ -49,7 +49,7 @@ def sweep(device: torch.device) -> list[Workload]:
     tokens = swept_elements(device) // channels
     return [
         replace(
-            _convolution(tokens // length, channels, length, last, device),
+            convolution(tokens // length, channels, length, last, device),
             swept=("length", length),
             variants={},
         )
@@ -60,7 +60,7 @@ def sweep(device: torch.device) -> list[Workload]:
 
 def demo(device: torch.device) -> list[Workload]:
     shape = (8, 4096, 2048) if device.type == "cuda" else (1, 1536, 2048)
-    return [_convolution(*shape, False, device)]
+    return [convolution(*shape, False, device)]
 
 
 def _conv1d(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -75,7 +75,7 @@ def _shifted_sums(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> 
     return functional.silu(sum(taps, bias[:, None]))
 
 
-def _convolution(
+def convolution(
     batch: int, channels: int, length: int, channels_last: bool, device: torch.device
 ) -> Workload:
     ours = partial(surekern.causal_conv1d, activation="silu")

@@ -82,19 +82,19 @@ def workloads(device: torch.device) -> list[Workload]:
         return [_beside_16_bit(problem, device) for problem in CPU_PROBLEMS]
     backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "SDPA flash": SDPBackend.FLASH_ATTENTION}
     return [
-        *(_beside_other_kernels(_dense(problem, backends, device)) for problem in GPU_PROBLEMS),
-        *(_dense(problem, backends, device) for problem in OTHER_GPU_PROBLEMS),
+        *(_beside_other_kernels(dense(problem, backends, device)) for problem in GPU_PROBLEMS),
+        *(dense(problem, backends, device) for problem in OTHER_GPU_PROBLEMS),
         _packed(device),
         _windowed(device),
         _with_options("soft cap 50", PROMPT, PROMPT.flops, device, softcap=50.0),
         *(_masked(problem, causal, device) for problem in (ENCODER, PROMPT) for causal in (False, True)),
-        on_host(_dense(Problem(1, 128, 8, 8, 64, causal=True), {"SDPA": None}, device)),
+        on_host(dense(Problem(1, 128, 8, 8, 64, causal=True), {"SDPA": None}, device)),
     ]
 
 
 def demo(device: torch.device) -> list[Workload]:
     problem = PROMPT if device.type == "cuda" else Problem(1, 1024, 8, 2, 128, True)
-    return [_dense(problem, {"SDPA": None}, device)]
+    return [dense(problem, {"SDPA": None}, device)]
 
 
 def sdpa(
@@ -132,7 +132,7 @@ def _workload(name: str, problem: Problem, device: torch.device, **options: Any)
     )
 
 
-def _dense(problem: Problem, backends: dict[str, Any], device: torch.device) -> Workload:
+def dense(problem: Problem, backends: dict[str, Any], device: torch.device) -> Workload:
     causal = problem.causal
     peers: dict[str, Contender] = {
         name: partial(sdpa, backend=backend, is_causal=causal)
@@ -159,8 +159,8 @@ def _beside_other_kernels(workload: Workload) -> Workload:
 
 
 def _beside_16_bit(problem: Problem, device: torch.device) -> Workload:
-    dense = _dense(problem, {"SDPA": None}, device)
-    return replace(dense, variants=in_16_bits(dense.ours, device))
+    workload = dense(problem, {"SDPA": None}, device)
+    return replace(workload, variants=in_16_bits(workload.ours, device))
 
 
 def _with_options(

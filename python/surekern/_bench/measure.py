@@ -8,13 +8,14 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import surekern
-from surekern._bench.workload import ROTATED_BYTES, Contender, Inputs, Workload
+from surekern._bench.workload import ROTATED_BYTES, Contender, Inputs, Workload, backward, recorded
 
 MOST_SETS = 32
 ROUNDS = 15
@@ -50,6 +51,21 @@ class Measurement:
 
 
 def measure(workload: Workload, device: torch.device) -> Measurement:
+    if not (workload.changes and device.type == "cuda"):
+        return _measure(workload, device)
+    # A backward pass runs on its forward pass's stream, and the default one cannot be captured.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_side_stream(device)):
+        return _measure(workload, device)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all, because PyTorch keeps freed memory for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def _measure(workload: Workload, device: torch.device) -> Measurement:
     torch.manual_seed(0)
     torch.set_num_threads(surekern.get_num_threads())
     torch.compiler.reset()
@@ -58,15 +74,22 @@ def measure(workload: Workload, device: torch.device) -> Measurement:
     error = workload.error(*sets[0])
     if not error <= TOLERANCE[dtype]:
         raise WrongResultError(f"{workload.operation} at {workload.shape} is wrong: its error is {error:.3g}")
-    set_count = _set_count(_bytes_of(sets[0], workload.ours(*sets[0])), workload.rotated_bytes)
+    set_bytes = workload.moved_bytes if workload.changes else _bytes_of(sets[0], workload.ours(*sets[0]))
+    set_count = _set_count(set_bytes, workload.rotated_bytes)
     sets += [workload.make_inputs() for _ in range(set_count - 1)]
 
     make_timer = _graph_timer if device.type == "cuda" and not workload.on_host else _eager_timer
-    timers = {"surekern": make_timer(workload.ours, sets)}
+
+    def timer_of(contender: Contender) -> Timer:
+        if not workload.changes:
+            return make_timer(contender, sets)
+        return make_timer(backward, [recorded(contender, workload.changes, *inputs) for inputs in sets])
+
+    timers = {"surekern": timer_of(workload.ours)}
     failed = {}
     for name, peer in workload.peers.items():
         try:
-            timers[name] = make_timer(peer, sets)
+            timers[name] = timer_of(peer)
         except Exception as failure:  # a peer that cannot run this shape must not end the benchmark
             failed[name] = str(failure).strip().partition("\n")[0]
     peers = [name for name in workload.peers if name not in failed]
@@ -183,7 +206,7 @@ def _graph_timer(contender: Contender, sets: list[Inputs]) -> Timer:
     calls = math.ceil(_calls_per_timing(contender, sets[0]) / len(sets)) * len(sets)
     rotate = _rotation(contender, sets, calls)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=_side_stream(sets[0][0].device)):
         rotate()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 

@@ -71,17 +71,17 @@ _AT_EVERY_SHAPE = "rms_norm", "add_rms_norm", "layer_norm"
 
 
 def workloads(device: torch.device) -> list[Workload]:
-    kernels = [_workload(name, *shape, device) for name in _AT_EVERY_SHAPE for shape in SHAPES[device.type]]
+    kernels = [workload(name, *shape, device) for name in _AT_EVERY_SHAPE for shape in SHAPES[device.type]]
     if device.type == "cpu":
         return kernels
-    options = [_workload("gated_rms_norm", *OPTION_SHAPE, device), _wide_residual(device), _to_float8(device)]
+    options = [workload("gated_rms_norm", *OPTION_SHAPE, device), _wide_residual(device), _to_float8(device)]
     return kernels + options + _host_overhead(device)
 
 
 def sweep(device: torch.device) -> list[Workload]:
     return [
         replace(
-            _workload(name, swept_elements(device) // width, width, device),
+            workload(name, swept_elements(device) // width, width, device),
             swept=("width", width),
             variants={},
         )
@@ -91,12 +91,10 @@ def sweep(device: torch.device) -> list[Workload]:
 
 
 def demo(device: torch.device) -> list[Workload]:
-    return [
-        _workload(name, 16384 if device.type == "cuda" else 512, 3584, device) for name in _AT_EVERY_SHAPE
-    ]
+    return [workload(name, 16384 if device.type == "cuda" else 512, 3584, device) for name in _AT_EVERY_SHAPE]
 
 
-def _workload(name: str, rows: int, width: int, device: torch.device) -> Workload:
+def workload(name: str, rows: int, width: int, device: torch.device) -> Workload:
     eager, row_arrays, column_arrays = _OPERATIONS[name]
     ours = getattr(surekern, name)
     peers = {"eager": eager, **compiled(eager, device)}
@@ -126,7 +124,7 @@ def _workload(name: str, rows: int, width: int, device: torch.device) -> Workloa
 
 
 def _wide_residual(device: torch.device) -> Workload:
-    usual = _workload("add_rms_norm", *OPTION_SHAPE, device)
+    usual = workload("add_rms_norm", *OPTION_SHAPE, device)
 
     def make_inputs() -> Inputs:
         x, residual, weight = usual.make_inputs()
@@ -146,7 +144,7 @@ def _wide_residual(device: torch.device) -> Workload:
 
 
 def _to_float8(device: torch.device) -> Workload:
-    usual, scale = _workload("rms_norm", *OPTION_SHAPE, device), 0.05
+    usual, scale = workload("rms_norm", *OPTION_SHAPE, device), 0.05
     ours = partial(surekern.rms_norm, out_scale=scale)
 
     def eager(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -165,10 +163,10 @@ def _to_float8(device: torch.device) -> Workload:
 
 
 def _host_overhead(device: torch.device) -> list[Workload]:
-    small, out = on_host(_workload("rms_norm", 1, 4096, device)), random(device, 1, 4096)
+    small, out = on_host(workload("rms_norm", 1, 4096, device)), random(device, 1, 4096)
     into = replace(
         small,
         operation=f"{small.operation}, out=",
         ours=lambda x, weight: surekern.rms_norm(x, weight, out=out),
     )
-    return [small, into, on_host(_workload("add_rms_norm", 1, 4096, device))]
+    return [small, into, on_host(workload("add_rms_norm", 1, 4096, device))]

@@ -44,6 +44,23 @@ class Workload:
     # In a sweep: what is varied, and its value here.
     swept: tuple[str, int] | None = None
     rotated_bytes: float = ROTATED_BYTES
+    # If not 0, the last so many inputs are the results' gradients, and only the backward pass is timed.
+    changes: int = 0
+
+
+def recorded(function: Contender, changes: int, *inputs: torch.Tensor) -> Inputs:
+    """Runs the forward pass on all but the last `changes` inputs, and returns the arguments of `backward`."""
+    leaves = tuple(value.detach().requires_grad_() for value in inputs[:-changes])
+    return inputs[0], function(*leaves), leaves, inputs[-changes:]
+
+
+def backward(_: torch.Tensor, results: Any, leaves: Inputs, changes: Inputs) -> tuple[torch.Tensor, ...]:
+    """As in any set of inputs, the first tells the timers the device."""
+    return torch.autograd.grad(results, leaves, changes, retain_graph=True)
+
+
+def gradients(function: Contender, changes: int, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return backward(*recorded(function, changes, *inputs))
 
 
 def value_type(device: torch.device) -> torch.dtype:

@@ -129,7 +129,7 @@ def _compile(
 
     @call.defjvp
     def differentiate(operands: Any, tangents: Any) -> Any:
-        raise operation.no_gradient()
+        raise operation.no_gradient("surekern has gradients only in PyTorch" if operation.backward else None)
 
     return jax.jit(call)
 

@@ -1,4 +1,4 @@
-"""PyTorch tensors. Plain ones go straight to the binding; the rest go through registered operators."""
+"""PyTorch tensors. Plain ones go straight to the binding; what is traced goes through registered operators."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -25,10 +25,20 @@ def has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _needs_dispatcher(operation: Operation, values: tuple[Any, ...]) -> bool:
-    """Whether anything in PyTorch must see this call: DLPack's exchange table would bypass it all."""
-    has_subclass = any(type(v) not in _PLAIN_TENSORS and isinstance(v, torch.Tensor) for v in values)
-    return has_subclass or operation.shortcut.is_observed(values)
+def autocast(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
+    inputs, device_type = list(inputs), inputs[0].device.type
+    if operation.autocast and device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type):
+        for position in operation.autocast:
+            value = inputs[position]
+            if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64:
+                inputs[position] = value.to(torch.get_autocast_dtype(device_type))
+    return inputs
+
+
+def needs_gradient(operation: Operation, values: Sequence[Any]) -> bool:
+    if not (operation.differentiable and torch.is_grad_enabled()):
+        return False
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
 
 
 class TorchAdapter(Adapter):
@@ -37,13 +47,27 @@ class TorchAdapter(Adapter):
     scratch = staticmethod(_scratch)
 
     def run(self, operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
-        if _needs_dispatcher(operation, (*inputs, *outs)):
-            if operation.has_state:
-                raise operation.untraceable()
-            from surekern._frameworks.torch_operators import call_operator_eagerly
+        values = (*inputs, *outs)
+        others = [value for value in values if type(value) not in self.direct_types]
+        # DLPack's exchange table would bypass all that PyTorch has to see.
+        is_traced = any(isinstance(v, torch.Tensor) for v in others) or operation.shortcut.is_traced(values)
+        if not (is_traced or operation.shortcut.is_observed(values)):
+            return self._run_unobserved(operation, inputs, outs)
+        if operation.has_state:
+            raise operation.untraceable()
+        with self.using_stream(inputs[0], override.handle):
+            if is_traced or others:
+                from surekern._frameworks.torch_operators import call_operator_eagerly
 
-            with self.using_stream(inputs[0], override.handle):
                 return call_operator_eagerly(operation, inputs, outs)
+            inputs = autocast(operation, inputs)
+            if not needs_gradient(operation, values):
+                return self._run_unobserved(operation, inputs, outs)
+            from surekern._frameworks.torch_autograd import call_with_gradient
+
+            return call_with_gradient(operation, inputs, outs)
+
+    def _run_unobserved(self, operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         results = Adapter.run(self, operation, inputs, outs)
         # Autograd must learn that a tensor which it saved has been overwritten.
         for written in (*outs, *results[len(outs) :]):
@@ -53,8 +77,8 @@ class TorchAdapter(Adapter):
 
     def allocate(self, operation: Operation, output: Output, inputs: Sequence[Any]) -> torch.Tensor:
         first: torch.Tensor = inputs[0]
-        if output.keeps_memory_order:
-            return torch.empty_like(first)
+        if output.like or output.keeps_memory_order:
+            return torch.empty_like(inputs[operation.position[output.like]] if output.like else first)
         shape, dtype = operation.shape_of(output, inputs), operation.dtype_of(output, inputs)
         if shape is None and dtype is None and first.is_contiguous():
             return torch.empty_like(first)  # the quickest way to allocate

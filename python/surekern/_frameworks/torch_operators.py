@@ -1,4 +1,4 @@
-"""Each operation as two `torch.library` operators, for autograd, autocast and tracing.
+"""Each operation as two `torch.library` operators, for tracing and for tensor subclasses.
 
 One returns new tensors; the other, `<name>_into`, writes into given ones. An argument that may be a number
 or a tensor is two arguments of the operator, of which one is None. Dynamo traces `call_operator`.
@@ -12,7 +12,8 @@ import torch
 
 from surekern._frameworks.adapter import FROZEN_LIST
 from surekern._frameworks.lists import as_signed, is_list
-from surekern._frameworks.torch import ADAPTER, has_tangent
+from surekern._frameworks.torch import ADAPTER, autocast, has_tangent, needs_gradient
+from surekern._frameworks.torch_autograd import differentiate, refuse_in_place, save
 from surekern._frameworks.tracing import check_without_data, describe_results
 from surekern._operation import OPERATIONS, PER_ROW, Kind, Operation, Placeholder
 
@@ -30,26 +31,20 @@ _SCHEMAS = {
 
 
 def call_operator(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
-    inputs = _autocast(operation, inputs)
+    inputs = autocast(operation, inputs)
+    has_gradient = needs_gradient(operation, (*inputs, *outs))
     arguments = []
-    for kind, value in zip(operation.kinds, inputs, strict=True):
+    for kind, value in zip(
+        operation.kinds, operation.wanting_saved(inputs) if has_gradient else inputs, strict=True
+    ):
         arguments += _split(kind, value, inputs[0].device) if kind in PER_ROW else [value]
 
     if not operation.updated and all(out is None for out in outs):
         results = getattr(torch.ops._surekern, operation.name)(*arguments)
-        results = results if len(outs) > 1 else [results]
-        return [
-            result if operation.wants(output, inputs) else None
-            for output, result in zip(operation.outputs, results, strict=True)
-        ]
+        return operation.only_wanted(results if len(outs) > 1 else [results], inputs)
 
-    if operation.differentiable and torch.is_grad_enabled():
-        for value in (*inputs, *outs):
-            if isinstance(value, torch.Tensor) and value.requires_grad:
-                raise NotImplementedError(
-                    f"{operation.name}: a gradient is needed, but a call that writes in place has none; "
-                    "use torch.no_grad(), or detach its arguments"
-                )
+    if has_gradient:
+        raise refuse_in_place(operation)
     results = ADAPTER.complete(operation, inputs, outs)
     getattr(torch.ops._surekern, operation.name + "_into")(*arguments, *results)
     return results + [inputs[position] for position in operation.updated]
@@ -57,13 +52,13 @@ def call_operator(operation: Operation, inputs: Sequence[Any], outs: Sequence[An
 
 def call_operator_eagerly(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
     """`call_operator`, after the checks that Dynamo could not trace."""
-    inputs = _autocast(operation, [v.item() if isinstance(v, np.generic) else v for v in inputs])
+    inputs = autocast(operation, [v.item() if isinstance(v, np.generic) else v for v in inputs])
     on_gpu, is_symbolic = inputs[0].is_cuda, False
     for position, value in enumerate((*inputs, *outs)):
         label = f"{operation.name}: {operation.names[position]}"
         if isinstance(value, torch.Tensor):
             if operation.differentiable and has_tangent(value):
-                raise operation.no_gradient()
+                raise operation.no_gradient("surekern has no forward mode")
             is_symbolic |= any(isinstance(size, (torch.SymInt, torch.Tensor)) for size in value.shape)
         elif hasattr(value, "__dlpack__"):
             raise TypeError(
@@ -78,16 +73,6 @@ def call_operator_eagerly(operation: Operation, inputs: Sequence[Any], outs: Seq
         given = [result if out is None else out for result, out in zip(results, outs, strict=True)]
         check_without_data(operation, inputs, given, on_gpu)
     return call_operator(operation, inputs, outs)
-
-
-def _autocast(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
-    inputs, device_type = list(inputs), inputs[0].device.type
-    if operation.autocast and device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type):
-        for position in operation.autocast:
-            value = inputs[position]
-            if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64:
-                inputs[position] = value.to(torch.get_autocast_dtype(device_type))
-    return inputs
 
 
 def _split(kind: Kind, value: Any, device: torch.device) -> list[Any]:
@@ -153,15 +138,22 @@ def _register(operation: Operation) -> None:
         inputs, _ = _join(operation, arguments)
         return returning(ADAPTER.complete(operation, inputs, [None] * len(outputs)), inputs[0])
 
-    def backward(context: Any, *gradients: torch.Tensor) -> None:
-        raise operation.no_gradient()
+    def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        save(operation, ctx, _join(operation, inputs)[0], output if len(outputs) > 1 else [output])
+
+    def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        found = differentiate(operation, context, gradients, _join(operation, context.needs_input_grad)[0])
+        of_arguments: list[torch.Tensor | None] = []
+        for kind, gradient in zip(operation.kinds, found, strict=True):
+            of_arguments += [gradient, None] if kind in PER_ROW else [gradient]
+        return tuple(of_arguments)
 
     returns = f"({', '.join(['Tensor'] * len(outputs))})" if len(outputs) > 1 else "Tensor"
     functional = torch.library.custom_op(
         f"_surekern::{operation.name}", compute, mutates_args=(), schema=f"({parameters}) -> {returns}"
     )
     functional.register_fake(describe)
-    functional.register_autograd(backward)
+    functional.register_autograd(backward, setup_context=keep)
 
 
 for _operation in OPERATIONS:

@@ -20,12 +20,12 @@ class HopperConsumer {
         cap_series_(params.cap_series),
         shared_(shared),
         number_(number),
-        first_row_(uniform(64 * number + int(threadIdx.x) % 128 / 32 * 16)) {}
+        first_row_(uniform(64 * number + int(threadIdx.x) % 128 / 32 * 16)),
+        turns_(number) {}
 
   SUREKERN_DEVICE void run() {
-    if (number_ == Tiles::kConsumers - 1) pass_turn();
     if (begin_item()) work_through_items();
-    if (number_ == 0) wait_for_turn();  // leaves the barrier as it was found
+    turns_.finish();
   }
 
  private:
@@ -34,7 +34,7 @@ class HopperConsumer {
 
   SUREKERN_DEVICE void work_through_items() {
     start_scores();
-    pass_turn();
+    turns_.pass();
     take_scores<0>();
     weigh(weights_);
 
@@ -50,7 +50,7 @@ class HopperConsumer {
       }
       start_scores();
       start_outputs(has_outputs);
-      pass_turn();
+      turns_.pass();
       if (ends_item) end_softmax(totals);
       take_scores<1>();
       Rescale rescale;
@@ -95,7 +95,7 @@ class HopperConsumer {
 
   SUREKERN_DEVICE void start_scores() {
     shared_.k_ring.wait_until_full(k_slot_);
-    wait_for_turn();
+    turns_.wait();
     start_product_transposed<T>(scores_, shared_.q[number_][q_slot_.stage], shared_.k[k_slot_.stage]);
   }
 
@@ -103,8 +103,8 @@ class HopperConsumer {
   SUREKERN_DEVICE void take_scores() {
     wait_for_products<kLaterProducts>();
     pin(scores_);
-    release(shared_.k_ring, k_slot_);
-    if (--tiles_left_ == 0) release(shared_.q_rings[number_], q_slot_);
+    shared_.k_ring.release_for_warp(k_slot_);
+    if (--tiles_left_ == 0) shared_.q_rings[number_].release_for_warp(q_slot_);
   }
 
   SUREKERN_DEVICE Rescale weigh(Weights& weights) {
@@ -130,7 +130,7 @@ class HopperConsumer {
     wait_for_products<0>();
     pin(outputs_);
     pin(weights_);
-    release(shared_.v_ring, v_slot_);
+    shared_.v_ring.release_for_warp(v_slot_);
   }
 
   SUREKERN_DEVICE void end_softmax(RowTotal (&totals)[2]) {
@@ -144,26 +144,8 @@ class HopperConsumer {
     shared_.work_ring.release(slot);
   }
 
-  // Warpgroups start their products in turn, so that one's softmax runs under the next one's products.
-  SUREKERN_DEVICE void wait_for_turn() const { wait_at(1 + number_, 256); }
-  SUREKERN_DEVICE void pass_turn() const {
-    arrive_at(number_ + 1 == Tiles::kConsumers ? 1 : 2 + number_, 256);
-  }
-
-  template <int kStages>
-  static SUREKERN_DEVICE void release(Ring<kStages>& ring, Cursor<kStages>& slot) {
-    if (threadIdx.x % 32 == 0) ring.release(slot);
-    slot.advance();
-  }
-
   SUREKERN_DEVICE float unit() const {
     return Tiles::kOptions ? params_.softmax_unit() : params_.problem.score.unit;
-  }
-
-  /// Through a shuffle, the compiler knows that the warp agrees on a value.
-  static SUREKERN_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-  static SUREKERN_DEVICE KeyRange<int> uniform(KeyRange<int> keys) {
-    return {uniform(keys.begin), uniform(keys.end)};
   }
 
   const TensorCoreParams& params_;
@@ -171,6 +153,7 @@ class HopperConsumer {
   HopperShared<Tiles>& shared_;
   int number_;
   int first_row_;  // this warp's, in the item
+  Turns<Tiles::kConsumers> turns_;
 
   WorkSlot work_slot_;
   Cursor<Tiles::kQueryStages> q_slot_;

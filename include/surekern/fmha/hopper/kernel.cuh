@@ -10,20 +10,11 @@
 
 namespace surekern::detail {
 
-/// For any target but sm_90a this kernel is empty. Its launch bound of one thread tells the host so.
-#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
-inline constexpr bool kBuildsHopper = false;
-#else
-inline constexpr bool kBuildsHopper = true;
-#endif
-
 template <class T, class Tiles>
 __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
     attention_hopper_kernel([[maybe_unused]] const __grid_constant__ HopperParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ unsigned char hopper_memory[];
-  auto& shared =
-      *reinterpret_cast<HopperShared<Tiles>*>(hopper_memory + (0 - shared_address(hopper_memory)) % 1024);
+  auto& shared = aligned_shared<HopperShared<Tiles>>();
   if (threadIdx.x == 0) shared.init(Tiles::kOptions && params.copies_halves ? 2 : 1);
   if (threadIdx.x == 32 && !Tiles::kOptions) {
     prefetch_tensor_map(params.q_map);
@@ -33,7 +24,7 @@ __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
   __syncthreads();  // the barriers exist
   wait_for_earlier_kernels();
 
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     give_up_registers<Tiles::kProducerRegisters>();
     HopperLoader<T, Tiles> loader(params, shared);
@@ -87,7 +78,8 @@ Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace worksp
   const int blocks = lesser(order.items, facts.gpu.multiprocessors);
   SUREKERN_TRY(fill_workspace(params.common.problem, workspace, Tiles::kQueries, order.items > blocks, cuda,
                               params.common.scratch));
-  return launch<kKernel>({blocks, Tiles::kThreads, HopperShared<Tiles>::bytes()}, cuda, params);
+  return launch<kKernel>({blocks, Tiles::kThreads, aligned_shared_bytes<HopperShared<Tiles>>()}, cuda,
+                         params);
 }
 
 template <class T>

@@ -30,7 +30,7 @@ class HopperLoader {
       for_each_key_tile(work, [&](int first_key) {
         auto& tile = shared_.k[slot.stage];
         const int page = page_of_own_piece(work, first_key);
-        Barrier& full = claim(shared_.k_ring, slot);
+        Barrier& full = shared_.k_ring.claim(slot);
         if (kDrawsEarly && first_key == work.last_tile_key - (work.key_tiles - 1) * Tiles::kKeys)
           draw_ticket(item);
         if (copies_halves()) {
@@ -50,7 +50,7 @@ class HopperLoader {
     Cursor<Tiles::kStages> slot;
     for_each_work([&](const QueryTile& work) {
       for_each_key_tile(work, [&](int first_key) {
-        Barrier& full = claim(shared_.k_ring, slot);
+        Barrier& full = shared_.k_ring.claim(slot);
         start_keys(shared_.k[slot.stage], work, first_key, 1);
         hand_over(full);
         slot.advance();
@@ -76,7 +76,7 @@ class HopperLoader {
 #pragma unroll 1
       for (int consumer = 0; consumer < Tiles::kConsumers; ++consumer) {
         auto& tile = shared_.q[consumer][slot.stage];
-        Barrier& full = claim(shared_.q_rings[consumer], slot);
+        Barrier& full = shared_.q_rings[consumer].claim(slot);
         if (is_mapped) {
           if (leads()) start_tile_load(tile, params_.q_map, corner(consumer), full);
         } else {
@@ -88,7 +88,7 @@ class HopperLoader {
       slot.advance();
       if (!copies_halves()) return;
       for_each_key_tile(work, [&](int first_key) {
-        Barrier& full = claim(shared_.v_ring, value_slot);
+        Barrier& full = shared_.v_ring.claim(value_slot);
         start_values(shared_.v[value_slot.stage], work, first_key, 1);
         hand_over(full);
         value_slot.advance();
@@ -104,7 +104,7 @@ class HopperLoader {
       for_each_key_tile(work, [&](int first_key) {
         auto& tile = shared_.v[slot.stage];
         const int page = page_of_own_piece(work, first_key);
-        Barrier& full = claim(shared_.v_ring, slot);
+        Barrier& full = shared_.v_ring.claim(slot);
         if (!copies_halves() && has_no_stray_rows(work, first_key)) {
           start_mapped(tile, params_.v_map, work, first_key, page, full);
         } else {
@@ -203,14 +203,6 @@ class HopperLoader {
     return __shfl_sync(kWholeWarp, ticket, 0) + gridDim.x;
   }
 
-  /// Waits for a slot, and returns the barrier that says when it is full.
-  template <int kStages>
-  static SUREKERN_DEVICE Barrier& claim(Ring<kStages>& ring, Cursor<kStages> slot) {
-    ring.wait_until_empty(slot);
-    __syncwarp();  // no lane still waits when the first lets the barrier move on
-    return ring.full(slot);
-  }
-
   /// For a tile that the lanes have written themselves.
   static SUREKERN_DEVICE void hand_over(Barrier& full) {
     finish_copies();
@@ -221,7 +213,7 @@ class HopperLoader {
 
   SUREKERN_DEVICE const QueryTile& publish(const QueryTile& described) {
     QueryTile& work = shared_.work[work_slot_.stage];
-    Barrier& full = claim(shared_.work_ring, work_slot_);
+    Barrier& full = shared_.work_ring.claim(work_slot_);
     if (leads()) {
       work = described;
       full.arrive();

@@ -31,9 +31,6 @@ struct HopperShared {
   Ring<Tiles::kStages> k_ring, v_ring;
   Ring<kWorkStages> work_ring;
 
-  /// With room to align it.
-  static constexpr int bytes() { return sizeof(HopperShared) + 1024; }
-
   /// By one thread. Tiles are released by one lane of each warp, and work by every thread that reads it.
   SUREKERN_DEVICE void init(int warps_per_tile) {
     for (auto& ring : q_rings) ring.init(1, 4);

@@ -15,9 +15,24 @@ struct MergeAttentionArgs {
   AnyOutput lse;               ///< May be lse_a.
 };
 
+/// The arguments of the forward call, of which `out` and `lse` are not used, and the gradients. Each has the
+/// shape and type of what it is the gradient of.
+template <class T = void>
+struct MergeAttentionBackwardArgs : MergeAttentionArgs<T> {
+  MergeAttentionBackwardArgs() = default;
+  explicit MergeAttentionBackwardArgs(const MergeAttentionArgs<T>& forward)
+      : MergeAttentionArgs<T>(forward) {}
+
+  View<const T> grad_out;
+  AnyInput grad_lse;  ///< Optional.
+  View<T> grad_out_a, grad_out_b;
+  AnyOutput grad_lse_a, grad_lse_b;
+};
+
 namespace detail {
 
 inline constexpr const char* kMergeName = "merge_attention";
+inline constexpr const char* kMergeBackwardName = "merge_attention_backward";
 
 template <class T>
 Status check_shapes(const MergeAttentionArgs<T>& args) {
@@ -41,6 +56,20 @@ Status check_shapes(const MergeAttentionArgs<T>& args) {
   return check_lse("lse", args.lse);
 }
 
+template <class T>
+Status check_shapes(const MergeAttentionBackwardArgs<T>& args) {
+  MergeAttentionArgs<T> forward = args;
+  static_cast<Array&>(forward.out) = args.out_a;
+  static_cast<Array&>(forward.lse) = args.lse_a;
+  SUREKERN_TRY(check_shapes(forward));
+  SUREKERN_TRY(check_gradient("grad_out", args.grad_out, "out_a", args.out_a));
+  SUREKERN_TRY(check_optional_gradient("grad_lse", args.grad_lse, "lse_a", args.lse_a));
+  SUREKERN_TRY(check_gradient("grad_out_a", args.grad_out_a, "out_a", args.out_a));
+  SUREKERN_TRY(check_gradient("grad_lse_a", args.grad_lse_a, "lse_a", args.lse_a));
+  SUREKERN_TRY(check_gradient("grad_out_b", args.grad_out_b, "out_b", args.out_b));
+  return check_gradient("grad_lse_b", args.grad_lse_b, "lse_b", args.lse_b);
+}
+
 /// Each part's share of a row. A part without keys has share 0, and its values must not be read as numbers.
 struct MergeShares {
   float a, b, lse;
@@ -54,18 +83,58 @@ struct MergeShares {
   }
 };
 
-struct MergeProblem {
-  enum { kOutA, kOutB, kOut, kLseA, kLseB, kLse, kArrays };
+/// The first `kWide` arrays have `width` columns, and the others one float32 a row.
+template <int kWide, int kArrays>
+struct MergeRows {
+  using Offsets = typename Rows<kArrays>::Offsets;
 
   Rows<kArrays> rows;
   Strided<1> arrays[kArrays];
   int64_t width;
 
+  template <class... Arrays>
+  explicit MergeRows(const Array& first, const Arrays&... rest)
+      : rows(without_last(first.shape), {&first.strides, &rest.strides...}),
+        arrays{Strided<1>(first), Strided<1>(rest)...},
+        width(first.shape.back()) {}
+
   template <class T>
-  SUREKERN_HOST_DEVICE T* row(int array, const Rows<kArrays>::Offsets& offsets) const {
+  SUREKERN_HOST_DEVICE T* row(int array, const Offsets& offsets) const {
     return static_cast<T*>(arrays[array].data) + offsets.of[array];
   }
+
+  bool has_whole_chunks(int chunk) const {
+    for (int array = 0; array < kWide; ++array) {
+      if (!arrays[array].has_aligned_runs(0, 16) || !rows.steps_by(array, chunk)) return false;
+    }
+    return width % chunk == 0;
+  }
 };
+
+struct MergeProblem : MergeRows<3, 6> {
+  enum { kOutA, kOutB, kOut, kLseA, kLseB, kLse };
+  using MergeRows::MergeRows;
+};
+
+struct MergeGradientProblem : MergeRows<5, 10> {
+  enum { kOutA, kOutB, kGradOut, kGradOutA, kGradOutB, kLseA, kLseB, kGradLse, kGradLseA, kGradLseB };
+  using MergeRows::MergeRows;
+
+  /// `product` is grad_out . (out_a - out_b), which counts only if both parts have a share.
+  SUREKERN_HOST_DEVICE void store_lse_gradients(const Offsets& offsets, MergeShares shares,
+                                                float product) const {
+    const float change = arrays[kGradLse] ? *row<float>(kGradLse, offsets) : 0.0f;
+    if (shares.a == 0 || shares.b == 0) product = 0;
+    *row<float>(kGradLseA, offsets) = shares.a == 0 ? 0 : shares.a * fmaf(shares.b, product, change);
+    *row<float>(kGradLseB, offsets) = shares.b == 0 ? 0 : shares.b * fmaf(-shares.a, product, change);
+  }
+};
+
+template <class Problem>
+SUREKERN_HOST_DEVICE MergeShares shares_of(const Problem& problem, const typename Problem::Offsets& offsets) {
+  return MergeShares::of(*problem.template row<float>(Problem::kLseA, offsets),
+                         *problem.template row<float>(Problem::kLseB, offsets));
+}
 
 /// Checks the arguments and, unless there are no rows, calls `run(problem, Type<Element>{})`.
 template <class T, class Run>
@@ -76,15 +145,33 @@ Status run_checked(const MergeAttentionArgs<T>& args, Run run) {
         {{"out_a", args.out_a}, {"lse_a", args.lse_a}, {"out_b", args.out_b}, {"lse_b", args.lse_b}},
         {{"out", args.out, &args.out_a}, {"lse", args.lse, &args.lse_a}}));
     if (args.lse.empty()) return {};
-    const MergeProblem problem{{args.lse.shape,
-                                {&args.out_a.strides, &args.out_b.strides, &args.out.strides,
-                                 &args.lse_a.strides, &args.lse_b.strides, &args.lse.strides}},
-                               {Strided<1>(args.out_a), Strided<1>(args.out_b), Strided<1>(args.out),
-                                Strided<1>(args.lse_a), Strided<1>(args.lse_b), Strided<1>(args.lse)},
-                               args.out.shape.back()};
+    const MergeProblem problem(args.out_a, args.out_b, args.out, args.lse_a, args.lse_b, args.lse);
     return dispatch_float<T>(args.out.dtype, [&](auto type) { return run(problem, type); });
   };
   return named(kMergeName, check_and_run());
+}
+
+template <class T, class Run>
+Status run_checked(const MergeAttentionBackwardArgs<T>& args, Run run) {
+  const auto check_and_run = [&]() -> Status {
+    SUREKERN_TRY(check_shapes(args));
+    SUREKERN_TRY(check_memory({{"out_a", args.out_a},
+                               {"lse_a", args.lse_a},
+                               {"out_b", args.out_b},
+                               {"lse_b", args.lse_b},
+                               {"grad_out", args.grad_out},
+                               {"grad_lse", args.grad_lse}},
+                              {{"grad_out_a", args.grad_out_a},
+                               {"grad_lse_a", args.grad_lse_a},
+                               {"grad_out_b", args.grad_out_b},
+                               {"grad_lse_b", args.grad_lse_b}}));
+    if (args.lse_a.empty()) return {};
+    const MergeGradientProblem problem(args.out_a, args.out_b, args.grad_out, args.grad_out_a,
+                                       args.grad_out_b, args.lse_a, args.lse_b, args.grad_lse,
+                                       args.grad_lse_a, args.grad_lse_b);
+    return dispatch_float<T>(args.out_a.dtype, [&](auto type) { return run(problem, type); });
+  };
+  return named(kMergeBackwardName, check_and_run());
 }
 
 }  // namespace detail

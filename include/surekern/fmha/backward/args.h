@@ -1,0 +1,93 @@
+// The arguments of attention's backward pass, and their checks.
+#pragma once
+
+#include "surekern/fmha/args.h"
+#include "surekern/fmha/backward/problem.h"
+
+namespace surekern {
+
+/// The arguments of the forward call, whose `out` and `lse` are now read, and the gradients. Each has the
+/// shape and type of what it is the gradient of. The workspace is another size than the forward call's.
+template <class T = void>
+struct AttentionBackwardArgs : AttentionArgs<T> {
+  AttentionBackwardArgs() = default;
+  explicit AttentionBackwardArgs(const AttentionArgs<T>& forward) : AttentionArgs<T>(forward) {}
+
+  View<const T> grad_out;
+  AnyInput grad_lse;  ///< Optional.
+  View<T> grad_q, grad_k, grad_v;
+  AnyOutput grad_sinks;  ///< Optional.
+};
+
+namespace detail {
+
+inline constexpr AttentionKind kAttentionBackward{"attention_backward", false, false};
+inline constexpr AttentionKind kVarlenAttentionBackward{"varlen_attention_backward", true, false};
+
+template <class T>
+Status check_shapes(const AttentionBackwardArgs<T>& args, AttentionKind kind) {
+  SUREKERN_TRY(check_shapes(static_cast<const AttentionArgs<T>&>(args), kind));
+  SUREKERN_TRY(check_given("lse", args.lse));
+  SUREKERN_TRY(check_gradient("grad_out", args.grad_out, "out", args.out));
+  SUREKERN_TRY(check_optional_gradient("grad_lse", args.grad_lse, "lse", args.lse));
+  SUREKERN_TRY(check_gradient("grad_q", args.grad_q, "q", args.q));
+  SUREKERN_TRY(check_gradient("grad_k", args.grad_k, "k", args.k));
+  SUREKERN_TRY(check_gradient("grad_v", args.grad_v, "v", args.v));
+  return check_optional_gradient("grad_sinks", args.grad_sinks, "sinks", args.sinks);
+}
+
+/// The workspace begins as the forward call's, with a counter for each pass. The rows' terms follow.
+template <class T>
+size_t terms_offset(const AttentionBackwardArgs<T>& args, const AttentionProblem& problem) {
+  return greater(tile_scratch_bytes(args, problem), kWorkspaceUnit);
+}
+
+template <class T>
+GradientProblem describe_gradients(const AttentionBackwardArgs<T>& args) {
+  const AttentionProblem forward = describe_problem(args);
+  return {forward,
+          Strided<4>(args.grad_out),
+          Strided<4>(args.grad_q),
+          Strided<4>(args.grad_k),
+          Strided<4>(args.grad_v),
+          Strided<3>(args.grad_lse),
+          Strided<1>(args.grad_sinks),
+          Packing(args.cu_seqlens_k ? args.cu_seqlens_k : args.cu_seqlens_q, forward.k_length),
+          nullptr};
+}
+
+}  // namespace detail
+
+template <class T>
+size_t workspace_bytes(const AttentionBackwardArgs<T>& args, Cuda) {
+  if (args.q.rank() < 3 || detail::values_of(args).rank() < 3) return 0;  // the call will say what is wrong
+  return detail::terms_offset(args, detail::describe_problem(args)) +
+         sizeof(detail::RowTerms) * size_t(detail::count_of(detail::without_last(args.q.shape)));
+}
+
+namespace detail {
+
+/// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{})`.
+template <class T, class Device, class Run>
+Status run_checked(const AttentionBackwardArgs<T>& args, AttentionKind kind, Device device, Run run) {
+  const auto check_and_run = [&]() -> Status {
+    SUREKERN_TRY(check_shapes(args, kind));
+    const std::initializer_list<Operand> gradients = {{"grad_q", args.grad_q},
+                                                      {"grad_k", args.grad_k},
+                                                      {"grad_v", args.grad_v},
+                                                      {"grad_sinks", args.grad_sinks}};
+    SUREKERN_TRY(check_inputs_beside(args, gradients));
+    SUREKERN_TRY(check_memory(
+        {{"out", args.out}, {"lse", args.lse}, {"grad_out", args.grad_out}, {"grad_lse", args.grad_lse}},
+        gradients));
+    SUREKERN_TRY(check_workspace(args.workspace, workspace_bytes(args, device)));
+    SUREKERN_TRY(check_values(args, if_on_host<Device>));
+    const GradientProblem problem = describe_gradients(args);
+    if (problem.kv_heads == 0) return {};
+    return dispatch_float<T>(args.q.dtype, [&](auto type) { return run(problem, type); });
+  };
+  return named(kind.name, check_and_run());
+}
+
+}  // namespace detail
+}  // namespace surekern

@@ -1,0 +1,183 @@
+// The passes for every type, head size and layout, in plain float32 arithmetic, with the tiles of the
+// forward kernel. A block finds up to 128 columns of one gradient for 64 rows.
+#pragma once
+
+#include "surekern/fmha/backward/tuning.h"
+#include "surekern/fmha/general.cuh"
+
+namespace surekern::detail {
+
+struct GeneralPass {
+  Pass pass;
+  int64_t tiles, column_slices, items;
+
+  GeneralPass(const GradientProblem& problem, Pass which)
+      : pass(which),
+        tiles(problem.tiles(owns_keys(), kGeneralTile)),
+        column_slices(which == Pass::terms ? 1 : ceil_div(problem.size(member()), kGeneralColumns)),
+        items(problem.batch * problem.head_count(owns_keys()) * tiles * column_slices) {}
+
+  SUREKERN_HOST_DEVICE bool owns_keys() const { return detail::owns_keys(pass); }
+  /// Whose gradient it finds.
+  SUREKERN_HOST_DEVICE int member() const { return pass == Pass::values; }
+};
+
+/// A thread's 4 rows of a band.
+template <class T>
+class GeneralBand {
+ public:
+  SUREKERN_DEVICE GeneralBand(const GradientProblem& problem, const GeneralPass& pass,
+                              const Band<int64_t>& band, int first_column, GeneralTile& left,
+                              GeneralTile& right)
+      : problem_(problem),
+        pass_(pass),
+        band_(band),
+        first_column_(first_column),
+        left_(left),
+        right_(right) {}
+
+  SUREKERN_DEVICE void add_step(int64_t head, int64_t first_other) {
+    float scores[4][4] = {}, changes[4][4] = {};
+    multiply(scores, 0, head, first_other);
+    if (pass_.member() == 0) multiply(changes, 1, head, first_other);
+    __syncthreads();  // the own tile has been read, so what multiplies the others may replace it
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const KeyRange<int> visible =
+          in_tile(band_.visible(row() + i), first_other, is_live(i) ? kGeneralTile : 0);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int other = lane() + 16 * j;
+        left_[row() + i][other] =
+            visible.holds(other) ? factor(scores[i][j], changes[i][j], i, head, first_other + other) : 0.0f;
+      }
+    }
+    if (pass_.pass == Pass::terms) return;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const int column = first_column_ + part * kGeneralTile;
+      if (column >= problem_.size(pass_.member())) break;
+      if (part > 0) __syncthreads();  // the part before has been read
+      load_others(pass_.member(), head, first_other, column);
+      __syncthreads();  // both tiles are whole
+      add_values(sums_[part], left_, right_, row(), lane());
+    }
+  }
+
+  SUREKERN_DEVICE void store_terms() const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const double weights = warp_sum(weight_sums_[i], 16), products = warp_sum(product_sums_[i], 16);
+      if (lane() == 0 && row() + i < band_.rows) problem_.set_terms(band_, row() + i, weights, products);
+    }
+  }
+
+  SUREKERN_DEVICE void store_gradients() const {
+    const Strided<4>& array = problem_.gradient(pass_.owns_keys(), pass_.member());
+    const float factor = pass_.member() == 0 ? problem_.product_factor() : 1.0f;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (row() + i >= band_.rows) continue;
+      T* to = array.at<T>(band_.index, band_.first_row + row() + i, own_head());
+#pragma unroll
+      for (int j = 0; j < 4 * kParts; ++j) {
+        const int column = first_column_ + j / 4 * kGeneralTile + 4 * lane() + j % 4;
+        if (column >= problem_.size(pass_.member())) break;
+        to[column * array.strides[3]] =
+            from_float<T>(is_live(i) ? sums_[j / 4][i][j % 4] * factor : band_.blank());
+      }
+    }
+  }
+
+ private:
+  static constexpr int kParts = kGeneralColumns / kGeneralTile;
+
+  static SUREKERN_DEVICE int row() { return threadIdx.x / 16 * 4; }
+  static SUREKERN_DEVICE int lane() { return threadIdx.x % 16; }
+  SUREKERN_DEVICE bool is_live(int i) const { return band_.live.holds(row() + i); }
+  SUREKERN_DEVICE int64_t own_head() const { return pass_.owns_keys() ? band_.kv_head : band_.head; }
+
+  SUREKERN_DEVICE void load_others(int member, int64_t head, int64_t first_other, int column) {
+    const DenseRows<T> rows(problem_.pair(!pass_.owns_keys(), member), band_.index,
+                            pass_.owns_keys() ? head : band_.kv_head);
+    load_tile(right_, rows, first_other, band_.met, column, problem_.size(member) - column);
+  }
+
+  SUREKERN_DEVICE void multiply(float (&products)[4][4], int member, int64_t head, int64_t first_other) {
+    for (int column = 0; column < problem_.size(member); column += kGeneralTile) {
+      const int columns = lesser(kGeneralTile, problem_.size(member) - column);
+      __syncthreads();  // the product before has read both tiles
+      load_tile(left_, DenseRows<T>(problem_.pair(pass_.owns_keys(), member), band_.index, own_head()),
+                band_.first_row, band_.live.shifted(band_.first_row), column, columns);
+      load_others(member, head, first_other, column);
+      __syncthreads();  // both are whole
+      add_scores(products, left_, right_, row(), lane(), columns);
+    }
+  }
+
+  /// What another row is multiplied by on its way into row i's gradient: a weight, or a score's gradient.
+  SUREKERN_DEVICE float factor(float product, float change, int i, int64_t head, int64_t other) {
+    const int64_t own = band_.first_row + row() + i;
+    const int64_t query = pass_.owns_keys() ? other : own, key = pass_.owns_keys() ? own : other;
+    const RowTerms terms = pass_.pass == Pass::terms ? problem_.terms_from_lse(band_.index, head, query)
+                                                     : problem_.terms_of(band_.index, head, query);
+    const float score =
+        score_of(product, problem_, band_.index, head, query, key, band_.position + row() + i - other);
+    const float weight = expf(score - terms.lse) * terms.share;
+    if (pass_.pass == Pass::terms) {
+      weight_sums_[i] += weight;
+      product_sums_[i] += double(weight) * change;
+    }
+    if (pass_.member() == 1) return weight;
+    const float capped = problem_.score.caps ? tanhf(product * problem_.score.cap_factor) : 0.0f;
+    return weight * (change - terms.delta) * fmaf(-capped, capped, 1.0f);
+  }
+
+  const GradientProblem& problem_;
+  const GeneralPass& pass_;
+  const Band<int64_t>& band_;
+  int first_column_;
+  GeneralTile &left_, &right_;
+  float sums_[kParts][4][4] = {};
+  double weight_sums_[4] = {}, product_sums_[4] = {};
+};
+
+template <class T>
+__global__ void __launch_bounds__(kGeneralThreads, 1)
+    attention_general_pass_kernel(const __grid_constant__ GradientProblem problem,
+                                  const __grid_constant__ GeneralPass pass) {
+  alignas(16) __shared__ GeneralTile left, right;
+  __shared__ Band<int64_t> band;
+  wait_for_earlier_kernels();
+  for (int64_t item = blockIdx.x; item < pass.items; item += gridDim.x) {
+    const Division in_band = divide(item, pass.column_slices);
+    if (threadIdx.x == 0) {
+      const Division in_head = divide(in_band.quotient, pass.tiles);
+      const Division in_batch = divide(in_head.quotient, problem.head_count(pass.owns_keys()));
+      // The first keys and the last queries meet the most.
+      const int64_t tile = pass.owns_keys() ? in_head.remainder : pass.tiles - 1 - in_head.remainder;
+      band =
+          problem.band<int64_t>(pass.owns_keys(), in_batch.quotient, in_batch.remainder, tile, kGeneralTile);
+    }
+    __syncthreads();  // the band is known
+    GeneralBand<T> rows(problem, pass, band, int(in_band.remainder) * kGeneralColumns, left, right);
+    for (int64_t head = band.head; head < band.head + band.heads; ++head) {
+      for (int64_t first = band.met.begin; first < band.met.end; first += kGeneralTile)
+        rows.add_step(head, first);
+    }
+    pass.pass == Pass::terms ? rows.store_terms() : rows.store_gradients();
+    __syncthreads();  // and no longer needed
+  }
+}
+
+template <class T>
+Status launch_general_passes(const GradientProblem& problem, Cuda cuda) {
+  for (Pass which : {Pass::terms, Pass::queries, Pass::keys, Pass::values}) {
+    const GeneralPass pass(problem, which);
+    SUREKERN_TRY(launch<attention_general_pass_kernel<T>>(
+        {lesser(pass.items, kMaxGridBlocks), kGeneralThreads}, cuda, problem, pass));
+  }
+  return {};
+}
+
+}  // namespace surekern::detail

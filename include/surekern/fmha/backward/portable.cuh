@@ -1,0 +1,126 @@
+// The passes for every GPU from sm_80 on, on mma.sync: 16-bit types, head sizes up to 256, any layout.
+//
+// A block takes one band. Its loads run under the products of the other blocks on its multiprocessor.
+#pragma once
+
+#include "surekern/fmha/backward/warp.cuh"
+
+namespace surekern::detail {
+
+inline constexpr int kPortablePassThreads = 2 * kPortableOwnRows;
+
+template <class Tiles>
+struct PortablePassShared {
+  SwizzledTile<Tiles::kRows, Tiles::kSize> own[2];
+  SwizzledTile<Tiles::kOthers, Tiles::kSize> others[2];
+  StepTerms<Tiles::kOthers> terms;
+  Band<int> band;
+};
+
+/// Starts to fill a pair of tiles from row `first` on. Rows outside `rows` become 0.
+template <class T, class Tile>
+SUREKERN_DEVICE void start_loading_pair(Tile (&tiles)[2], const PassParams& params, bool of_keys, int index,
+                                        int head, int first, KeyRange<int> rows) {
+#pragma unroll 1
+  for (int member = 0; member < 2; ++member) {
+    const DenseRows<T> source(params.problem.pair(of_keys, member), index, head);
+    const TileExtent extent{rows.begin - first, rows.end - first, params.problem.size(member)};
+    if (params.access.reads[of_keys][member]) {
+      start_copying_rows<kPortablePassThreads, false>(tiles[member], source, first, extent, threadIdx.x);
+    } else {
+      gather_rows<kPortablePassThreads, T>(tiles[member], source, first, extent, threadIdx.x);
+    }
+  }
+}
+
+/// product = the warp's rows of `left`, times right^T.
+template <class T, int kLeftRows, int kRightRows, int kDepth>
+SUREKERN_DEVICE void multiply_transposed(Accumulator<kRightRows>& product,
+                                         SwizzledTile<kLeftRows, kDepth>& left,
+                                         SwizzledTile<kRightRows, kDepth>& right) {
+  product.clear();
+#pragma unroll
+  for (int column = 0; column < kDepth; column += 16) {
+    uint32_t left_words[4], right_words[4];
+    load_left(left_words, left, threadIdx.x / 32 * 16, 0, column);
+#pragma unroll
+    for (int row = 0; row < kRightRows; row += 16) {
+      load_right_transposed(right_words, right, row, column);
+      add_product<T>(product.values + row / 2, left_words, right_words);
+    }
+  }
+}
+
+/// sum += left * right.
+template <class T, int kDepth, int kColumns>
+SUREKERN_DEVICE void add_product(Accumulator<kColumns>& sum, const Operand16<T, kDepth>& left,
+                                 SwizzledTile<kDepth, kColumns>& right) {
+#pragma unroll
+  for (int row = 0; row < kDepth; row += 16) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      uint32_t right_words[4];
+      load_right(right_words, right, row, column);
+      add_product<T>(sum.values + column / 2, left.words + row / 4, right_words);
+    }
+  }
+}
+
+template <class T, class Tiles>
+__global__ void __launch_bounds__(kPortablePassThreads, 2)
+    attention_portable_pass_kernel(const __grid_constant__ PassParams params) {
+  constexpr bool kOwnsKeys = Tiles::kOwnsKeys;
+  alignas(1024) extern __shared__ unsigned char portable_memory[];
+  auto& shared = *reinterpret_cast<PortablePassShared<Tiles>*>(portable_memory);
+  wait_for_earlier_kernels();
+  if (threadIdx.x < 32) {
+    const Band<int> described = describe_band<Tiles>(params, blockIdx.x);
+    if (threadIdx.x == 0) shared.band = described;
+  }
+  __syncthreads();  // the band is known
+  const Band<int>& band = shared.band;
+  if (band.rows == 0) return;
+
+  Steps<Tiles> step(band.met, band.heads);
+  if (step.any_left()) {
+    start_loading_pair<T>(shared.own, params, kOwnsKeys, band.index, kOwnsKeys ? band.kv_head : band.head,
+                          band.first_row, band.live.shifted(band.first_row));
+  }
+  GradientWarp<T, Tiles> warp(params, band, threadIdx.x / 32 * 16);
+#pragma unroll 1
+  for (; step.any_left(); step.advance()) {
+    start_loading_pair<T>(shared.others, params, !kOwnsKeys, band.index,
+                          kOwnsKeys ? band.head + step.head : band.kv_head, step.first_other, band.met);
+    if (kOwnsKeys && threadIdx.x < Tiles::kOthers)
+      shared.terms.set(threadIdx.x, load_terms(params.problem, band, step, threadIdx.x));
+    finish_copies();
+    __syncthreads();  // the tiles and the terms are whole
+    Accumulator<Tiles::kOthers> scores, changes;
+    multiply_transposed<T>(scores, shared.own[0], shared.others[0]);
+    if constexpr (Tiles::kFindsFirst) multiply_transposed<T>(changes, shared.own[1], shared.others[1]);
+    warp.weigh(scores, changes, step, shared.terms);
+    const auto weights = warp.rounded(scores);
+    if constexpr (Tiles::kFindsFirst)
+      add_product<T>(warp.first_sums, warp.score_gradients(scores, weights, changes, shared.terms),
+                     shared.others[0]);
+    if constexpr (Tiles::kFindsValues) add_product<T>(warp.value_sums, weights, shared.others[1]);
+    __syncthreads();  // and have been read
+  }
+  warp.template store<true>();
+}
+
+template <class T>
+Status launch_portable_passes(const GradientProblem& problem, const Strided<3>& spans, Cuda cuda) {
+  return for_each_portable_pass(problem, [&](auto tiles) -> Status {
+    using Tiles = typename decltype(tiles)::type;
+    constexpr auto kKernel = attention_portable_pass_kernel<T, Tiles>;
+    KernelFacts facts;
+    SUREKERN_TRY(kernel_facts<kKernel>(facts));
+    const PassParams params{problem, order_bands(problem, Tiles::kOwnsKeys, Tiles::kRows, facts.gpu), spans,
+                            gradient_access(problem)};
+    return launch<kKernel>({params.order.items(), kPortablePassThreads, sizeof(PortablePassShared<Tiles>)},
+                           cuda, params);
+  });
+}
+
+}  // namespace surekern::detail

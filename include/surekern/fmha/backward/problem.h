@@ -1,0 +1,169 @@
+// What the gradients of attention are, for every kernel.
+//
+// With weights P = exp(score - lse), the scores' gradient is dS = P * (dO v^T - delta). Then dq = dS k,
+// dk = dS^T q and dv = P^T dO. One pass owns tiles of queries and another tiles of keys, and each recomputes
+// the scores. That takes seven products instead of five, but every sum has one owner, and so one order.
+//
+// The passes mirror each other: a tile of a pair of arrays, (q, dO) or (k, v), meets the rows of the other.
+#pragma once
+
+#include "surekern/fmha/problem.h"
+
+namespace surekern::detail {
+
+/// Whose gradients a pass finds. Keys and values are apart where both do not fit in the registers.
+///
+/// Without tensor cores, a first pass over the queries finds their `terms` from the very weights and products
+/// that the others will compute. float32 has no digits to spare for how the forward pass rounded.
+enum class Pass { queries, keys_and_values, keys, values, terms };
+
+SUREKERN_HOST_DEVICE constexpr bool owns_keys(Pass pass) {
+  return pass != Pass::queries && pass != Pass::terms;
+}
+
+/// What the passes need of a query and a head.
+struct alignas(16) RowTerms {
+  /// +inf for a row without weights, which makes each of them 0.
+  float lse = kInfinity;
+  /// dO . out, less the gradient of the lse.
+  float delta = 0;
+  /// Makes the weights sum to 1 after all, where rounding has taken from the lse: a mask of the lowest finite
+  /// float leaves nothing of the logarithm. The first pass finds it.
+  float share = 1;
+
+  SUREKERN_HOST_DEVICE float weight_of_sink(float sink) const { return sink == lse ? 1 : expf(sink - lse); }
+
+  /// `products` is the sum of the weights times dO . v, unless delta has it already.
+  template <class Number>
+  SUREKERN_HOST_DEVICE void take_sums(Number weights, Number products, float sink) {
+    const Number sum = weights + weight_of_sink(sink);
+    share = sum == 0 ? 0 : float(1 / sum);
+    if (products != 0) delta += float(products / sum);
+  }
+};
+
+/// A tile of rows that a pass owns, and the rows of the other pair that it meets.
+template <class Int>
+struct Band {
+  /// It meets `heads` query heads, from `head` on.
+  Int index, head, heads, kv_head;
+  /// `rows` get a gradient, from `first_row` to the sequence's end.
+  Int first_row, rows;
+  /// Counted from `first_row`. The rest meet nothing, may hold NaN, and get 0.
+  KeyRange<Int> live;
+  /// The same of the other pair, and those of them that this tile meets.
+  KeyRange<Int> others, met;
+  /// The first row's window. Each later row's is one further on.
+  KeyRange<Int> reach;
+  /// For these others the mask need not be read.
+  KeyRange<Int> clear;
+  /// Row r is `position + r - other` from another row, give or take the sign.
+  int64_t position;
+  /// False if a length is out of range. The gradients are then NaN.
+  bool valid;
+
+  SUREKERN_HOST_DEVICE KeyRange<Int> visible(Int row) const { return met.within(reach.shifted(row)); }
+
+  SUREKERN_HOST_DEVICE KeyRange<Int> visible_to_all(Int row, Int count) const {
+    return met.within({reach.begin + row + count - 1, reach.end + row});
+  }
+
+  SUREKERN_HOST_DEVICE float blank() const { return valid ? 0 : kNaN; }
+};
+
+struct GradientProblem : AttentionProblem {
+  Strided<4> grad_out, grad_q, grad_k, grad_v;
+  Strided<3> grad_lse;
+  Strided<1> grad_sinks;
+  Packing key_packing;
+  /// (batch, H, Lq), in scratch memory.
+  RowTerms* terms;
+
+  /// Member 0 is q or k, and member 1 is dO or v.
+  SUREKERN_HOST_DEVICE const Strided<4>& pair(bool of_keys, int member) const {
+    return of_keys ? (member == 0 ? k : v) : (member == 0 ? q : grad_out);
+  }
+  SUREKERN_HOST_DEVICE const Strided<4>& gradient(bool of_keys, int member) const {
+    return of_keys ? (member == 0 ? grad_k : grad_v) : grad_q;
+  }
+  SUREKERN_HOST_DEVICE int size(int member) const { return member == 0 ? head_size : value_size; }
+  SUREKERN_HOST_DEVICE int64_t length(bool of_keys) const { return of_keys ? k_length : q_length; }
+  SUREKERN_HOST_DEVICE int64_t head_count(bool of_keys) const { return of_keys ? kv_heads : heads; }
+
+  /// From a score's gradient to its product's, but for the slope of the soft cap's tanh.
+  SUREKERN_HOST_DEVICE float product_factor() const {
+    return score.caps ? score.unit * score.cap_factor : score.unit;
+  }
+
+  SUREKERN_HOST_DEVICE int64_t term_count() const { return batch * heads * q_length; }
+  SUREKERN_HOST_DEVICE RowTerms& terms_of(int64_t index, int64_t head, int64_t row) const {
+    return terms[(index * heads + head) * q_length + row];
+  }
+
+  /// They lack only dO . out.
+  SUREKERN_HOST_DEVICE RowTerms terms_from_lse(int64_t index, int64_t head, int64_t row) const {
+    const float total = *lse.at<const float>(index, row, head);
+    const float change = grad_lse ? *grad_lse.at<const float>(index, row, head) : 0.0f;
+    return total == -kInfinity ? RowTerms{} : RowTerms{total, -change};
+  }
+
+  /// At the end of `Pass::terms`.
+  SUREKERN_HOST_DEVICE void set_terms(const Band<int64_t>& band, int row, double weights,
+                                      double products) const {
+    RowTerms found = terms_from_lse(band.index, band.head, band.first_row + row);
+    found.take_sums(weights, products, sink(band.head));
+    terms_of(band.index, band.head, band.first_row + row) = found;
+  }
+
+  /// What a head's query `number`, counted through the batch, adds to its sink's gradient.
+  SUREKERN_HOST_DEVICE float sink_term(int64_t head, int64_t number) const {
+    const Division place = divide(number, q_length);
+    const RowTerms& row = terms_of(place.quotient, head, place.remainder);
+    return -row.weight_of_sink(sink(head)) * row.share * row.delta;
+  }
+
+  /// As `query_tiles`, for either pair.
+  SUREKERN_HOST_DEVICE int64_t tiles(bool of_keys, int tile_rows) const {
+    if (!of_keys) return query_tiles(tile_rows);
+    return is_packed() ? key_packing.tiles(tile_rows) : ceil_div<int64_t>(k_length, tile_rows);
+  }
+
+  /// `head` is of the pair that is owned. Some tiles have no rows.
+  template <class Int>
+  SUREKERN_HOST_DEVICE Band<Int> band(bool of_keys, int64_t index, int64_t head, int64_t tile,
+                                      int tile_rows) const {
+    const Packing::Place found =
+        is_packed() ? (of_keys ? key_packing : packing).place(tile, tile_rows) : Packing::Place{index, tile};
+    const Sequence of = sequence(found.number);
+    const KeyRange<int64_t> queries = of.seeing().shifted(of.first_row);
+    const KeyRange<int64_t> rows = !of_keys      ? KeyRange<int64_t>{of.first_row, of.first_row + of.rows}
+                                   : is_packed() ? key_packing.tokens_of(found.number)
+                                                 : KeyRange<int64_t>{0, k_length};
+    const int64_t first = rows.begin + found.tile * tile_rows, shift = of.position - of.first_row;
+    const KeyRange<int64_t> others = of_keys ? queries : of.keys;
+    const KeyRange<int64_t> reach =
+        of_keys ? KeyRange<int64_t>{1 - of.reach.end, 1 - of.reach.begin}.shifted(first + of.first_row)
+                : of.reach.shifted(first - of.first_row);
+    const KeyRange<int> live = in_tile(of_keys ? of.keys : queries, first, tile_rows);
+    const Int group = Int(divide(heads, kv_heads).quotient);
+
+    Band<Int> band;
+    band.index = Int(of.index);
+    band.head = of_keys ? Int(head) * group : Int(head);
+    band.heads = of_keys ? group : 1;
+    band.kv_head = Int(of_keys ? head : divide(head, group).quotient);
+    band.first_row = Int(first);
+    band.rows = Int(greater<int64_t>(rows.end - first, 0));
+    band.live = {live.begin, live.end};
+    band.others = {Int(others.begin), Int(others.end)};
+    band.reach = {Int(lesser(reach.begin, others.end)), Int(lesser(reach.end, others.end))};
+    band.met = band.others.within({band.reach.begin + live.begin, band.reach.end + live.end - 1});
+    if (live.empty() || band.met.empty()) band.met = {0, 0};
+    band.clear = band.others;
+    band.position = of_keys ? first - shift : first + shift;
+    band.valid = of.valid;
+    return band;
+  }
+};
+
+}  // namespace surekern::detail

@@ -1,0 +1,166 @@
+// A warp's 16 rows of a band: everything but the loads and the products, which differ between the kernels.
+#pragma once
+
+#include "surekern/fmha/backward/band.cuh"
+#include "surekern/fmha/results.cuh"
+#include "surekern/fmha/scores.cuh"
+
+namespace surekern::detail {
+
+/// In each step, `scores` come as products of the pairs' first members, and `changes` of their second.
+template <class T, class Tiles>
+class GradientWarp {
+ public:
+  using Scores = Accumulator<Tiles::kOthers>;
+  using Operand = Operand16<T, Tiles::kOthers>;
+  using Terms = StepTerms<Tiles::kOthers>;
+
+  /// `row` is the warp's first in the band.
+  SUREKERN_DEVICE GradientWarp(const PassParams& params, const Band<int>& band, int row)
+      : params_(params),
+        problem_(params.problem),
+        band_(band),
+        row_(row),
+        open_(uniform(band.visible_to_all(row, 16))) {
+    if constexpr (Tiles::kFindsFirst) first_sums.clear();
+    if constexpr (Tiles::kFindsValues) value_sums.clear();
+#pragma unroll
+    for (int half = 0; !Tiles::kOwnsKeys && half < 2; ++half) {
+      if (is_live(half)) own_terms_[half] = stored_terms(half);
+    }
+  }
+
+  /// Turns the scores into weights. Only with options does it touch the changes.
+  SUREKERN_DEVICE void weigh(Scores& scores, Scores& changes, const Steps<Tiles>& step, const Terms& terms) {
+    if constexpr (Tiles::kOptions && Tiles::kFindsFirst)
+      for_each_value([&](int i) { changes.values[i] -= delta(terms, i); });
+    if (Tiles::kOptions && problem_.score.caps) {
+      for_each_value([&](int i) {
+        const float capped = scores.values[i] = fast_tanh(scores.values[i] * problem_.score.cap_factor);
+        if constexpr (Tiles::kFindsFirst) changes.values[i] *= fmaf(-capped, capped, 1.0f);
+      });
+    }
+    // Rounded as the forward pass rounded the highest score, so that even a huge one cancels against the lse.
+    for_each_value([&](int i) { scores.values[i] = __fmul_rn(scores.values[i], problem_.score.unit); });
+    if constexpr (Tiles::kOptions) add_biases(scores, step);
+    if (!open_.covers({step.first_other, step.first_other + Tiles::kOthers}))
+      hide_scores(scores, band_, row_, step.first_other);
+    for_each_value([&](int i) {
+      const float lse = Tiles::kOwnsKeys ? of_column(terms.lse, i) : own_terms_[Scores::half_of(i)].lse;
+      scores.values[i] = fast_exp2((scores.values[i] - lse) * kLog2E);
+      if constexpr (Tiles::kOptions && Tiles::kOwnsKeys) scores.values[i] *= of_column(terms.share, i);
+      if constexpr (kFindsShares) weight_sums_[Scores::half_of(i)] += scores.values[i];
+    });
+  }
+
+  static SUREKERN_DEVICE Operand rounded(const Scores& weights) {
+    return Operand::of([&](int i) { return weights.values[i]; });
+  }
+
+  /// Beside the values' sums there are no registers to keep the weights as floats, so it takes them
+  /// `rounded`.
+  SUREKERN_DEVICE Operand score_gradients(const Scores& weights, const Operand& rounded,
+                                          const Scores& changes, const Terms& terms) const {
+    return Operand::of([&](int i) {
+      return (Tiles::kFindsValues ? rounded[i] : weights.values[i]) *
+             (Tiles::kOptions ? changes.values[i] : changes.values[i] - delta(terms, i));
+    });
+  }
+
+  template <bool kAnyLayout>
+  SUREKERN_DEVICE void store() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float share = 1;
+      if constexpr (kFindsShares) {
+        own_terms_[half].take_sums(warp_sum(weight_sums_[half], 4), 0.0f, problem_.sink(band_.head));
+        share = own_terms_[half].share;
+        if (is_live(half) && threadIdx.x % 4 == 0) stored_terms(half).share = share;
+      }
+      if constexpr (Tiles::kFindsFirst)
+        store_row<kAnyLayout>(first_sums, 0, half, problem_.product_factor() * share);
+      if constexpr (Tiles::kFindsValues) store_row<kAnyLayout>(value_sums, 1, half, 1.0f);
+    }
+  }
+
+  /// The gradients of q or k, and of v.
+  Accumulator<Tiles::kSize> first_sums, value_sums;
+
+ private:
+  /// Without a mask, the lse has lost no more to rounding than the scores have.
+  static constexpr bool kFindsShares = Tiles::kOptions && !Tiles::kOwnsKeys;
+
+  template <class Visit>
+  static SUREKERN_DEVICE void for_each_value(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < Scores::kCount; ++i) visit(i);
+  }
+
+  static SUREKERN_DEVICE float of_column(const float* terms, int i) {
+    // As one word, or the compiler would load each of the two by itself.
+    uint64_t pair =
+        *reinterpret_cast<const uint64_t*>(terms + Scores::first_column() + Scores::column_of(i & ~1));
+    return __uint_as_float(uint32_t(pair >> i % 2 * 32));
+  }
+
+  SUREKERN_DEVICE float delta(const Terms& terms, int i) const {
+    return Tiles::kOwnsKeys ? of_column(terms.delta, i) : own_terms_[Scores::half_of(i)].delta;
+  }
+
+  SUREKERN_DEVICE int row(int half) const { return row_ + Scores::row(half); }
+  SUREKERN_DEVICE bool is_live(int half) const { return band_.live.holds(row(half)); }
+  SUREKERN_DEVICE RowTerms& stored_terms(int half) const {
+    return problem_.terms_of(band_.index, band_.head, band_.first_row + row(half));
+  }
+
+  /// ALiBi and the mask.
+  SUREKERN_DEVICE void add_biases(Scores& scores, const Steps<Tiles>& step) const {
+    const int head = band_.head + step.head;
+    if (problem_.slopes) add_alibi(scores, problem_.slope(head), band_.position + (row_ - step.first_other));
+    if (!problem_.mask ||
+        band_.clear.covers(band_.met.within({step.first_other, step.first_other + Tiles::kOthers})))
+      return;
+    const Strided<4>& mask = problem_.mask;
+    const int other = step.first_other + Scores::first_column();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own = band_.first_row + lesser(row(half), band_.rows - 1);
+      const int64_t offset = Tiles::kOwnsKeys ? mask.offset(band_.index, head, other, own)
+                                              : mask.offset(band_.index, head, own, other);
+      dispatch_mask(mask.dtype, [&](auto type) {
+        add_mask(scores, half, mask.at<const typename decltype(type)::type>() + offset,
+                 mask.strides[Tiles::kOwnsKeys ? 2 : 3], band_.met.end - other);
+      });
+    }
+  }
+
+  template <bool kAnyLayout>
+  SUREKERN_DEVICE void store_row(const Accumulator<Tiles::kSize>& sums, int member, int half,
+                                 float factor) const {
+    const Strided<4>& array = problem_.gradient(Tiles::kOwnsKeys, member);
+    T* const to =
+        array.at<T>(band_.index, band_.first_row + row(half), Tiles::kOwnsKeys ? band_.kv_head : band_.head);
+    const int columns = row(half) < band_.rows ? problem_.size(member) : 0;
+    const auto word = [&, has_sums = is_live(half),
+                       blank = pack_pair<T>(band_.blank(), band_.blank())](int eight) {
+      const int i = 4 * eight + 2 * half;
+      const uint32_t pair = pack_pair<T>(sums.values[i] * factor, sums.values[i + 1] * factor);
+      return has_sums ? pair : blank;
+    };
+    if (!kAnyLayout || params_.access.writes[Tiles::kOwnsKeys][member]) {
+      store_row_wide<Tiles::kSize>(to, columns, word);
+    } else {
+      store_row_narrow<Tiles::kSize>(to, array.strides[3], columns, word);
+    }
+  }
+
+  const PassParams& params_;
+  const GradientProblem& problem_;
+  const Band<int>& band_;
+  int row_;
+  KeyRange<int> open_;  // all of the warp's rows meet these
+  RowTerms own_terms_[2];
+  float weight_sums_[2] = {0, 0};
+};
+
+}  // namespace surekern::detail

@@ -1,0 +1,311 @@
+// A thread's columns in the norms' backward kernels: one row of them at a time, and their sums over the rows.
+#pragma once
+
+#include "surekern/cuda/l2.cuh"
+#include "surekern/cuda/launch.cuh"
+#include "surekern/cuda/math.cuh"
+#include "surekern/cuda/pack.cuh"
+#include "surekern/norm/backward/tuning.h"
+
+namespace surekern::detail {
+
+SUREKERN_DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+/// Dynamic shared memory has a float for each column of each thread: first its weights, and at the end its
+/// sums.
+inline int column_table_bytes(const GradientLayout& layout) {
+  return layout.threads() * layout.columns * int(sizeof(float));
+}
+
+/// Those from column i on, a multiple of 4.
+SUREKERN_DEVICE float4& four_in_table(int i, int thread = threadIdx.y * blockDim.x + threadIdx.x) {
+  extern __shared__ float4 column_table[];
+  return column_table[i / 4 * (blockDim.x * blockDim.y) + thread];
+}
+
+template <int kColumns>
+SUREKERN_DEVICE void put_in_table(const float (&values)[kColumns]) {
+#pragma unroll
+  for (int i = 0; i < kColumns; i += 4)
+    four_in_table(i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+}
+
+/// Unless `kWhole`, it accesses an element at a time. Both do the same arithmetic in the same order.
+template <class Types, int kColumns, bool kWhole>
+class GradientColumns {
+ public:
+  using Problem = NormGradientProblem;
+
+  SUREKERN_DEVICE GradientColumns(const Problem& problem, const NormGradientPlan& plan, int64_t group,
+                                  int64_t slice)
+      : problem_(problem), plan_(plan), slice_first_(group * problem.width + slice * blockDim.x * kColumns) {
+    in_slice_ = int(lesser<int64_t>((group + 1) * problem.width - slice_first_, blockDim.x * kColumns));
+  }
+
+  SUREKERN_DEVICE void load_weights() const {
+    const Strided<1>& weight = problem_.weight;
+    float weights[kColumns];
+    for_each_column([&](int i) { weights[i] = 1; });
+    const auto load_as = [&](auto type) {
+      typename decltype(type)::type loaded[kColumns];  // with no branch, so that all are in flight together
+      const auto* from = weight.at<const typename decltype(type)::type>(slice_first_);
+      for_each_column([&](int i) { loaded[i] = from[lesser(column(i), in_slice_ - 1) * weight.strides[0]]; });
+      for_each_column(
+          [&](int i) { weights[i] = holds(i) ? to_float(loaded[i]) + problem_.weight_offset : 0.0f; });
+    };
+    if (weight && in_slice_ > 0) {
+      weight.dtype == DType::float32   ? load_as(Type<float>{})
+      : weight.dtype == DType::float16 ? load_as(Type<Float16>{})
+                                       : load_as(Type<BFloat16>{});
+    }
+    put_in_table(weights);
+  }
+
+  /// A row of x, which may be past the last. What the thread lacks of it is zeros.
+  SUREKERN_DEVICE void load(int64_t row) {
+    has_row_ = row < problem_.rows.count;
+    place_ = {problem_.rows.locate(row), slice_first_};
+    load(Problem::kInput, inputs_);
+    load(Problem::kGradOut, changes_);
+    if constexpr (Types::kGates) load(Problem::kSecond, seconds_);
+  }
+
+  /// Waits for the row.
+  SUREKERN_DEVICE void find_sigmoids() {
+    if constexpr (kKeepsSigmoids) for_each_column([&](int i) { sigmoids_[i] = sigmoid(gate(i)); });
+  }
+
+  /// Starts to bring the block's slice of a row into L2.
+  SUREKERN_DEVICE void prefetch(int64_t row) const {
+    const int first = fresh_thread_number() * kColumns;
+    if (row >= problem_.rows.count || first >= in_slice_) return;
+    const Problem::Place place{problem_.rows.locate(row), slice_first_};
+    prefetch_to_l2(problem_.at<const Input>(Problem::kInput, place, first));
+    prefetch_to_l2(problem_.at<const T>(Problem::kGradOut, place, first));
+    if (problem_.arrays[Problem::kSecond])
+      prefetch_to_l2(problem_.at<const Input>(Problem::kSecond, place, first));
+  }
+
+  /// Adds to the sums of the values, their squares, g, and g times the values.
+  SUREKERN_DEVICE void add_raw(float4& sums) const {
+    for_each_column([&](int i) {
+      const float g = __fmul_rn(change(i), weight(i));
+      sums = {sums.x + value(i), fmaf(value(i), value(i), sums.y), sums.z + g, fmaf(g, value(i), sums.w)};
+    });
+  }
+
+  /// For a rough row: to its centred moments.
+  SUREKERN_DEVICE void add_centred(float4& sums, const RowStatistics& row) {
+    forget_floats();
+    const unsigned thread = fresh_thread_number();
+    for_each_column([&](int i) {
+      const float centred = holds(i, thread) ? __fmul_rn(value(i) - row.mean, row.unit) : 0.0f;
+      sums = {sums.x + centred, fmaf(centred, centred, sums.y)};
+    });
+  }
+
+  /// And then to the sum of g * n.
+  SUREKERN_DEVICE void add_products(float4& sums, const RowStatistics& row) {
+    forget_floats();
+    const unsigned thread = fresh_thread_number();
+    for_each_column([&](int i) {
+      if (holds(i, thread)) sums.x = fmaf(__fmul_rn(change(i), weight(i)), normalised(i, row), sums.x);
+    });
+  }
+
+  /// Stores the row's gradients, and adds to the weight's and the bias's.
+  SUREKERN_DEVICE void finish(const RowGradient& row) {
+    if (!has_row_) return;
+    const bool adds = !Types::kGates && problem_.arrays[Problem::kSecond];
+    if (adds) load(Problem::kSecond, seconds_);
+    forget_floats();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      float of_x[kCount], of_second[kCount];
+#pragma unroll
+      for (int j = 0, i = chunk * kCount; j < kCount; ++j, ++i) {
+        const float n = normalised(i, row);
+        weight_sums[i] = fmaf(change(i), n, weight_sums[i]);
+        if (!Types::kGates) bias_sums[i] += change(i);
+        const float gradient = __fmul_rn(
+            fmaf(-n, row.mean_product, fmaf(change(i), weight(i), -row.mean_change)), row.inverse_deviation);
+        if constexpr (Types::kGates) {
+          const float of_silu = problem_.norm_first ? __fmul_rn(changes_[chunk][j], weight(i)) * n
+                                                    : gradient * inputs_[chunk][j];
+          of_x[j] = problem_.norm_first ? gradient : gradient * silu_of_gate(i);
+          of_second[j] = of_silu * fmaf(silu_of_gate(i), 1.0f - sigmoid_of_gate(i), sigmoid_of_gate(i));
+        } else {
+          of_x[j] = of_second[j] = adds ? gradient + seconds_[chunk][j] : gradient;
+        }
+      }
+      store<T>(Problem::kGradX, chunk, of_x);
+      if (problem_.arrays[Problem::kGradSecond]) store<Input>(Problem::kGradSecond, chunk, of_second);
+    }
+  }
+
+  /// By the whole block, which adds those of its rows of threads in order. Ends the use of the weights.
+  SUREKERN_DEVICE void store_sums(const float (&sums)[kColumns], float* to) const {
+    __syncthreads();  // the plane before has been read
+    put_in_table(sums);
+    __syncthreads();  // every thread's sums are written
+    // Neighbouring threads store neighbouring columns: parts of sectors take several times as long.
+    const unsigned threads = blockDim.x * blockDim.y;
+#pragma unroll 1
+    for (unsigned four = threadIdx.y * blockDim.x + threadIdx.x; four < blockDim.x * (kColumns / 4);
+         four += threads) {
+      const bool is_interleaved = !kWhole && plan_.is_interleaved;
+      const unsigned fours = is_interleaved ? 1 : kCount / 4, chunk = four / fours / blockDim.x;
+      const unsigned thread = four / fours - chunk * blockDim.x, i = 4 * (chunk * fours + four % fours);
+      float4 total{};
+#pragma unroll 4
+      for (int row = 0; row < blockDim.y; ++row) total = total + four_in_table(i, row * blockDim.x + thread);
+      if (!is_interleaved) {
+        if (int(4 * four) < in_slice_) reinterpret_cast<float4*>(to)[four] = total;
+        continue;
+      }
+      const float totals[] = {total.x, total.y, total.z, total.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (column(i + j, thread) < in_slice_) to[column(i + j, thread)] = totals[j];
+      }
+    }
+  }
+
+  SUREKERN_DEVICE int64_t slice_first() const { return slice_first_; }
+
+  float weight_sums[kColumns] = {}, bias_sums[kColumns] = {};
+
+ private:
+  using T = typename Types::T;
+  using Input = typename Types::Second;
+  static constexpr int kCount = kChunk<T>, kChunks = kColumns / kCount;
+  /// Between the passes, where the registers allow.
+  static constexpr bool kKeepsSigmoids =
+      Types::kGates && (kWhole || gradient_threads(kColumns, sizeof(T)) < kNormMaxThreads);
+
+  static SUREKERN_DEVICE int lanes() { return lesser(blockDim.x, 32u); }
+
+  /// Counted from the slice's first.
+  SUREKERN_DEVICE int column(int i, unsigned thread = threadIdx.x) const {
+    if (!kWhole && plan_.is_interleaved) return thread / 32 * (32 * kColumns) + i * lanes() + thread % 32;
+    return (i / kCount * blockDim.x + thread) * kCount + i % kCount;
+  }
+  SUREKERN_DEVICE bool holds(int i, unsigned thread = threadIdx.x) const {
+    return column(kWhole ? i / kCount * kCount : i, thread) < in_slice_;
+  }
+
+  template <class Visit>
+  static SUREKERN_DEVICE void for_each_column(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) visit(i);
+  }
+
+  static SUREKERN_DEVICE float weight(int i) {
+    const float4 four = four_in_table(i);
+    return i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
+  }
+
+  /// What is normalised, and the gradient of its product with the weight.
+  SUREKERN_DEVICE float value(int i) const {
+    return gated_if(!problem_.norm_first, inputs_[i / kCount][i % kCount], i);
+  }
+  SUREKERN_DEVICE float change(int i) const {
+    return gated_if(problem_.norm_first, changes_[i / kCount][i % kCount], i);
+  }
+  SUREKERN_DEVICE float gated_if(bool gates, float number, int i) const {
+    return Types::kGates ? __fmul_rn(number, gates ? silu_of_gate(i) : 1.0f) : number;
+  }
+  SUREKERN_DEVICE float gate(int i) const { return seconds_[i / kCount][i % kCount]; }
+  SUREKERN_DEVICE float sigmoid_of_gate(int i) const {
+    return kKeepsSigmoids ? sigmoids_[i] : sigmoid(gate(i));
+  }
+  SUREKERN_DEVICE float silu_of_gate(int i) const { return __fmul_rn(gate(i), sigmoid_of_gate(i)); }
+
+  template <class Row>
+  SUREKERN_DEVICE float normalised(int i, const Row& row) const {
+    return fmaf(value(i) - row.mean, row.inverse_deviation, row.offset);
+  }
+
+  /// The compiler would otherwise keep the last pass's floats and weights in registers.
+  SUREKERN_DEVICE void forget_floats() {
+    asm volatile("" ::: "memory");
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      inputs_[chunk] = inputs_[chunk].afresh();
+      changes_[chunk] = changes_[chunk].afresh();
+      if (Types::kGates) seconds_[chunk] = seconds_[chunk].afresh();
+    }
+  }
+
+  SUREKERN_DEVICE int fresh_column(int chunk) const { return column(chunk * kCount, fresh_thread_number()); }
+
+  /// Calls `visit(j, address)` for the elements of a chunk that the row has.
+  template <class Element, class Visit>
+  SUREKERN_DEVICE void for_each_element(int array, int chunk, Visit visit) const {
+    const int apart = plan_.is_interleaved ? lanes() : 1;
+    const int first = fresh_column(chunk);
+    Element* address = problem_.at<Element>(array, place_, first);
+    const int64_t step = apart * problem_.arrays[array].strides[0];
+    const int left = has_row_ ? in_slice_ - first : 0;
+    if (apart == 32 && step == 32) {  // the usual odd width, whose offsets are constants
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) {
+        if (32 * j < left) visit(j, address + 32 * j);
+      }
+      return;
+    }
+#pragma unroll
+    for (int j = 0; j < kCount; ++j, address = computed_here(address + step)) {
+      if (j * apart < left) visit(j, address);
+    }
+  }
+
+  template <class Element>
+  SUREKERN_DEVICE Element* chunk_at(int array, int chunk) const {
+    return problem_.arrays[array].at<Element>() + place_.offsets.of[array] + slice_first_ +
+           fresh_column(chunk);
+  }
+
+  template <class Element>
+  SUREKERN_DEVICE void load(int array, Pack<Element, kCount> (&packs)[kChunks]) const {
+    if constexpr (kWhole) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        packs[chunk] = {};
+        if (has_row_ && holds(chunk * kCount))
+          packs[chunk] = packs[chunk].load(chunk_at<const Element>(array, chunk));
+      }
+    } else {
+      Element elements[kChunks][kCount] = {};
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        for_each_element<const Element>(array, chunk,
+                                        [&](int j, const Element* from) { elements[chunk][j] = *from; });
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        packs[chunk] = Pack<Element, kCount>::of_elements([&](int j) { return elements[chunk][j]; });
+    }
+  }
+
+  template <class Element>
+  SUREKERN_DEVICE void store(int array, int chunk, const float (&values)[kCount]) const {
+    const auto pack = Pack<Element, kCount>::of([&](int j) { return values[j]; });
+    if constexpr (kWhole) {
+      if (holds(chunk * kCount)) pack.store(chunk_at<Element>(array, chunk));
+    } else {
+      for_each_element<Element>(array, chunk, [&](int j, Element* to) { *to = pack.element(j); });
+    }
+  }
+
+  const Problem& problem_;
+  const NormGradientPlan& plan_;
+  int64_t slice_first_;  // in a row of x
+  int in_slice_;
+  bool has_row_;
+  float sigmoids_[kColumns];
+  Problem::Place place_;
+  Pack<Input, kCount> inputs_[kChunks], seconds_[kChunks];
+  Pack<T, kCount> changes_[kChunks];
+};
+
+}  // namespace surekern::detail

@@ -1,0 +1,99 @@
+"""Gradients in PyTorch, from each operation's description of its backward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from surekern._frameworks import run
+from surekern._frameworks.adapter import Adapter
+from surekern._frameworks.torch import ADAPTER
+from surekern._operation import Operation, gradient_name
+
+
+def refuse_in_place(operation: Operation) -> NotImplementedError:
+    return operation.no_gradient(
+        "a call that writes in place has none; use torch.no_grad(), or detach its arguments"
+    )
+
+
+def save(operation: Operation, context: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    """Keep what `differentiate` needs, and no more."""
+    context.set_materialize_grads(False)
+    values = dict(zip(operation.names, (*inputs, *results), strict=True))
+    context.refusal = operation.why_no_gradient(inputs)
+    context.wanted = [operation.wants(output, inputs) for output in operation.outputs]
+    context.first_result = results[0].shape, results[0].dtype
+    kept = {name: values[name] for name in operation.saved_names()}
+    tensors = {name: value for name, value in kept.items() if isinstance(value, torch.Tensor)}
+    context.constants = {name: value for name, value in kept.items() if name not in tensors}
+    context.tensor_names = list(tensors)
+    context.save_for_backward(*tensors.values())
+
+
+def _in_memory(gradient: torch.Tensor) -> torch.Tensor:
+    """Some of PyTorch's derivatives are zeros that have no address."""
+    if not gradient._is_zerotensor():
+        return gradient
+    return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+
+
+def differentiate(
+    operation: Operation, context: Any, gradients: Sequence[torch.Tensor | None], needed: Sequence[bool]
+) -> list[torch.Tensor | None]:
+    """From the results' gradients to those of the inputs that are `needed`."""
+    pairs = zip(gradients, context.wanted, strict=True)
+    given = [_in_memory(gradient) if wanted and gradient is not None else None for gradient, wanted in pairs]
+    first_given = next((gradient for gradient in given if gradient is not None), None)
+    if first_given is None:
+        return [None] * len(needed)
+    backward = operation.backward
+    if backward is None or context.refusal:
+        raise operation.no_gradient(context.refusal)
+    for name, is_needed in zip(operation.names, needed, strict=False):
+        if is_needed and gradient_name(name) not in backward.position:
+            raise operation.no_gradient(f"{name} has none; detach it")
+    if given[0] is None:
+        shape, dtype = context.first_result
+        given[0] = first_given.new_zeros(shape, dtype=dtype)
+
+    values = {**context.constants, **dict(zip(context.tensor_names, context.saved_tensors, strict=True))}
+    values |= {
+        gradient_name(output.name): gradient
+        for output, gradient in zip(operation.outputs, given, strict=True)
+    }
+    inputs = tuple(values[name] for name in backward.names[: len(backward.kinds)])
+    found: dict[str, Any] = {}
+    for output, result in zip(
+        backward.outputs, run(backward, inputs, (None,) * len(backward.outputs)), strict=True
+    ):
+        found[output.name] = found[output.same_as] if result is None and output.same_as else result
+    return [
+        found[gradient_name(name)] if is_needed else None
+        for name, is_needed in zip(operation.names, needed, strict=False)
+    ]
+
+
+class _PlainCall(torch.autograd.Function):
+    """For plain tensors outside any tracing. An operator would cost the host several times as much."""
+
+    @staticmethod
+    def forward(context: Any, operation: Operation, *inputs: Any) -> tuple[Any, ...]:
+        results = Adapter.run(ADAPTER, operation, inputs, [None] * len(operation.outputs))
+        save(operation, context, inputs, results)
+        context.operation, context.first_strides = operation, results[0].stride()
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, first: torch.Tensor | None, *rest: torch.Tensor | None) -> tuple[Any, ...]:
+        # A sum's gradient is broadcast, and a copy takes less than a kernel would lose on that layout.
+        if first is not None and 0 in first.stride():
+            first = first.new_empty_strided(first.shape, context.first_strides).copy_(first)
+        return None, *differentiate(context.operation, context, (first, *rest), context.needs_input_grad[1:])
+
+
+def call_with_gradient(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    if operation.updated or any(out is not None for out in outs):
+        raise refuse_in_place(operation)
+    results = _PlainCall.apply(operation, *operation.wanting_saved(inputs))
+    return operation.only_wanted(results, inputs)

@@ -1,0 +1,125 @@
+"""Finding a call's gradients, and comparing them with those of plain PyTorch."""
+
+from unittest import mock
+
+import numpy as np
+import torch
+
+import plain
+import surekern as sk
+from support import Poisoned, as_tuple, assert_same_bits, map_arguments, randn, reference
+from surekern._frameworks import run, torch_autograd
+
+CONSTANTS = {"mask", "alibi_slopes"}
+
+
+def leaves_of(args, kwargs):
+    """The arguments that have a gradient, by position or name."""
+    named = [*enumerate(args), *kwargs.items()]
+    return {
+        key: value
+        for key, value in named
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and key not in CONSTANTS
+    }
+
+
+def requiring_gradients(args, kwargs):
+    leaves = {key: value.detach().requires_grad_() for key, value in leaves_of(args, kwargs).items()}
+    args = [leaves.get(position, value) for position, value in enumerate(args)]
+    return args, {name: leaves.get(name, value) for name, value in kwargs.items()}
+
+
+def random_like(results):
+    return [randn(*result.shape, device=result.device, dtype=result.dtype) for result in as_tuple(results)]
+
+
+def gradients(function, args, kwargs, of_results):
+    """One for each of the leaves. A result whose gradient is None is not used."""
+    args, kwargs = requiring_gradients(args, kwargs)
+    pairs = zip(as_tuple(function(*args, **kwargs)), of_results, strict=True)
+    used = [
+        (result, given.to(result.dtype))
+        for result, given in pairs
+        if given is not None and result.requires_grad
+    ]
+    leaves = list(leaves_of(args, kwargs).values())
+    if not used:
+        return tuple(map(torch.zeros_like, leaves))
+    results, given = zip(*used, strict=True)
+    return torch.autograd.grad(results, leaves, given, materialize_grads=True)
+
+
+def with_backward(wrapper):
+    """Within this, `wrapper(operation, inputs, outs)` stands in for the call of a backward pass."""
+    return mock.patch.object(torch_autograd, "run", wrapper)
+
+
+def _run_twice(operation, inputs, outs):
+    """The second time into poisoned outputs, which must get the same bits and nothing beside."""
+    results = run(operation, inputs, outs)
+    poisoned = [None if result is None else Poisoned(result) for result in results]
+    run(operation, inputs, tuple(out and out.array for out in poisoned))
+    for result, out in zip(results, poisoned, strict=True):
+        if out:
+            assert_same_bits(out.array, result)
+            assert out.margins_are_intact()
+    return results
+
+
+def our_gradients(name, args, kwargs, of_results):
+    with with_backward(_run_twice):
+        return gradients(getattr(sk, name), args, kwargs, of_results)
+
+
+def _in_float64(args, kwargs):
+    return map_arguments(
+        lambda v: v.double() if torch.is_tensor(v) and v.is_floating_point() else v, args, kwargs
+    )
+
+
+def assert_accurate(found, name, args, kwargs, of_results):
+    """At most twice the error of plain PyTorch in the same types, plus one unit in the last place of the
+    largest value."""
+    function = getattr(plain, name)
+    doubles = _in_float64(args, kwargs)
+    exact, yardsticks = (
+        gradients(function, *doubles, of_results),
+        gradients(function, args, kwargs, of_results),
+    )
+    scale = max(
+        (float(value.abs().max()) for value in (*exact, *of_results) if value is not None and value.numel()),
+        default=0,
+    )
+    for key, ours, yardstick, expected in zip(leaves_of(args, kwargs), found, yardsticks, exact, strict=True):
+        assert (ours.shape, ours.dtype) == (yardstick.shape, yardstick.dtype)
+        if expected.numel() == 0:
+            continue
+        error, plain_error = (float((value.double() - expected).abs().max()) for value in (ours, yardstick))
+        largest, limits = float(expected.abs().max()), torch.finfo(ours.dtype)
+        last_place = limits.eps * 2.0 ** np.floor(np.log2(max(largest, limits.tiny)))
+        allowed = 2 * plain_error + last_place
+        if name.endswith("attention") and largest < 1e-12 * scale:
+            # A query with one key has a gradient of exactly 0. On tensor cores, ours is a difference of two sums.
+            allowed += 2.0**-18 * scale
+        if key == "sinks" and len(ours) < 32 and args[0].dtype == torch.float32:
+            # Of a few numbers, plain PyTorch may get all nearly right by luck. One test has many heads instead.
+            allowed += 2.0**-18 * max(largest, 1)
+        assert error <= allowed, f"the gradient of argument {key}"
+
+
+def check_gradients(name, *args, used=None, **kwargs):
+    """Through the results whose numbers are `used`, by default all. Returns the gradients."""
+    of_results = random_like(getattr(sk, name)(*args, **kwargs))
+    of_results = [
+        value if used is None or number in used else None for number, value in enumerate(of_results)
+    ]
+    found = our_gradients(name, args, kwargs, of_results)
+    assert_accurate(found, name, args, kwargs, of_results)
+    return found
+
+
+def assert_plain_is_the_reference(name, args, kwargs):
+    doubles = _in_float64(args, kwargs)
+    results = as_tuple(getattr(plain, name)(*doubles[0], **doubles[1]))
+    for result, expected in zip(results, as_tuple(reference(name, *doubles[0], **doubles[1])), strict=True):
+        np.testing.assert_allclose(result.cpu().numpy(), expected, rtol=1e-9, atol=1e-9)

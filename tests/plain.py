@@ -1,0 +1,165 @@
+"""The functions that have gradients, in plain PyTorch. In float64 they are the reference for those, and in
+any other type the yardstick for the error."""
+
+from itertools import pairwise
+
+import torch
+from torch.nn import functional
+
+
+def _normalise(function, x, weight, bias, eps, weight_offset=0.0):
+    weight = None if weight is None else (weight + weight_offset).to(x.dtype)
+    y = function(x, x.shape[-1:], weight, eps=eps)
+    return y if bias is None else y + bias.to(x.dtype)
+
+
+def rms_norm(x, weight=None, bias=None, *, eps=1e-6, weight_offset=0.0):
+    return _normalise(functional.rms_norm, x, weight, bias, eps, weight_offset)
+
+
+def layer_norm(x, weight=None, bias=None, *, eps=1e-5, weight_offset=0.0):
+    return _normalise(functional.layer_norm, x, weight, bias, eps, weight_offset)
+
+
+def add_rms_norm(x, residual, *columns, **options):
+    total = x + residual
+    return rms_norm(total, *columns, **options).to(x.dtype), total
+
+
+def add_layer_norm(x, residual, *columns, **options):
+    total = x + residual
+    return layer_norm(total, *columns, **options).to(x.dtype), total
+
+
+def gated_rms_norm(x, gate, weight=None, *, eps=1e-6, norm_first=False, group_size=None):
+    gate = functional.silu(gate)
+    groups = (x if norm_first else x * gate).unflatten(-1, (-1, group_size or x.shape[-1]))
+    y = rms_norm(groups, eps=eps).flatten(-2)
+    y = y if weight is None else y * weight.to(x.dtype)
+    return y * gate if norm_first else y
+
+
+def _listed(values, default):
+    return list(default) if values is None else torch.as_tensor(values).tolist()
+
+
+def causal_conv1d(
+    x,
+    weight,
+    bias=None,
+    *,
+    activation=None,
+    cu_seqlens=None,
+    state=None,
+    has_state=None,
+    slots=None,
+    rewind=None,
+    slots_out=None,
+    return_state=False,
+):
+    channels, width = len(weight), weight.shape[-1]
+    weight, bias = weight.reshape(channels, 1, width).to(x.dtype), None if bias is None else bias.to(x.dtype)
+    offsets = _listed(cu_seqlens, [])
+    sequences = [x[begin:end].T for begin, end in pairwise(offsets)] if offsets else list(x)
+    count = len(sequences)
+    state = x.new_zeros(count, channels, width - 1) if state is None else state
+    entries, rows = state.shape[2], _listed(slots, range(count))
+    new_state, outputs = list(state), []
+    settings = _listed(slots_out, rows), _listed(has_state, [True] * count), _listed(rewind, [0] * count)
+    for inputs, row, row_out, reads, forgotten in zip(sequences, rows, *settings, strict=True):
+        if min(row, row_out) < 0:
+            outputs.append(torch.zeros_like(inputs))
+            continue
+        kept = state[row, :, : entries - forgotten if reads else 0]
+        joined = torch.cat([x.new_zeros(channels, entries - kept.shape[1]), kept, inputs], 1)
+        new_state[row_out] = joined[:, inputs.shape[1] :]
+        padded = functional.pad(joined[:, entries - (width - 1) :], (0, 1))  # conv1d refuses an empty result
+        sums = functional.conv1d(padded, weight, bias, groups=channels)[:, :-1]
+        outputs.append(functional.silu(sums) if activation else sums)
+    y = (
+        torch.cat([*(y.T for y in outputs), torch.zeros_like(x[offsets[-1] :])])
+        if offsets
+        else torch.stack(outputs)
+    )
+    return (y, torch.stack(new_state)) if return_state else y
+
+
+def _per_sequence(values, default, device):
+    return torch.as_tensor(default if values is None else values, device=device).reshape(-1, 1, 1, 1)
+
+
+def attention(
+    q,
+    k,
+    v,
+    *,
+    q_lens=None,
+    kv_lens=None,
+    kv_starts=None,
+    q_offset=None,
+    mask=None,
+    causal=False,
+    scale=None,
+    window=None,
+    softcap=None,
+    alibi_slopes=None,
+    sinks=None,
+    return_lse=False,
+):
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    queries, keys = (
+        torch.arange(q.shape[1], device=q.device)[:, None],
+        torch.arange(k.shape[1], device=q.device),
+    )
+    q_lens, kv_lens = (
+        _per_sequence(q_lens, len(queries), q.device),
+        _per_sequence(kv_lens, len(keys), q.device),
+    )
+    ahead = keys - (queries + _per_sequence(q_offset, kv_lens - q_lens, q.device))
+    if alibi_slopes is not None:
+        scores = scores - (alibi_slopes[:, None, None] * ahead.abs()).to(q.dtype)
+    if mask is not None:
+        scores = (
+            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(q.dtype)
+        )
+    left, right = (torch.inf if side is None else side for side in window or (None, None))
+    hidden = (ahead < -left) | (ahead > (0 if causal else right))
+    hidden = hidden | (keys < _per_sequence(kv_starts, 0, q.device)) | (keys >= kv_lens)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    sinks = q.new_full((1,), -torch.inf) if sinks is None else sinks.to(q.dtype)
+    scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    weights, lse = _softmax(scores.masked_fill(queries >= q_lens, -torch.inf))
+    out = torch.einsum("bhqk,bkhd->bqhd", weights[..., :-1], v)
+    return (out, lse.mT) if return_lse else out
+
+
+def _softmax(scores):
+    """With the lse, in float32 at least. A row that is all -inf gives zeros, and passes no gradient."""
+    is_empty = (scores == -torch.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(is_empty, 0)
+    lse = scores.to(torch.promote_types(scores.dtype, torch.float32)).logsumexp(-1)
+    return scores.softmax(-1).masked_fill(is_empty, 0), lse.masked_fill(is_empty[..., 0], -torch.inf)
+
+
+def varlen_attention(
+    q, k, v, cu_seqlens_q, cu_seqlens_k=None, *, max_seqlen_q=None, return_lse=False, **options
+):
+    queries = _listed(cu_seqlens_q, [])
+    ranges = zip(pairwise(queries), pairwise(_listed(cu_seqlens_k, queries)), strict=True)
+    parts = [
+        attention(
+            q[None, slice(*rows)], k[None, slice(*keys)], v[None, slice(*keys)], return_lse=True, **options
+        )
+        for rows, keys in ranges
+    ]
+    parts.append(attention(q[None, queries[-1] :], k[None, :0], v[None, :0], return_lse=True))
+    out, lse = (torch.cat(results, 1)[0] for results in zip(*parts, strict=True))
+    return (out, lse) if return_lse else out
+
+
+def merge_attention(out_a, lse_a, out_b, lse_b):
+    shares, lse = _softmax(torch.stack([lse_a, lse_b], -1))
+    return (out_a * shares[..., :1] + out_b * shares[..., 1:]).to(out_a.dtype), lse
