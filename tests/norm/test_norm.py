@@ -26,6 +26,15 @@ def test_matches_the_reference(name, width, device, dtype):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("width", [2**18, 2**18 + 1, 2**21 + 8])
+def test_rows_that_wait_in_shared_memory_in_place(width, device):
+    x, residual = (randn(2, width, device=device, dtype=torch.bfloat16) for _ in range(2))
+    x[1] += 8  # far enough from zero mean for one more pass
+    expected = check("add_layer_norm", x, residual)
+    assert_same_bits(sk.add_layer_norm(x, residual, out=x, residual_out=residual), expected)
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm"])
 @pytest.mark.parametrize("width", [24, 111, 2048, 3584, 4099, 20000, 140001])
 def test_narrow_and_wide_rows_without_weights(name, width, device):

@@ -4,10 +4,11 @@
 #include "surekern/core/part_sums.h"
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/math.cuh"
+#include "surekern/cuda/pack.cuh"
 
 namespace surekern::detail {
 
-inline constexpr int kPartsInFlight = 8;
+inline constexpr int kPartsInFlight = 16;
 
 /// A template only so that several units may define it.
 template <int kMostWarps>
@@ -18,11 +19,17 @@ __global__ void __launch_bounds__(32 * kMostWarps) add_parts_kernel(const __grid
   const bool is_wanted = column < sums.columns && sums.totals[plane];
   wait_for_earlier_kernels();
   float sum = 0;
-  for (int64_t first = threadIdx.y; is_wanted && first < sums.parts; first += kPartsInFlight * blockDim.y) {
-    sum += sum_in_pairs<kPartsInFlight>([&](int i) {
-      const int64_t part = first + i * blockDim.y;
-      return part < sums.parts ? *sums.at(part, plane, column) : 0.0f;
-    });
+  const float* from = sums.at(threadIdx.y, plane, column);
+  const int64_t step = blockDim.y * sums.planes * sums.columns;
+#pragma unroll 1
+  for (int64_t left = is_wanted ? sums.parts - threadIdx.y : 0; left > 0;
+       left -= kPartsInFlight * blockDim.y) {
+    const int reach = int(lesser<int64_t>(left, kPartsInFlight * blockDim.y));
+    float terms[kPartsInFlight];
+#pragma unroll
+    for (int i = 0; i < kPartsInFlight; ++i, from = computed_here(from + step))
+      terms[i] = i * int(blockDim.y) < reach ? *from : 0.0f;
+    sum += sum_in_pairs<kPartsInFlight>([&](int i) { return terms[i]; });
   }
   of_warps[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();  // every warp's sums are written

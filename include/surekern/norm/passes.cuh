@@ -19,9 +19,8 @@ template <class Types>
 SUREKERN_DEVICE void prefetch_round(const NormProblem& problem, const NormPlan& plan, const Cluster& cluster,
                                     int round) {
   constexpr int kPerLane = kSpanChunks * kChunk<typename Types::T>;
-  const int64_t row = own_row(plan), column = ((int64_t{round} * cluster.blocks + cluster.rank) * blockDim.x +
-                                               fresh_thread_number()) *
-                                              kPerLane;
+  const int64_t row = own_row(plan), block = int64_t{round} * cluster.blocks + cluster.rank;
+  const int64_t column = (block * blockDim.x + fresh_thread_number()) * kPerLane;
   if (row >= plan.rows || column >= problem.width) return;
   const NormProblem::Place place = problem.locate<Types>(row);
   prefetch_to_l2(problem.at<const typename Types::T>(NormProblem::kX, place, column));

@@ -9,55 +9,62 @@
 namespace surekern::detail {
 
 inline constexpr int kRowTermsThreads = 256;
-/// A lane's. More keep more loads in flight.
-inline constexpr int kRowChunks = 4;
+/// Neighbouring queries of a head, for each few lanes. Their terms are then whole sectors.
+inline constexpr int kRowsInFlight = 4;
 
-/// A few neighbouring lanes share a row. Either width of access adds the same terms in the same order.
+/// A lane takes one chunk of each row. Either width of access adds the same terms in the same order.
 template <class T, bool kWide>
 __global__ void __launch_bounds__(kRowTermsThreads)
     row_terms_kernel(const __grid_constant__ GradientProblem problem, int* counters, int lane_bits) {
   using Values = Pack<T, kChunk<T>>;
   const int64_t number = (int64_t{blockIdx.x} * kRowTermsThreads + threadIdx.x) >> lane_bits;
-  const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1);
-  const Division in_token = divide(number, problem.heads),
-                 in_batch = divide(in_token.quotient, problem.q_length);
-  const int64_t index = in_batch.quotient, row = in_batch.remainder, head = in_token.remainder;
-  const bool has_row = index < problem.batch;
-  const auto load = [&](const Strided<4>& array, int chunk) {
-    const int column = (chunk * lanes + lane) * kChunk<T>, count = has_row ? problem.value_size - column : 0;
-    const T* from = array.at<const T>(index, row, head, column);
-    if constexpr (kWide) {
-      return count > 0 ? Values::load(from) : Values{};
-    } else {
-      return Values::of_elements([&](int i) { return i < count ? from[i * array.strides[3]] : T{}; });
+  const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1),
+            columns = problem.value_size - lane * kChunk<T>;
+  const Division in_run = divide(number, problem.heads),
+                 in_batch = divide(in_run.quotient, ceil_div<int64_t>(problem.q_length, kRowsInFlight));
+  const int64_t index = in_batch.quotient, first = in_batch.remainder * kRowsInFlight,
+                head = in_run.remainder;
+  const int rows = index < problem.batch ? int(problem.q_length - first) : 0;
+  const auto load = [&](const Strided<4>& array, Values(&chunks)[kRowsInFlight]) {
+    const T* from = array.at<const T>(index, first, head, lane * kChunk<T>);
+#pragma unroll
+    for (int row = 0; row < kRowsInFlight; ++row, from += array.strides[1]) {
+      chunks[row] = {};
+      if (row >= rows || columns <= 0) continue;
+      chunks[row] =
+          kWide ? Values::load(from)
+                : Values::of_elements([&](int i) { return i < columns ? from[i * array.strides[3]] : T{}; });
     }
   };
   wait_for_earlier_kernels();
   if (blockIdx.x == 0 && threadIdx.x < kWorkspaceUnit / sizeof(int)) counters[threadIdx.x] = 0;
 
-  Values outs[kRowChunks], changes[kRowChunks];
+  Values outs[kRowsInFlight], changes[kRowsInFlight];
+  load(problem.out, outs);
+  load(problem.grad_out, changes);
+  const bool owns_row = lane < lesser(rows, kRowsInFlight);
+  RowTerms terms = owns_row ? problem.terms_from_lse(index, head, first + lane) : RowTerms{};
 #pragma unroll
-  for (int chunk = 0; chunk < kRowChunks; ++chunk) {
-    outs[chunk] = load(problem.out, chunk);
-    changes[chunk] = load(problem.grad_out, chunk);
-  }
-  RowTerms terms = has_row ? problem.terms_from_lse(index, head, row) : RowTerms{};
-  float product = 0;
+  for (int row = 0; row < kRowsInFlight; ++row) {
+    float product = 0;
+    uint32_t bits = 0;
 #pragma unroll
-  for (int i = 0; i < kRowChunks * kChunk<T>; ++i) {
-    const float out = outs[i / kChunk<T>][i % kChunk<T>];
-    if (out != 0)
-      product = fmaf(out, changes[i / kChunk<T>][i % kChunk<T>], product);  // padding's gradient may be NaN
+    for (int i = 0; i < kChunk<T>; ++i) {
+      product = fmaf(outs[row][i], changes[row][i], product);
+      bits |= outs[row].words[i / 2];
+    }
+    product = warp_sum(bits & 0x7fff7fff ? product : 0.0f, lanes);  // padding's gradient may be NaN
+    if (lane == row) terms.delta += product;
   }
-  terms.delta += warp_sum(product, lanes);
-  if (has_row && lane == 0) problem.terms_of(index, head, row) = terms;
+  if (owns_row) problem.terms_of(index, head, first + lane) = terms;
 }
 
 /// Also zeroes the passes' counters, unless there are no queries.
 template <class T>
 Status find_row_terms(const GradientProblem& problem, int* counters, Cuda cuda) {
-  const int lane_bits = bits_for(greater(ceil_div(problem.value_size, kRowChunks * kChunk<T>), 2));
-  const Grid grid{ceil_div<int64_t>(problem.term_count(), kRowTermsThreads >> lane_bits), kRowTermsThreads};
+  const int lane_bits = bits_for(greater(ceil_div(problem.value_size, kChunk<T>), kRowsInFlight));
+  const int64_t runs = problem.batch * problem.heads * ceil_div<int64_t>(problem.q_length, kRowsInFlight);
+  const Grid grid{ceil_div<int64_t>(runs, kRowTermsThreads >> lane_bits), kRowTermsThreads};
   const bool is_wide = has_whole_chunks(problem.out, problem.value_size, 16) &&
                        has_whole_chunks(problem.grad_out, problem.value_size, 16);
   return dispatch_flag(is_wide, [&](auto wide) {

@@ -22,8 +22,8 @@ struct GradientTiles {
                        kStageBytes = 4 * kOthers * kSize;
   static constexpr int kStages = lesser((kTileBytes - kOwnBytes) / kStageBytes, 4);
   static constexpr int kOwnStages = lesser((kTileBytes - kStages * kStageBytes) / kOwnBytes, 2);
-  /// Elsewhere a warpgroup has enough products of its own to run under its arithmetic, or they are too short.
-  static constexpr bool kTakesTurns = !kOwnsKeys && kSize == 128;
+  /// Narrower products are too short to hide the other warpgroup's arithmetic.
+  static constexpr bool kTakesTurns = kSize == 128;
 };
 
 inline constexpr int kHopperOwnRows = 128, kPortableOwnRows = 64;

@@ -9,8 +9,6 @@
 
 namespace surekern::detail {
 
-SUREKERN_DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
 /// Dynamic shared memory has a float for each column of each thread: first its weights, and at the end its
 /// sums.
 inline int column_table_bytes(const GradientLayout& layout) {
@@ -125,8 +123,8 @@ class GradientColumns {
 #pragma unroll
       for (int j = 0, i = chunk * kCount; j < kCount; ++j, ++i) {
         const float n = normalised(i, row);
-        weight_sums[i] = fmaf(change(i), n, weight_sums[i]);
-        if (!Types::kGates) bias_sums[i] += change(i);
+        weight_sums_[i] = fmaf(change(i), n, weight_sums_[i]);
+        if (!Types::kGates) bias_sums_[i] += change(i);
         const float gradient = __fmul_rn(
             fmaf(-n, row.mean_product, fmaf(change(i), weight(i), -row.mean_change)), row.inverse_deviation);
         if constexpr (Types::kGates) {
@@ -144,9 +142,9 @@ class GradientColumns {
   }
 
   /// By the whole block, which adds those of its rows of threads in order. Ends the use of the weights.
-  SUREKERN_DEVICE void store_sums(const float (&sums)[kColumns], float* to) const {
+  SUREKERN_DEVICE void store_sums(int plane, float* to) const {
     __syncthreads();  // the plane before has been read
-    put_in_table(sums);
+    Types::kGates || plane == Problem::kWeightPlane ? put_in_table(weight_sums_) : put_in_table(bias_sums_);
     __syncthreads();  // every thread's sums are written
     // Neighbouring threads store neighbouring columns: parts of sectors take several times as long.
     const unsigned threads = blockDim.x * blockDim.y;
@@ -156,9 +154,7 @@ class GradientColumns {
       const bool is_interleaved = !kWhole && plan_.is_interleaved;
       const unsigned fours = is_interleaved ? 1 : kCount / 4, chunk = four / fours / blockDim.x;
       const unsigned thread = four / fours - chunk * blockDim.x, i = 4 * (chunk * fours + four % fours);
-      float4 total{};
-#pragma unroll 4
-      for (int row = 0; row < blockDim.y; ++row) total = total + four_in_table(i, row * blockDim.x + thread);
+      const float4 total = sum_over_rows(i, thread);
       if (!is_interleaved) {
         if (int(4 * four) < in_slice_) reinterpret_cast<float4*>(to)[four] = total;
         continue;
@@ -172,8 +168,6 @@ class GradientColumns {
   }
 
   SUREKERN_DEVICE int64_t slice_first() const { return slice_first_; }
-
-  float weight_sums[kColumns] = {}, bias_sums[kColumns] = {};
 
  private:
   using T = typename Types::T;
@@ -198,6 +192,17 @@ class GradientColumns {
   static SUREKERN_DEVICE void for_each_column(Visit visit) {
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) visit(i);
+  }
+
+  static SUREKERN_DEVICE float4 sum_over_rows(int i, unsigned thread) {
+    std::conditional_t<sizeof(T) == 4, double, float> sums[4] =
+        {};  // the chain may be too long for float32's digits
+#pragma unroll 4
+    for (int row = 0; row < blockDim.y; ++row) {
+      const float4 four = four_in_table(i, row * blockDim.x + thread);
+      sums[0] += four.x, sums[1] += four.y, sums[2] += four.z, sums[3] += four.w;
+    }
+    return {float(sums[0]), float(sums[1]), float(sums[2]), float(sums[3])};
   }
 
   static SUREKERN_DEVICE float weight(int i) {
@@ -301,6 +306,7 @@ class GradientColumns {
   const NormGradientPlan& plan_;
   int64_t slice_first_;  // in a row of x
   int in_slice_;
+  float weight_sums_[kColumns] = {}, bias_sums_[kColumns] = {};
   bool has_row_;
   float sigmoids_[kColumns];
   Problem::Place place_;

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kNormMaxThreads / 2, 1)
       columns.find_sigmoids();
       float4 sums{};
       add(columns, sums);
-      totals = totals + sums;
+      totals = {totals.x + sums.x, totals.y + sums.y, totals.z + sums.z, totals.w + sums.w};
     }
     return totals;
   });
@@ -83,9 +83,10 @@ __global__ void __launch_bounds__(gradient_threads(kColumns, sizeof(typename Typ
                         : find_row_gradient(problem, plan, summer, over_row));
   }
   const int64_t part = divide(fresh_block_number(), plan.slices * problem.groups).quotient;
-  const auto plane = [&](int number) { return part_sums.at(part, number, columns.slice_first()); };
-  if (problem.grad_weight) columns.store_sums(columns.weight_sums, plane(problem.kWeightPlane));
-  if (!Types::kGates && problem.grad_bias) columns.store_sums(columns.bias_sums, plane(problem.kBiasPlane));
+#pragma unroll 1
+  for (int plane = 0; plane < (Types::kGates ? 1 : part_sums.planes); ++plane) {
+    if (part_sums.totals[plane]) columns.store_sums(plane, part_sums.at(part, plane, columns.slice_first()));
+  }
   summer.finish();
 }
 
