@@ -27,13 +27,14 @@ struct Forward : Options {
 
 struct Backward : Options {
   using Args = AttentionBackwardArgs<>;
-  nb::handle out, lse, grad_out, grad_lse, grad_q, grad_k, grad_v, grad_sinks;
+  nb::handle out, lse, grad_out, grad_lse, has_other_keys, grad_q, grad_k, grad_v, grad_sinks;
 
   void read(Call& call, Args& args) const {
     args.out = call.saved("out", out);
     args.lse = call.saved("lse", lse);
     args.grad_out = call.input("grad_out", grad_out);
     args.grad_lse = call.input("grad_lse", grad_lse);
+    args.has_other_keys = call.flag("has_other_keys", has_other_keys);
     args.grad_q = call.output("grad_q", grad_q);
     args.grad_k = call.output("grad_k", grad_k);
     args.grad_v = call.output("grad_v", grad_v);

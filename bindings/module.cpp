@@ -43,6 +43,7 @@ void bind_arguments(nb::module_& module) {
 void bind_facts(nb::module_& module) {
   module.attr("version") = SUREKERN_VERSION;
   module.attr("instruction_set") = backends().instruction_set;
+  module.attr("checks_gpu_values") = backends().checks_gpu_values;
   module.attr("cuda_architectures") = SUREKERN_CUDA_ARCHITECTURES;
   module.def("get_num_threads", thread_count);
   module.def("set_num_threads", set_thread_count, nb::arg("threads"));

@@ -30,7 +30,11 @@ def _describe(name: str, sequences: dict[str, _Kind], paged: bool = False) -> _O
     backward = None
     if not paged:
         results = dict.fromkeys(["out", "lse", "grad_out", "grad_lse"], _Kind.ARRAY)
-        backward = _Operation(f"{name}_backward", inputs | results, _gradients_of("q", "k", "v", "sinks"))
+        backward = _Operation(
+            f"{name}_backward",
+            {**inputs, **results, "has_other_keys": _Kind.FLAG},
+            _gradients_of("q", "k", "v", "sinks"),
+        )
     return _Operation(
         name,
         {**inputs, "batch_invariant": _Kind.FLAG, "return_lse": _Kind.FLAG},
@@ -82,6 +86,7 @@ _MERGE_ATTENTION = _Operation(
     "merge_attention",
     _PARTS,
     [_Output("out"), _Output("lse", lambda out: out[:-1], ("out_a",), dtype="float32")],
+    by_rows=tuple(_PARTS),
     backward=_Operation(
         "merge_attention_backward",
         {"grad_out": _Kind.ARRAY, "grad_lse": _Kind.ARRAY, **_PARTS},

@@ -197,7 +197,7 @@ class QueryBlock {
       end[lane] = visible.end;
     }
     change([&](Floats products, int key) {
-      return (key >= begin) & (key < end) ? products * rule.unit : broadcast(-kInfinity);
+      return ((key >= begin) & (key < end)) ? products * rule.unit : broadcast(-kInfinity);
     });
     if (!problem_.slopes) return;
 

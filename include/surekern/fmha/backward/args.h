@@ -17,6 +17,8 @@ struct AttentionBackwardArgs : AttentionArgs<T> {
   AnyInput grad_lse;  ///< Optional.
   View<T> grad_q, grad_k, grad_v;
   AnyOutput grad_sinks;  ///< Optional.
+  /// `out` and `lse` are merged results over more keys than `k` has. `grad_q` is then these keys' part of it.
+  bool has_other_keys = false;
 };
 
 namespace detail {
@@ -53,7 +55,8 @@ GradientProblem describe_gradients(const AttentionBackwardArgs<T>& args) {
           Strided<3>(args.grad_lse),
           Strided<1>(args.grad_sinks),
           Packing(args.cu_seqlens_k ? args.cu_seqlens_k : args.cu_seqlens_q, forward.k_length),
-          nullptr};
+          nullptr,
+          args.has_other_keys};
 }
 
 }  // namespace detail

@@ -56,7 +56,7 @@ class BandBlock {
   void store() {
     for (int row = 0; row < lesser<int64_t>(band_.rows, kRows); ++row) {
       const bool is_live = band_.live.holds(row);
-      if (kPass == Pass::terms) problem_.set_terms(band_, row, weight_sums_[row], product_sums_[row]);
+      if (kPass == Pass::terms) problem_.set_terms<T>(band_, row, weight_sums_[row], product_sums_[row]);
       for (int member = 0; member < kGradients; ++member) {
         const float factor = member == 0 ? problem_.product_factor() : 1;
         for (int column = 0; column < problem_.size(member); ++column)
@@ -169,7 +169,7 @@ Status run_pass(const GradientProblem& problem, Cpu cpu) {
         problem.band<int64_t>(kOwnsKeys, in_batch.quotient, in_batch.remainder, tile, Block::kRows);
     if (band.rows == 0) return;
     Block block(problem, band, scratch);
-    for (int64_t head = band.head; head < band.head + band.heads; ++head) {
+    for (int64_t head = band.head; head < band.head + problem.heads_to_meet(band, kPass); ++head) {
       for (int64_t first = band.met.begin; first < band.met.end; first += Block::kOthers)
         block.add_step(head, first, int(lesser<int64_t>(band.met.end - first, Block::kOthers)));
     }

@@ -68,7 +68,7 @@ class GeneralBand {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const double weights = warp_sum(weight_sums_[i], 16), products = warp_sum(product_sums_[i], 16);
-      if (lane() == 0 && row() + i < band_.rows) problem_.set_terms(band_, row() + i, weights, products);
+      if (lane() == 0 && row() + i < band_.rows) problem_.set_terms<T>(band_, row() + i, weights, products);
     }
   }
 
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
     }
     __syncthreads();  // the band is known
     GeneralBand<T> rows(problem, pass, band, int(in_band.remainder) * kGeneralColumns, left, right);
-    for (int64_t head = band.head; head < band.head + band.heads; ++head) {
+    for (int64_t head = band.head; head < band.head + problem.heads_to_meet(band, pass.pass); ++head) {
       for (int64_t first = band.met.begin; first < band.met.end; first += kGeneralTile)
         rows.add_step(head, first);
     }

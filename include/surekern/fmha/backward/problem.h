@@ -78,6 +78,8 @@ struct GradientProblem : AttentionProblem {
   Packing key_packing;
   /// (batch, H, Lq), in scratch memory.
   RowTerms* terms;
+  /// The weights then sum to less than 1, and only `out` can tell delta.
+  bool has_other_keys;
 
   /// Member 0 is q or k, and member 1 is dO or v.
   SUREKERN_HOST_DEVICE const Strided<4>& pair(bool of_keys, int member) const {
@@ -108,11 +110,27 @@ struct GradientProblem : AttentionProblem {
   }
 
   /// At the end of `Pass::terms`.
+  template <class T>
   SUREKERN_HOST_DEVICE void set_terms(const Band<int64_t>& band, int row, double weights,
                                       double products) const {
-    RowTerms found = terms_from_lse(band.index, band.head, band.first_row + row);
-    found.take_sums(weights, products, sink(band.head));
-    terms_of(band.index, band.head, band.first_row + row) = found;
+    const int64_t query = band.first_row + row;
+    RowTerms found = terms_from_lse(band.index, band.head, query);
+    if (!has_other_keys) {
+      found.take_sums(weights, products, sink(band.head));
+    } else if (found.lse != kInfinity) {
+      double product = 0;
+      for (int column = 0; column < value_size; ++column) {
+        product += double(to_float(*out.at<const T>(band.index, query, band.head, column))) *
+                   to_float(*grad_out.at<const T>(band.index, query, band.head, column));
+      }
+      found.delta += float(product);
+    }
+    terms_of(band.index, band.head, query) = found;
+  }
+
+  /// How many query heads of a band a pass works through.
+  SUREKERN_HOST_DEVICE int64_t heads_to_meet(const Band<int64_t>& band, Pass pass) const {
+    return pass == Pass::terms && has_other_keys ? 0 : band.heads;
   }
 
   /// What a head's query `number`, counted through the batch, adds to its sink's gradient.
