@@ -3,16 +3,21 @@
 import ctypes
 import mmap
 import os
+import re
+import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 
 import surekern as sk
 
+ROOT = Path(__file__).parents[1]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 _GUARD = 64
 
@@ -180,3 +185,33 @@ def run_python(code, **environment):
     )
     assert finished.returncode == 0, finished.stderr
     return finished.stdout.strip()
+
+
+def record_calls(monkeypatch, names):
+    """Notes each call of these surekern functions as (name, args, kwargs)."""
+    calls = []
+    for name in names:
+        function = getattr(sk, name)
+        monkeypatch.setattr(
+            sk, name, lambda *a, _name=name, _f=function, **k: calls.append((_name, a, k)) or _f(*a, **k)
+        )
+    return calls
+
+
+def run_command(*command):
+    """Returns the lines of its output."""
+    if isinstance(command[0], str) and shutil.which(command[0]) is None:
+        pytest.skip(f"{command[0]} is not on the PATH")
+    finished = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout.splitlines()
+
+
+def code_blocks(page, language):
+    """Those in a page of the manual, each with the heading of its section."""
+    sections = re.split(r"^## (.*)\n", (ROOT / "docs" / page).read_text(), flags=re.MULTILINE)
+    return [
+        (heading, code)
+        for heading, text in zip(["", *sections[1::2]], sections[::2], strict=True)
+        for code in re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    ]

@@ -1,13 +1,12 @@
 """Builds and runs the C++ programs in this folder against the installed headers."""
 
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 import surekern as sk
+from support import run_command
 
 HERE = Path(__file__).parent
 USER_PROGRAM_PRINTS = [
@@ -25,24 +24,63 @@ USER_PROGRAM_PRINTS = [
 ]
 
 
-def run(*command):
-    if shutil.which(command[0]) is None:
-        pytest.skip(f"{command[0]} is not on the PATH")
-    finished = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    return finished.stdout.splitlines()
-
-
 def test_launch_plans_and_random_bits(tmp_path):
     flags = ["-std=c++17", "-fsanitize=address,undefined", "-fno-sanitize-recover", f"-I{sk.get_include()}"]
-    run("g++", *flags, HERE / "core_test.cpp", "-o", tmp_path / "test")
-    assert run(tmp_path / "test") == []
+    run_command("g++", *flags, HERE / "core_test.cpp", "-o", tmp_path / "test")
+    assert run_command(tmp_path / "test") == []
 
 
-def test_a_cmake_project_finds_the_headers_in_the_wheel(tmp_path):
-    run("cmake", "-S", HERE, "-B", tmp_path, f"-Dsurekern_DIR={sk.get_cmake_dir()}")
-    run("cmake", "--build", tmp_path)
-    assert run(tmp_path / "user_program") == USER_PROGRAM_PRINTS
+COMPILERS = {
+    "g++": ["-x", "c++", "-Wall", "-Wextra", "-Wpedantic", "-Werror"],
+    "clang++": ["-x", "c++", "-Wall", "-Wextra", "-Wpedantic", "-Werror"],
+    "nvcc": ["-x", "cu", "-arch=sm_80", "-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror"],
+}
+PUBLIC_HEADERS = sorted(path.name for path in Path(sk.get_include(), "surekern").iterdir() if path.is_file())
+
+
+def compile_unit(compiler, path, text):
+    path.write_text(text)
+    run_command(
+        compiler,
+        "-std=c++17",
+        *COMPILERS[compiler],
+        f"-I{sk.get_include()}",
+        "-c",
+        path,
+        "-o",
+        path.with_suffix(".o"),
+    )
+    return path.with_suffix(".o")
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("header", PUBLIC_HEADERS)
+def test_a_public_header_compiles_alone_without_warnings(header, compiler, tmp_path):
+    assert compile_unit(compiler, tmp_path / "unit.cpp", f"#include <surekern/{header}>\n").exists()
+
+
+@pytest.mark.parametrize("compilers", [("g++", "g++"), ("nvcc", "nvcc"), ("g++", "nvcc")], ids="+".join)
+def test_two_units_that_include_every_header_link(compilers, tmp_path):
+    includes = "".join(f"#include <surekern/{header}>\n" for header in PUBLIC_HEADERS)
+    # Both instantiate the same kernels, and refuse the empty arguments before any launch.
+    objects = []
+    for number, compiler in enumerate(compilers):
+        device = "Cuda" if compiler == "nvcc" else "Cpu"
+        call = f"!surekern::merge_attention(surekern::MergeAttentionArgs<float>(), surekern::{device}())"
+        code = (
+            f"bool refuses() {{ return {call}; }}"
+            if number
+            else f"bool refuses(); int main() {{ return !(refuses() && {call}); }}"
+        )
+        objects.append(compile_unit(compiler, tmp_path / f"unit{number}.cpp", includes + code + "\n"))
+    run_command(compilers[1], *objects, "-o", tmp_path / "program")
+    assert run_command(tmp_path / "program") == []
+
+
+def test_a_program_calls_every_family_on_the_cpu(tmp_path):
+    unit = compile_unit("g++", tmp_path / "unit.cpp", (HERE / "user_program.cpp").read_text())
+    run_command("g++", unit, "-o", tmp_path / "program")
+    assert run_command(tmp_path / "program") == USER_PROGRAM_PRINTS
 
 
 @pytest.mark.usefixtures("cuda")
@@ -52,5 +90,5 @@ def test_a_cuda_program(target, tmp_path):
     if "90a" in target and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     flags = ["-std=c++17", "-x", "cu", target, "-Werror=all-warnings", f"-I{sk.get_include()}"]
-    run("nvcc", *flags, HERE / "user_program.cpp", "-o", tmp_path / "program")
-    assert run(tmp_path / "program") == USER_PROGRAM_PRINTS
+    run_command("nvcc", *flags, HERE / "user_program.cpp", "-o", tmp_path / "program")
+    assert run_command(tmp_path / "program") == USER_PROGRAM_PRINTS
