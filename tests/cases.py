@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import plain
 import surekern as sk
 from support import as_tuple, assert_close, map_arguments, randn, reference, to_numpy
 
@@ -164,7 +165,10 @@ CASES = [
     Case("merge_attention", _merge),
 ]
 
+WITH_GRADIENTS = [case for case in CASES if hasattr(plain, case.name)]
+
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+every_case_with_gradients = pytest.mark.parametrize("case", WITH_GRADIENTS, ids=lambda case: case.name)
 
 
 def convert_tensors(convert, args, kwargs):
@@ -177,3 +181,16 @@ def array_arguments(args, kwargs):
     """Each array argument as (container, key), so that a test can replace it."""
     places = [(args, position) for position in range(len(args))] + [(kwargs, name) for name in kwargs]
     return [(container, key) for container, key in places if isinstance(container[key], torch.Tensor)]
+
+
+def of_arrays(case, args, kwargs):
+    """The case as a function of a list of its array arguments, and those."""
+    places = [key for _, key in array_arguments(args, kwargs)]
+
+    def function(arrays, **outs):
+        given = dict(zip(places, arrays, strict=True))
+        positional = [given.get(position, value) for position, value in enumerate(args)]
+        keywords = {name: given.get(name, value) for name, value in kwargs.items()}
+        return as_tuple(case.function(*positional, **keywords, **outs))
+
+    return function, [container[key] for container, key in array_arguments(args, kwargs)]

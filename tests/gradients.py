@@ -8,7 +8,7 @@ import torch
 import plain
 import surekern as sk
 from support import Poisoned, as_tuple, assert_same_bits, map_arguments, randn, reference
-from surekern._frameworks import run, torch_autograd
+from surekern._frameworks import run
 
 CONSTANTS = {"mask", "alibi_slopes"}
 
@@ -51,7 +51,7 @@ def gradients(function, args, kwargs, of_results):
 
 def with_backward(wrapper):
     """Within this, `wrapper(operation, inputs, outs)` stands in for the call of a backward pass."""
-    return mock.patch.object(torch_autograd, "run", wrapper)
+    return mock.patch("surekern._frameworks.gradients.run", wrapper)
 
 
 def _run_twice(operation, inputs, outs):
@@ -99,10 +99,10 @@ def assert_accurate(found, name, args, kwargs, of_results):
         last_place = limits.eps * 2.0 ** np.floor(np.log2(max(largest, limits.tiny)))
         allowed = 2 * plain_error + last_place
         if name.endswith("attention") and largest < 1e-12 * scale:
-            # A query with one key has a gradient of exactly 0. On tensor cores, ours is a difference of two sums.
+            # A query with one key has a gradient of 0, which on tensor cores is a difference of two sums.
             allowed += 2.0**-18 * scale
         if key == "sinks" and len(ours) < 32 and args[0].dtype == torch.float32:
-            # Of a few numbers, plain PyTorch may get all nearly right by luck. One test has many heads instead.
+            # Plain PyTorch may get a few numbers nearly right by luck. One test has many heads instead.
             allowed += 2.0**-18 * max(largest, 1)
         assert error <= allowed, f"the gradient of argument {key}"
 

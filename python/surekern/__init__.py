@@ -38,9 +38,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # On first use, because it imports PyTorch and transformers.
-    if name == "transformers":
+    # On first use, because they import PyTorch.
+    if name in ("distributed", "transformers"):
         import importlib
 
-        return importlib.import_module("surekern.transformers")
+        return importlib.import_module(f"surekern.{name}")
     raise AttributeError(f"module 'surekern' has no attribute {name!r}")

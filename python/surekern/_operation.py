@@ -26,11 +26,12 @@ class Kind(Enum):
     REAL = auto()
     FLAG = auto()
     TEXT = auto()
-    # An object of the binding's that the call changes, which no tracer can follow:
+    # An object of the binding's that the call changes, which only torch.compile can trace:
     STATE = auto()
 
 
 PER_ROW = (Kind.INTEGERS, Kind.COUNTERS, Kind.REALS)
+OPTIONS = (Kind.INTEGER, Kind.REAL, Kind.FLAG, Kind.TEXT)
 
 
 def dtype_name(array: Array) -> str:
@@ -80,14 +81,14 @@ def output_pair(function: str, out: Any, rule: str) -> tuple[Any, Any]:
 
 
 OPERATIONS: list["Operation"] = []
-"""Those that can be traced."""
 
 
 class Operation:
     """The binding of the same name takes a stream, an allocator, `inputs` and `outputs`, in that order.
 
     The inputs of its `backward` pass are named for this one's inputs and outputs and the outputs' gradients,
-    and its outputs for the inputs' gradients.
+    and its outputs for the inputs' gradients. The inputs named in `by_rows`, and all the outputs, share any
+    leading axes, along which nothing is mixed.
     """
 
     def __init__(
@@ -97,24 +98,26 @@ class Operation:
         outputs: Sequence[Output],
         *,
         autocast: tuple[str, ...] = (),
+        by_rows: tuple[str, ...] = (),
         differentiable: bool = True,
         backward: "Operation | None" = None,
     ) -> None:
         self.name = name
-        self.kernel: Callable[..., int] = getattr(_core, name.replace(".", "_"))
+        self.identifier = name.replace(".", "_")
+        self.kernel: Callable[..., int] = getattr(_core, self.identifier)
         self.kinds = tuple(inputs.values())
         self.outputs = tuple(outputs)
         self.names = (*inputs, *(output.name for output in outputs))
         self.position = {name: position for position, name in enumerate(self.names)}
         self.updated = tuple(i for i, kind in enumerate(self.kinds) if kind is Kind.UPDATED_ARRAY)
         self.autocast = tuple(self.position[name] for name in autocast)
+        self.by_rows = tuple(self.position[name] for name in by_rows)
         self.differentiable = differentiable
         self.backward = backward
         self.has_state = Kind.STATE in self.kinds
-        if not self.has_state:
-            OPERATIONS.append(self)
+        OPERATIONS.append(self)
         self.shortcut = _core.Shortcut(
-            name.replace(".", "_"),
+            self.identifier,
             [self._for_shortcut(output) for output in outputs],
             self.updated,
             self.kinds.index(Kind.STATE) if self.has_state else -1,

@@ -18,7 +18,7 @@ def _describe_plain(name: str) -> _Operation:
     backward = _Operation(
         f"{name}_backward", {"grad_out": _Kind.ARRAY, **inputs}, _gradients_of("x", "weight", "bias")
     )
-    return _Operation(name, {**inputs, "out_scale": _Kind.REALS}, [_OUT], backward=backward)
+    return _Operation(name, {**inputs, "out_scale": _Kind.REALS}, [_OUT], by_rows=("x",), backward=backward)
 
 
 def _describe_adding(name: str) -> _Operation:
@@ -33,7 +33,8 @@ def _describe_adding(name: str) -> _Operation:
         ],
     )
     inputs = {"x": _Kind.ARRAY, "residual": _Kind.ARRAY, **_SCALING, "out_scale": _Kind.REALS}
-    return _Operation(name, inputs, [_OUT, _Output("residual_out", dtype_from="residual")], backward=backward)
+    outputs = [_OUT, _Output("residual_out", dtype_from="residual")]
+    return _Operation(name, inputs, outputs, by_rows=("x", "residual"), backward=backward)
 
 
 _RMS_NORM = _describe_plain("rms_norm")
@@ -52,6 +53,7 @@ _GATED_RMS_NORM = _Operation(
     "gated_rms_norm",
     _GATED,
     [_Output("out")],
+    by_rows=("x", "gate"),
     backward=_Operation(
         "gated_rms_norm_backward", {"grad_out": _Kind.ARRAY, **_GATED}, _gradients_of("x", "gate", "weight")
     ),

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from surekern import _core
 from surekern._draws import DRAWS as _DRAWS
 from surekern._draws import run_draws as _run_draws
 from surekern._frameworks import ambient as _ambient
 from surekern._frameworks.lists import host_array as _host_array
+from surekern._frameworks.states import NumberedMemory as _NumberedMemory
 from surekern._operation import Array
 from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
@@ -58,7 +58,7 @@ class Sampler:
         if not 1 <= max_slots <= _MOST_SLOTS:
             raise ValueError(f"Sampler: max_slots is {max_slots}, but must be from 1 to {_MOST_SLOTS}")
         self._device: int = _ambient.device_number("Sampler", device)
-        self._memory: _core.SamplerMemory = _core.SamplerMemory(int(max_slots), self._device)
+        self._memory: _NumberedMemory = _NumberedMemory(int(max_slots), self._device)
 
     def setup(
         self,

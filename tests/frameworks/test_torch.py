@@ -6,51 +6,7 @@ from torch.autograd import forward_ad
 import plain
 import surekern as sk
 from cases import convert_tensors, every_case
-from support import Poisoned, as_tuple, assert_same_bits, randn, run_python
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-
-
-def test_rms_norm_compiles_whole_with_dynamic_shapes(device):
-    compiled = torch.compile(
-        lambda x, weight: sk.rms_norm(x * 2, weight, eps=1e-3) + 1, fullgraph=True, dynamic=True
-    )
-    for number, shape in enumerate([(4, 64), (9, 200)]):
-        x, weight = randn(*shape, device=device), randn(shape[1], device=device)
-        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            assert_same_bits(compiled(x, weight), sk.rms_norm(x * 2, weight, eps=1e-3) + 1)
-
-
-def test_compiling_may_be_the_first_use():
-    code = """
-        import torch, surekern as sk
-        x = torch.randn(3, 8)
-        compiled = torch.compile(sk.rms_norm, fullgraph=True, backend="aot_eager")
-        print(torch.equal(compiled(x), sk.rms_norm(x)))
-    """
-    assert run_python(code) == "True"
-
-
-@every_case
-@pytest.mark.parametrize("with_out", [False, True])
-def test_every_function_traces_from_its_description(case, with_out, device):
-    args, kwargs = case.arguments(device)
-    expected = case.call(args, kwargs)
-    outs = case.out_keywords([Poisoned(result).array for result in expected]) if with_out else {}
-    compiled = torch.compile(case.function, fullgraph=True, backend="aot_eager")
-    assert_same_bits(as_tuple(compiled(*args, **kwargs, **outs)), expected)
-
-
-def test_compiled_sampling_takes_lists_steps_and_no_seed(device):
-    logits = torch.zeros(2, 100000, device=device)
-    compiled = torch.compile(sk.sample, fullgraph=True, backend="aot_eager")
-    for step in range(12):  # more than Dynamo would compile separately
-        settings = {"top_p": [0.5, 0.9], "seed": [2**64 - 1, 3], "step": step}
-        assert_same_bits(compiled(logits, **settings), sk.sample(logits, **settings))
-    assert not torch.equal(compiled(logits), compiled(logits))
+from support import as_tuple, assert_same_bits, randn
 
 
 @every_case
@@ -109,25 +65,26 @@ def test_autograd_sees_a_saved_input_change(device):
         y.sum().backward()
 
 
-def test_gradients_compile_with_dynamic_shapes(device):
-    def loss(x, weight):
-        y = sk.causal_conv1d(sk.rms_norm(x, weight[:, 0]).mT, weight).mT.unflatten(-1, (2, -1))
-        return sk.attention(y, y, y, causal=True)[:, -1].sum()
-
-    compiled = torch.compile(loss, fullgraph=True, dynamic=True)
-    for number, length in enumerate([20, 37]):
-        leaves = [randn(*shape, device=device).requires_grad_() for shape in ((3, length, 32), (32, 4))]
-        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            found = torch.autograd.grad(compiled(*leaves), leaves)
-        assert_same_bits(found, torch.autograd.grad(loss(*leaves), leaves))
-
-
 def test_forward_mode_raises(device):
     x = randn(3, 16, device=device)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="a gradient is needed"):
         sk.rms_norm(forward_ad.make_dual(x, torch.ones_like(x)))
     with pytest.raises(NotImplementedError, match="a gradient is needed"):
         torch.func.jvp(sk.rms_norm, (x,), (x,))
+    with pytest.raises(NotImplementedError, match="a gradient is needed"):
+        torch.func.jvp(lambda x: torch.func.jvp(lambda s: s * sk.rms_norm(x), (x,), (x,)), (x,), (x,))
+
+
+def test_torch_func_grad_raises(device):
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda x: sk.rms_norm(x).sum())(randn(3, 16, device=device))
+
+
+def test_gradients_pass_through_vmap(device):
+    q = randn(2, 1, 5, 2, 8, device=device).requires_grad_()
+    mapped = torch.vmap(lambda q: sk.attention(q, q, q))(q)
+    looped = torch.stack([sk.attention(each, each, each) for each in q])
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), q) for out in (mapped, looped)))
 
 
 def test_negative_bit_and_vmapped_tensors_get_the_right_answer(device):

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-import plain
 import surekern as sk
-from cases import CASES, convert_tensors
+from cases import WITH_GRADIENTS, convert_tensors, every_case_with_gradients
 from gradients import (
     assert_accurate,
     assert_plain_is_the_reference,
@@ -23,9 +22,6 @@ from support import LAYOUTS, Poisoned, as_tuple, assert_same_bits, beside_unmapp
 from surekern._frameworks import run
 from surekern._operation import OPERATIONS
 
-WITH_GRADIENTS = [case for case in CASES if hasattr(plain, case.name)]
-every_case = pytest.mark.parametrize("case", WITH_GRADIENTS, ids=lambda case: case.name)
-
 
 def call_and_changes(case, device, dtype=torch.bfloat16):
     args, kwargs = case.arguments(device, dtype)
@@ -36,19 +32,19 @@ def test_every_backward_pass_has_a_case():
     assert {case.name for case in WITH_GRADIENTS} == {each.name for each in OPERATIONS if each.backward}
 
 
-@every_case
+@every_case_with_gradients
 def test_the_yardstick_computes_the_same_function(case):
     assert_plain_is_the_reference(case.name, *case.arguments("cpu", torch.float32))
 
 
 @pytest.mark.sanitize
-@every_case
+@every_case_with_gradients
 def test_are_right(case, device, dtype):
     args, kwargs = case.arguments(device, dtype)
     check_gradients(case.name, *args, **kwargs)
 
 
-@every_case
+@every_case_with_gradients
 @pytest.mark.parametrize("layout", range(len(LAYOUTS)))
 def test_any_layout_of_every_array(case, layout, device):
     def moved(operation, inputs, outs):
@@ -65,7 +61,7 @@ def test_any_layout_of_every_array(case, layout, device):
     assert_accurate(found, case.name, args, kwargs, changes)
 
 
-@every_case
+@every_case_with_gradients
 @pytest.mark.parametrize("at_end", [False, True])
 def test_arrays_may_touch_an_unmapped_page(case, at_end):
     def guarded(operation, inputs, outs):
@@ -80,14 +76,14 @@ def test_arrays_may_touch_an_unmapped_page(case, at_end):
     assert_same_bits(found, gradients(case.function, *call))
 
 
-@every_case
+@every_case_with_gradients
 def test_a_broadcast_gradient(case, device):
     args, kwargs, (first, *rest) = call_and_changes(case, device)
     changes = [first.new_ones(()).expand_as(first), *rest]
     assert_accurate(our_gradients(case.name, args, kwargs, changes), case.name, args, kwargs, changes)
 
 
-@every_case
+@every_case_with_gradients
 def test_a_wrong_array_is_refused_and_nothing_written(case, device):
     def refusing(operation, inputs, outs):
         results = run(operation, inputs, outs)
@@ -106,7 +102,7 @@ def test_a_wrong_array_is_refused_and_nothing_written(case, device):
         gradients(case.function, *call_and_changes(case, device))
 
 
-@every_case
+@every_case_with_gradients
 def test_any_number_of_threads_gives_the_same_bits(case, device):
     calls = [call_and_changes(case, device) for _ in range(4)]
     alone, threads = [gradients(case.function, *call) for call in calls], sk.get_num_threads()
@@ -160,7 +156,7 @@ def test_the_same_bits_in_100_runs_on_a_busy_gpu(cuda):
     assert tried == {case.name for case in WITH_GRADIENTS}
 
 
-@every_case
+@every_case_with_gradients
 def test_a_graph_replays_both_passes_with_new_contents(case, cuda):
     args, kwargs, changes = call_and_changes(case, cuda)
     graph = torch.cuda.CUDAGraph()
@@ -172,15 +168,7 @@ def test_a_graph_replays_both_passes_with_new_contents(case, cuda):
     assert_same_bits(found, gradients(case.function, args, kwargs, changes))
 
 
-@every_case
-def test_compiled_gradients_have_the_same_bits(case, device):
-    torch.compiler.reset()
-    call = call_and_changes(case, device)
-    compiled = torch.compile(case.function, fullgraph=True, backend="aot_eager")
-    assert_same_bits(gradients(compiled, *call), gradients(case.function, *call))
-
-
-@every_case
+@every_case_with_gradients
 def test_a_second_derivative_raises(case, device):
     args, kwargs = requiring_gradients(*case.arguments(device, torch.float32))
     (gradient,) = torch.autograd.grad(

@@ -208,14 +208,6 @@ def test_threads_share_a_sampler_on_different_slots(device):
         assert list(pool.map(lambda thread: serve(shared, thread), range(8))) == expected
 
 
-def test_a_compiled_function_calls_it_eagerly():
-    sampler, logits = running_sampler(2, "cpu"), randn(2, 1000, device="cpu")
-    compiled = torch.compile(lambda x: sampler.sample(x * 2) + 1, backend="aot_eager")
-    eager = running_sampler(2, "cpu")
-    for _ in range(3):
-        assert_same_bits(compiled(logits), eager.sample(logits * 2) + 1)
-
-
 def test_a_graph_draws_anew_and_follows_later_setups(cuda):
     logits, slots = torch.zeros(3, 50000, device=cuda), torch.tensor([2, -1, 0], device=cuda)
     sampler, eager, doomed = sk.Sampler(4, cuda), sk.Sampler(4, cuda), [sk.Sampler(4, cuda)]

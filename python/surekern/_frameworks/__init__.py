@@ -14,9 +14,6 @@ def run(operation: Operation, inputs: tuple[Any, ...], outs: tuple[Any, ...]) ->
     """
     torch = sys.modules.get("torch")
     if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(inputs[0], torch.Tensor):
-        if operation.has_state:  # ends the graph here, and runs the call eagerly
-            results: list[Any] = torch.compiler.disable(run)(operation, inputs, outs)
-            return results
         # Dynamo runs an import instead of tracing it, so this registers the operators even on first use.
         from surekern._frameworks.torch_operators import call_operator
 

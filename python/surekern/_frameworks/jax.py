@@ -1,27 +1,15 @@
-"""JAX arrays and tracers. Every call, eager or traced, is a callback into the binding on XLA's stream."""
+"""JAX arrays and tracers."""
 
-from collections.abc import Callable, Sequence
-from enum import Enum, auto
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
-from surekern import _core
 from surekern._frameworks.adapter import FROZEN_SEED, Adapter
-from surekern._frameworks.lists import list_as_array
-from surekern._frameworks.tracing import Result, check_without_data, describe_results
-from surekern._operation import PER_ROW, Array, Kind, Operation, Placeholder
-
-
-class _Operand(Enum):
-    """Stands for an input that is an array at run time, among those that are constant."""
-
-    ARRAY = auto()
-    INT64_PAIRS = auto()  # JAX holds no int64 by default
+from surekern._frameworks.jax_callback import call
+from surekern._frameworks.jax_gradients import call_with_gradient
+from surekern._operation import Array, Kind, Operation, Placeholder
 
 
 class JaxAdapter(Adapter):
@@ -31,37 +19,21 @@ class JaxAdapter(Adapter):
         for output, out in zip(operation.outputs, outs, strict=True):
             if out is not None:
                 raise ValueError(_immutable(f"{operation.name}: {output.name}"))
-        if operation.has_state and (_is_tracing() or any(isinstance(v, jax.core.Tracer) for v in inputs)):
-            raise operation.untraceable()
         inputs = [self._settle(operation, position, value) for position, value in enumerate(inputs)]
-        results = tuple(
-            Result(result.shape, "int32") if result and result.dtype == "int64" else result
-            for result in describe_results(operation, inputs)
-        )
-        scratch_bytes = check_without_data(operation, inputs, results, _is_on_gpu(operation, inputs))
-
-        constants, operands = [], []
-        for position, (kind, value) in enumerate(zip(operation.kinds, inputs, strict=True)):
-            if hasattr(value, "shape"):
-                constants.append(_Operand.ARRAY)
-                operands.append(value if operation.differentiable else jax.lax.stop_gradient(value))
-            elif kind in PER_ROW and value is not None:
-                # As an array, a step or a setting can change without compiling again.
-                values = list_as_array(operation, position, value)
-                constants.append(_Operand.ARRAY if kind is Kind.REALS else _Operand.INT64_PAIRS)
-                operands.append(values if kind is Kind.REALS else values[..., None].view(np.int32))
-            else:
-                constants.append(value)
-        call = _compile(operation, tuple(constants), results, scratch_bytes)
+        has_tracers = any(isinstance(value, jax.core.Tracer) for value in inputs)
         if not operation.has_state:
-            return list(call(*operands))
+            return (call_with_gradient if has_tracers and operation.backward else call)(operation, inputs)
+        if has_tracers or _is_tracing():
+            raise operation.untraceable()
         # XLA runs the call later, on a stream of its own, so only waiting keeps it among the others.
         inputs[operation.kinds.index(Kind.STATE)].wait(operation.name)
-        return list(jax.block_until_ready(call(*operands)))
+        return list(jax.block_until_ready(call(operation, inputs)))
 
     def export(self, array: Array, label: str, writes: bool) -> Any:
         if writes:
             raise ValueError(_immutable(label))
+        if isinstance(array, jax.core.Tracer):
+            raise TypeError(f"{label} is traced by JAX, so the first argument must be a JAX array too")
         return array
 
     def _settle(self, operation: Operation, position: int, value: Any) -> Any:
@@ -81,57 +53,6 @@ def _is_tracing() -> bool:
 
 def _immutable(label: str) -> str:
     return f"{label} cannot be written, because JAX arrays are immutable; use the result"
-
-
-def _is_on_gpu(operation: Operation, inputs: Sequence[Any]) -> bool:
-    """Also refuses an array that jit would silently move."""
-    if isinstance(inputs[0], jax.core.Tracer):
-        return bool(jax.default_backend() != "cpu")
-    platform = next(iter(inputs[0].devices())).platform
-    for name, value in zip(operation.names, inputs, strict=False):
-        if isinstance(value, np.ndarray) and platform != "cpu":
-            raise ValueError(f"{operation.name}: {name} is on cpu, but {operation.names[0]} is on a GPU")
-    return bool(platform != "cpu")
-
-
-@lru_cache(maxsize=1024)
-def _compile(
-    operation: Operation, constants: tuple[Any, ...], results: tuple[Result | None, ...], scratch_bytes: int
-) -> Callable[..., Any]:
-    """Cached, because JAX compiles again for each new callback."""
-    positions = [position for position, constant in enumerate(constants) if isinstance(constant, _Operand)]
-
-    def launch(context: Any, written: tuple[Any, ...], *buffers: Any) -> None:
-        outs, updated, scratch = written
-        inputs = list(constants)
-        for position, buffer in zip(positions, buffers, strict=True):
-            is_pairs = constants[position] is _Operand.INT64_PAIRS
-            inputs[position] = _core.Reinterpreted(buffer, "int64") if is_pairs else buffer
-        for position, buffer in zip(operation.updated, updated, strict=True):
-            inputs[position] = buffer
-        stream = context.stream if buffers[0].__dlpack_device__()[0] != 1 else None
-        operation.kernel(stream, lambda first, size: scratch, *inputs, *outs)
-
-    @jax.custom_jvp
-    def call(*operands: Array) -> tuple[Array | None, ...]:
-        outs = [result and jax.ShapeDtypeStruct(result.shape, jnp.dtype(result.dtype)) for result in results]
-        updated = [positions.index(position) for position in operation.updated]
-        scratch = jax.ShapeDtypeStruct((scratch_bytes,), jnp.uint8) if scratch_bytes else None
-        first_updated = sum(out is not None for out in outs)
-        outs, new, _ = buffer_callback(
-            launch,
-            (outs, [jax.ShapeDtypeStruct(operands[i].shape, operands[i].dtype) for i in updated], scratch),
-            vmap_method="sequential",
-            input_output_aliases={operand: first_updated + i for i, operand in enumerate(updated)},
-            command_buffer_compatible=True,
-        )(*operands)
-        return (*outs, *new)
-
-    @call.defjvp
-    def differentiate(operands: Any, tangents: Any) -> Any:
-        raise operation.no_gradient("surekern has gradients only in PyTorch" if operation.backward else None)
-
-    return jax.jit(call)
 
 
 ADAPTER = JaxAdapter()

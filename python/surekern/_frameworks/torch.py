@@ -1,4 +1,4 @@
-"""PyTorch tensors. Plain ones go straight to the binding; what is traced goes through registered operators."""
+"""PyTorch tensors. Plain ones go straight to the binding, and traced ones through registered operators."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext

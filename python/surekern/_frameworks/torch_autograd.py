@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from surekern._frameworks import run
 from surekern._frameworks.adapter import Adapter
+from surekern._frameworks.gradients import check_gradients_exist, input_gradients
 from surekern._frameworks.torch import ADAPTER
-from surekern._operation import Operation, gradient_name
+from surekern._operation import Operation
 
 
 def refuse_in_place(operation: Operation) -> NotImplementedError:
@@ -47,31 +47,14 @@ def differentiate(
     first_given = next((gradient for gradient in given if gradient is not None), None)
     if first_given is None:
         return [None] * len(needed)
-    backward = operation.backward
-    if backward is None or context.refusal:
-        raise operation.no_gradient(context.refusal)
-    for name, is_needed in zip(operation.names, needed, strict=False):
-        if is_needed and gradient_name(name) not in backward.position:
-            raise operation.no_gradient(f"{name} has none; detach it")
+    names = [name for name, is_needed in zip(operation.names, needed, strict=False) if is_needed]
+    check_gradients_exist(operation, context.refusal, names)
     if given[0] is None:
         shape, dtype = context.first_result
         given[0] = first_given.new_zeros(shape, dtype=dtype)
-
-    values = {**context.constants, **dict(zip(context.tensor_names, context.saved_tensors, strict=True))}
-    values |= {
-        gradient_name(output.name): gradient
-        for output, gradient in zip(operation.outputs, given, strict=True)
-    }
-    inputs = tuple(values[name] for name in backward.names[: len(backward.kinds)])
-    found: dict[str, Any] = {}
-    for output, result in zip(
-        backward.outputs, run(backward, inputs, (None,) * len(backward.outputs)), strict=True
-    ):
-        found[output.name] = found[output.same_as] if result is None and output.same_as else result
-    return [
-        found[gradient_name(name)] if is_needed else None
-        for name, is_needed in zip(operation.names, needed, strict=False)
-    ]
+    saved = {**context.constants, **dict(zip(context.tensor_names, context.saved_tensors, strict=True))}
+    found = input_gradients(operation, saved, given)
+    return [found[name] if name in names else None for name in operation.names[: len(needed)]]
 
 
 class _PlainCall(torch.autograd.Function):
@@ -95,5 +78,5 @@ class _PlainCall(torch.autograd.Function):
 def call_with_gradient(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
     if operation.updated or any(out is not None for out in outs):
         raise refuse_in_place(operation)
-    results = _PlainCall.apply(operation, *operation.wanting_saved(inputs))
+    results = _PlainCall.apply(operation, *operation.wanting_saved(inputs))  # type: ignore[no-untyped-call]
     return operation.only_wanted(results, inputs)

@@ -2,6 +2,9 @@
 
 One returns new tensors; the other, `<name>_into`, writes into given ones. An argument that may be a number
 or a tensor is two arguments of the operator, of which one is None. Dynamo traces `call_operator`.
+
+An operation with a state has only the first, marked as an effect so that no call is dropped, merged or moved.
+It is told the shape and type of a given output, and its result is copied there.
 """
 
 from collections.abc import Sequence
@@ -9,9 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._library.effects import EffectType
+from torch.autograd import forward_ad
 
 from surekern._frameworks.adapter import FROZEN_LIST
 from surekern._frameworks.lists import as_signed, is_list
+from surekern._frameworks.states import BY_NUMBER
 from surekern._frameworks.torch import ADAPTER, autocast, has_tangent, needs_gradient
 from surekern._frameworks.torch_autograd import differentiate, refuse_in_place, save
 from surekern._frameworks.tracing import check_without_data, describe_results
@@ -27,26 +33,36 @@ _SCHEMAS = {
     Kind.REAL: "float? {name}",
     Kind.FLAG: "bool {name}",
     Kind.TEXT: "str? {name}",
+    Kind.STATE: "SymInt {name}",
 }
 
 
 def call_operator(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
     inputs = autocast(operation, inputs)
     has_gradient = needs_gradient(operation, (*inputs, *outs))
+    # Under vmap, a tensor does not show that it requires a gradient.
+    saves = has_gradient or (torch.is_grad_enabled() and torch._C._are_functorch_transforms_active())
     arguments = []
-    for kind, value in zip(
-        operation.kinds, operation.wanting_saved(inputs) if has_gradient else inputs, strict=True
-    ):
+    given = operation.wanting_saved(inputs) if saves and all(out is None for out in outs) else inputs
+    for kind, value in zip(operation.kinds, given, strict=True):
+        if isinstance(value, torch.Tensor) and not operation.differentiable:
+            value = value.detach()
+        value = value.number if kind is Kind.STATE else value
         arguments += _split(kind, value, inputs[0].device) if kind in PER_ROW else [value]
 
+    if operation.has_state:
+        results = getattr(torch.ops._surekern, operation.identifier)(*arguments, *outs)
+        pairs = zip(outs, results, strict=True)
+        return operation.only_wanted([new if out is None else out.copy_(new) for out, new in pairs], inputs)
+
     if not operation.updated and all(out is None for out in outs):
-        results = getattr(torch.ops._surekern, operation.name)(*arguments)
+        results = getattr(torch.ops._surekern, operation.identifier)(*arguments)
         return operation.only_wanted(results if len(outs) > 1 else [results], inputs)
 
     if has_gradient:
         raise refuse_in_place(operation)
     results = ADAPTER.complete(operation, inputs, outs)
-    getattr(torch.ops._surekern, operation.name + "_into")(*arguments, *results)
+    getattr(torch.ops._surekern, operation.identifier + "_into")(*arguments, *results)
     return results + [inputs[position] for position in operation.updated]
 
 
@@ -57,8 +73,7 @@ def call_operator_eagerly(operation: Operation, inputs: Sequence[Any], outs: Seq
     for position, value in enumerate((*inputs, *outs)):
         label = f"{operation.name}: {operation.names[position]}"
         if isinstance(value, torch.Tensor):
-            if operation.differentiable and has_tangent(value):
-                raise operation.no_gradient("surekern has no forward mode")
+            _refuse_forward_mode(operation, has_tangent(value) or _hides_tangents())
             is_symbolic |= any(isinstance(size, (torch.SymInt, torch.Tensor)) for size in value.shape)
         elif hasattr(value, "__dlpack__"):
             raise TypeError(
@@ -73,6 +88,22 @@ def call_operator_eagerly(operation: Operation, inputs: Sequence[Any], outs: Seq
         given = [result if out is None else out for result, out in zip(results, outs, strict=True)]
         check_without_data(operation, inputs, given, on_gpu)
     return call_operator(operation, inputs, outs)
+
+
+def _refuse_forward_mode(operation: Operation, is_needed: bool) -> None:
+    """An operator would drop the tangents."""
+    if is_needed and operation.differentiable:
+        raise operation.no_gradient("surekern has no forward mode")
+
+
+def _check_while_compiling(operation: Operation) -> None:
+    _refuse_forward_mode(operation, forward_ad._current_level >= 0)
+
+
+def _hides_tangents() -> bool:
+    """Within several `torch.func.jvp`, only the innermost's tangents can be seen."""
+    transforms = torch._C._functorch.get_interpreter_stack() or []
+    return sum(each.key() == torch._C._functorch.TransformType.Jvp for each in transforms) > 1
 
 
 def _split(kind: Kind, value: Any, device: torch.device) -> list[Any]:
@@ -107,39 +138,52 @@ def _join(operation: Operation, arguments: Sequence[Any]) -> tuple[list[Any], li
     return inputs, list(rest)
 
 
-def _register(operation: Operation) -> None:
+def _parameters(operation: Operation) -> str:
     kinds = zip(operation.names, operation.kinds, strict=False)
-    parameters = ", ".join(_SCHEMAS[kind].format(name=name) for name, kind in kinds)
-    outputs = [output.name for output in operation.outputs]
+    return ", ".join(_SCHEMAS[kind].format(name=name) for name, kind in kinds)
 
+
+def _register_writing(operation: Operation) -> None:
     def write_into(*arguments: Any) -> None:
         ADAPTER.launch(operation, *_join(operation, arguments), None)
 
+    outputs = [output.name for output in operation.outputs]
     written = "".join(f", Tensor({name}!)? {name}" for name in outputs)
     torch.library.custom_op(
-        f"_surekern::{operation.name}_into",
+        f"_surekern::{operation.identifier}_into",
         write_into,
         mutates_args=[operation.names[position] for position in operation.updated] + outputs,
-        schema=f"({parameters}{written}) -> ()",
-    )
-    if operation.updated:
-        return
+        schema=f"({_parameters(operation)}{written}) -> ()",
+    ).register_fake(lambda *arguments: _check_while_compiling(operation))
+
+
+def _register_returning(operation: Operation) -> None:
+    count = len(operation.outputs)
+
+    def read(arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        inputs, models = _join(operation, arguments)
+        return inputs, [
+            None if model is None else torch.empty_like(model) for model in models or [None] * count
+        ]
 
     def returning(results: Sequence[torch.Tensor | None], first: torch.Tensor) -> Any:
         """An operator cannot return None, so an output that is not wanted is empty."""
         tensors = tuple(first.new_empty(0) if result is None else result for result in results)
-        return tensors if len(tensors) > 1 else tensors[0]
+        return tensors if count > 1 else tensors[0]
 
     def compute(*arguments: Any) -> Any:
-        inputs, _ = _join(operation, arguments)
-        return returning(ADAPTER.launch(operation, inputs, [None] * len(outputs), None), inputs[0])
+        inputs, outs = read(arguments)
+        pairs = zip(operation.kinds, inputs, strict=True)
+        inputs = [BY_NUMBER[value] if kind is Kind.STATE else value for kind, value in pairs]
+        return returning(ADAPTER.launch(operation, inputs, outs, None), inputs[0])
 
     def describe(*arguments: Any) -> Any:
-        inputs, _ = _join(operation, arguments)
-        return returning(ADAPTER.complete(operation, inputs, [None] * len(outputs)), inputs[0])
+        _check_while_compiling(operation)
+        inputs, outs = read(arguments)
+        return returning(ADAPTER.complete(operation, inputs, outs), inputs[0])
 
     def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        save(operation, ctx, _join(operation, inputs)[0], output if len(outputs) > 1 else [output])
+        save(operation, ctx, _join(operation, inputs)[0], output if count > 1 else [output])
 
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         found = differentiate(operation, context, gradients, _join(operation, context.needs_input_grad)[0])
@@ -148,13 +192,22 @@ def _register(operation: Operation) -> None:
             of_arguments += [gradient, None] if kind in PER_ROW else [gradient]
         return tuple(of_arguments)
 
-    returns = f"({', '.join(['Tensor'] * len(outputs))})" if len(outputs) > 1 else "Tensor"
-    functional = torch.library.custom_op(
-        f"_surekern::{operation.name}", compute, mutates_args=(), schema=f"({parameters}) -> {returns}"
+    models = "".join(f", Tensor? {output.name}" for output in operation.outputs if operation.has_state)
+    returns = f"({', '.join(['Tensor'] * count)})" if count > 1 else "Tensor"
+    operator = torch.library.custom_op(
+        f"_surekern::{operation.identifier}",
+        compute,
+        mutates_args=(),
+        schema=f"({_parameters(operation)}{models}) -> {returns}",
     )
-    functional.register_fake(describe)
-    functional.register_autograd(backward, setup_context=keep)
+    operator.register_fake(describe)
+    operator.register_autograd(backward, setup_context=keep)
+    if operation.has_state:
+        operator.register_effect(EffectType.ORDERED)
 
 
 for _operation in OPERATIONS:
-    _register(_operation)
+    if not _operation.updated:
+        _register_returning(_operation)
+    if not _operation.has_state:
+        _register_writing(_operation)

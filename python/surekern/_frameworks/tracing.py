@@ -7,7 +7,7 @@ import numpy as np
 
 from surekern import _core
 from surekern._frameworks.lists import is_list, list_as_array
-from surekern._operation import Operation, Placeholder, Shape, dtype_name
+from surekern._operation import OPTIONS, Operation, Placeholder, Shape, dtype_name
 
 
 class Result(NamedTuple):
@@ -27,7 +27,7 @@ def describe_results(operation: Operation, inputs: Sequence[Any]) -> list[Result
 
 def check_without_data(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any], on_gpu: bool) -> int:
     """Raise what the call would for wrong types, shapes, numbers and lists. Return its bytes of scratch."""
-    arguments = []
+    arguments, options = [], [position for position, kind in enumerate(operation.kinds) if kind in OPTIONS]
     for position, value in enumerate((*inputs, *outs)):
         if value is Placeholder.FRESH_SEED:
             value = 0
@@ -35,7 +35,7 @@ def check_without_data(operation: Operation, inputs: Sequence[Any], outs: Sequen
             value = value.item()
         elif is_list(operation, position, value):
             value = _core.Frozen(list_as_array(operation, position, value), "")
-        elif hasattr(value, "shape") and hasattr(value, "dtype"):
+        elif hasattr(value, "shape") and hasattr(value, "dtype") and position not in options:
             value = _core.Spec(list(value.shape), dtype_name(value), on_gpu)
         arguments.append(value)
     return operation.kernel(None, None, *arguments)

@@ -1,0 +1,223 @@
+"""torch.compile, and the operators beneath it."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.fx.experimental import _config as symbolic_shapes
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import surekern as sk
+from cases import WITH_GRADIENTS, every_case, every_case_with_gradients, of_arrays
+from gradients import gradients, random_like
+from support import Poisoned, assert_same_bits, randn, run_python
+from surekern import fmha
+
+with_and_without_out = pytest.mark.parametrize("with_out", [False, True], ids=["returned", "out"])
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+
+
+def outs_for(case, results, with_out):
+    return case.out_keywords([Poisoned(result).array for result in results]) if with_out else {}
+
+
+def assert_as_eager(compiled, function, arrays, outs):
+    """In the results, and in what becomes of the arguments."""
+    eager_arrays = [array.clone() for array in arrays]
+    results = compiled(arrays, **outs)
+    assert_same_bits(results, function(eager_arrays))
+    assert_same_bits(tuple(arrays), tuple(eager_arrays))
+    given = [out for value in outs.values() for out in (value if isinstance(value, tuple) else [value])]
+    assert all(result is out for result, out in zip(results, given, strict=False))
+
+
+@every_case
+@with_and_without_out
+@symbolic_shapes.patch(use_duck_shape=False)  # which would tie sizes that are equal by chance
+def test_every_function_compiles_whole_and_for_any_size(case, with_out, device):
+    function, arrays = of_arrays(case, *case.arguments(device))
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for number, resize in enumerate([torch.clone, grown]):
+        inputs = list(map(resize, arrays))
+        outs = outs_for(case, function([array.clone() for array in inputs]), with_out)
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            assert_as_eager(compiled, function, inputs, outs)
+
+
+def grown(array):
+    """With twice the width, channels, vocabulary or head size, which each case has one size for."""
+    for axis, size in enumerate(array.shape):
+        if size in (24, 64, 72, 1000) or (size == 200 and axis == array.ndim - 1):
+            return torch.cat([array, array.flip(axis)], axis)
+    return array.clone()
+
+
+@every_case
+@with_and_without_out
+def test_every_function_replays_under_reduce_overhead(case, with_out, cuda):
+    function, arrays = of_arrays(case, *case.arguments(cuda))
+    outs = outs_for(case, function([array.clone() for array in arrays]), with_out)
+    # PyTorch records a graph that writes to its arguments only if their addresses are marked as fixed.
+    for array in torch.utils._pytree.tree_leaves((arrays, outs)):
+        torch._dynamo.mark_static_address(array)
+    compiled = torch.compile(function, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        for array, new in zip(arrays, of_arrays(case, *case.arguments(cuda))[1], strict=True):
+            array.copy_(new)
+        assert_as_eager(compiled, function, arrays, outs)
+    assert_replayed(lambda: compiled(arrays, **outs))
+
+
+def assert_replayed(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    assert not [event.name for event in profile.events() if event.name.startswith("_surekern::")]
+    assert counters["inductor"]["cudagraph_skips"] == 0
+
+
+@every_case_with_gradients
+def test_compiled_gradients_have_the_same_bits(case, device):
+    args, kwargs = case.arguments(device)
+    changes = random_like(case.call(args, kwargs))
+    mode = "reduce-overhead" if device == "cuda" else None
+    compiled = torch.compile(case.function, fullgraph=True, dynamic=True, mode=mode)
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        found = gradients(compiled, args, kwargs, changes)
+        assert_same_bits(found, gradients(case.function, args, kwargs, changes))
+
+
+class OperatorCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "_surekern":
+            self.calls.append((operator, [x.detach().clone() if torch.is_tensor(x) else x for x in args]))
+        return operator(*args, **(kwargs or {}))
+
+
+@every_case
+def test_opcheck_passes_for_every_operator(case, device):
+    args, kwargs = case.arguments(device, torch.float32)
+    results = case.call(args, kwargs)
+    with OperatorCalls() as seen:
+        if case in WITH_GRADIENTS:
+            gradients(case.function, args, kwargs, random_like(results))
+        else:
+            case.call(args, kwargs)
+        case.function(*args, **kwargs, **case.out_keywords(results))
+    assert len(seen.calls) == 2 + (case in WITH_GRADIENTS)
+    if case in WITH_GRADIENTS:
+        forward, arguments = seen.calls[0]
+        for parameter, value in zip(forward._schema.arguments, arguments, strict=True):
+            if torch.is_tensor(value) and value.is_floating_point() and parameter.name != "alibi_slopes":
+                value.requires_grad_()
+    for operator, arguments in seen.calls:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_calls_compile_among_other_work_with_their_gradients(device):
+    def loss(x, weight):
+        y = sk.causal_conv1d(sk.rms_norm(x * 2, weight[:, 0]).mT, weight).mT.unflatten(-1, (2, -1))
+        return sk.attention(y, y, y, causal=True)[:, -1].sum()
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True)
+    for number, length in enumerate([20, 37]):
+        leaves = [randn(*shape, device=device).requires_grad_() for shape in ((3, length, 32), (32, 4))]
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            found = torch.autograd.grad(compiled(*leaves), leaves)
+        assert_same_bits(found, torch.autograd.grad(loss(*leaves), leaves))
+
+
+def test_a_norm_may_write_over_its_inputs(device):
+    def step(x, residual, weight):
+        sk.add_rms_norm(x, residual, weight, out=x, residual_out=residual)
+        return sk.rms_norm(x[:, :16], out=x[:, :16])
+
+    arrays = [randn(*shape, device=device) for shape in ((5, 64), (5, 64), (64,))]
+    eager = [array.clone() for array in arrays]
+    assert_same_bits(torch.compile(step, fullgraph=True, dynamic=True)(*arrays), step(*eager))
+    assert_same_bits(tuple(arrays), tuple(eager))
+
+
+def test_a_cache_is_updated_without_a_copy(device):
+    def step(q, k, k_cache, v_cache, table, lengths):
+        sk.append_kv(k, k, k_cache, v_cache, table, lengths)
+        return sk.paged_attention(q, k_cache, v_cache, table, lengths)
+
+    q, cache = randn(2, 1, 2, 64, device=device), torch.zeros(4096, 16, 2, 64, device=device)
+    arrays = q, q, cache, cache.clone(), torch.tensor([[7], [9]], device=device), cache.new_ones(2).int()
+    compiled = torch.compile(step, fullgraph=True)
+    torch.testing.assert_close(compiled(*arrays), q)
+    with mock.patch.object(fmha._APPEND_KV, "kernel", wraps=fmha._APPEND_KV.kernel) as kernel:
+        compiled(*arrays)
+    assert {cache.data_ptr(), arrays[3].data_ptr()} <= {
+        value.data_ptr() for value in kernel.call_args.args if torch.is_tensor(value)
+    }
+
+
+def test_compiling_may_be_the_first_use():
+    code = """
+        import torch, surekern as sk
+        x = torch.randn(3, 8)
+        compiled = torch.compile(sk.rms_norm, fullgraph=True, backend="aot_eager")
+        print(torch.equal(compiled(x), sk.rms_norm(x)))
+    """
+    assert run_python(code) == "True"
+
+
+def test_a_wrong_argument_gets_the_eager_error(device):
+    x = randn(3, 8, device=device)
+    with pytest.raises(ValueError, match=r"rms_norm: weight has shape \(3,\), but x's last axis is 8"):
+        torch.compile(sk.rms_norm, fullgraph=True, backend="aot_eager")(x, x[:, 0])
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_forward_mode_raises_when_compiled(fullgraph, device):
+    compiled = torch.compile(
+        lambda x: torch.func.jvp(sk.rms_norm, (x,), (x,)), fullgraph=fullgraph, backend="aot_eager"
+    )
+    with pytest.raises(RuntimeError, match="surekern has no forward mode"):
+        compiled(randn(3, 8, device=device))
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_sampling_takes_lists_steps_and_no_seed(mode, device):
+    if (mode, device) == ("reduce-overhead", "cpu"):
+        pytest.skip("the mode changes nothing on a CPU")
+    logits = torch.zeros(2, 100000, device=device, requires_grad=True)
+    compiled = torch.compile(sk.sample, fullgraph=True, mode=mode)
+    for step in [*range(10), 3, 3]:  # more than Dynamo would compile separately
+        settings = {"top_p": [0.5, 0.9], "seed": [2**64 - 1, 3], "step": step, "logprobs": "raw"}
+        assert_same_bits(compiled(logits, **settings), sk.sample(logits, **settings))
+    assert len({tuple(compiled(logits).tolist()) for _ in range(4)}) == 4
+
+
+def test_a_samplers_draws_are_all_kept_and_in_order(device):
+    def draws(sampler, logits, slots, out):
+        late = logits * 2
+        first = sampler.sample(late, slots)
+        sampler.sample(logits, slots)
+        return sampler.sample(logits, slots, out=out), *sampler.sample(logits, slots, logprobs="raw"), first
+
+    compiled = torch.compile(draws, fullgraph=True, mode="reduce-overhead" if device == "cuda" else None)
+    logits, slots = randn(2, 50000, device=device), torch.tensor([3, 1], device=device)
+    out = torch.zeros(2, dtype=torch.int32, device=device)
+    torch._dynamo.mark_static_address(out)
+    for seed in range(3):  # a later sampler must not be taken for an earlier one
+        sampler, eager = sk.Sampler(4, device), sk.Sampler(4, device)
+        for each in (sampler, eager):
+            each.setup([1, 3], seed=[seed, 9], top_p=0.9, top_p_decay=0.9)
+        for _ in range(3):
+            assert_same_bits(compiled(sampler, logits, slots, out), draws(eager, logits, slots, out.clone()))
+        assert sampler.inspect([1, 3])["step"].tolist() == [12, 12]
+    if device == "cuda":
+        assert_replayed(lambda: compiled(sampler, logits, slots, out))
