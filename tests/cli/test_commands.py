@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 import surekern as sk
 from support import as_tuple, run_python
-from surekern._bench import backward, conv1d, decode, fmha, measure, norm, topp
+from surekern._bench import backward, conv1d, decode, fmha, measure, model, norm, topp
 from surekern._cli import main
 
 
@@ -23,6 +24,10 @@ def tiny_benchmarks(monkeypatch):
         monkeypatch.setitem(conv1d.UPDATE_SHAPES, device, [(2, 8)])
         monkeypatch.setitem(decode.SHAPES, device, [(2, 256)])
         monkeypatch.setitem(topp.SHAPES, device, [(2, 500)])
+        sizes = {"layers": 2, "heads": 2, "kv_heads": 1, "head_size": 64, "mlp": 64, "vocabulary": 100}
+        monkeypatch.setitem(model.SIZES, device, sizes)
+        monkeypatch.setitem(model.PROMPTS, device, [(2, 20)])
+        monkeypatch.setitem(model.CONTEXTS, device, [(2, 200)])
     monkeypatch.setattr(norm, "OPTION_SHAPE", (4, 64))
     monkeypatch.setattr(norm, "SWEPT_WIDTHS", [500, 4099])
     monkeypatch.setattr(conv1d, "PACKED_LENGTHS", [30, 1, 9])
@@ -62,6 +67,7 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
         "attention",
         "decode",
         "backward",
+        *["model"] * bool(find_spec("transformers")),
     }
     for row in rows:
         assert f"{row['family']}: microseconds" in printed
@@ -87,6 +93,14 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, tmp_path, capsys):
     assert main(["bench", "norm", "--device", "cpu", "--json", str(path)]) == 1
     assert "rms_norm at 4 x 64 is wrong" in capsys.readouterr().err
     assert path.read_text() == "kept"
+
+
+@pytest.mark.usefixtures("tiny_benchmarks")
+def test_bench_does_not_time_a_wrong_model(monkeypatch, capsys):
+    pytest.importorskip("transformers", reason="the transformers extra is not installed")
+    monkeypatch.setattr(sk, "attention", lambda q, *_, **options: q)
+    assert main(["bench", "model", "--device", "cpu"]) == 1
+    assert "prefill at 2 x 20 is wrong" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", [norm, conv1d], ids=["norm", "conv1d"])
@@ -131,7 +145,10 @@ def test_a_mistake_gets_a_message_and_no_traceback(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("command", "extra"), [(["generate", "Hi"], "transformers"), (["demo"], "torch")])
+@pytest.mark.parametrize(
+    ("command", "extra"),
+    [(["generate", "Hi"], "transformers"), (["bench", "model"], "transformers"), (["demo"], "torch")],
+)
 def test_a_missing_extra_says_what_to_install(command, extra):
     code = f"""
         import sys

@@ -1,4 +1,4 @@
-"""A real model: SmolLM2-135M-Instruct."""
+"""Real models: SmolLM2-135M-Instruct, GPT-2 and MiniLM."""
 
 import copy
 import os
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import surekern as sk
-from support import check, check_attention, reference
+from support import check, check_attention, record_calls, reference
 
 transformers = pytest.importorskip("transformers", reason="the transformers extra is not installed")
 
@@ -26,32 +26,26 @@ PROMPTS = [
 CAPTURED = Path(__file__).parents[2] / "build" / "activations" / "smollm2.pt"
 
 
-@pytest.fixture(scope="module")
-def pretrained():
+def load(name, kind, padding_side):
+    """The tokenizer, the model, and a patched copy."""
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL, padding_side="left")
-        model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=padding_side)
+        model = kind.from_pretrained(name, dtype=torch.float32)
     except OSError as error:
-        pytest.skip(f"{DEFAULT_MODEL} cannot be downloaded: {str(error).splitlines()[0]}")
+        pytest.skip(f"{name} cannot be downloaded: {str(error).splitlines()[0]}")
     patched = copy.deepcopy(model)
     patch(patched)
     return tokenizer, model, patched
 
 
+@pytest.fixture(scope="module")
+def pretrained():
+    return load(DEFAULT_MODEL, transformers.AutoModelForCausalLM, "left")
+
+
 def greedy(model, inputs):
     tokens = model.generate(**inputs, do_sample=False, max_new_tokens=32, eos_token_id=None)
     return tokens[:, inputs.input_ids.shape[1] :].tolist()
-
-
-def record_calls(monkeypatch, names):
-    """Notes each call of these surekern functions as (name, args, kwargs)."""
-    calls = []
-    for name in names:
-        function = getattr(sk, name)
-        monkeypatch.setattr(
-            sk, name, lambda *a, _name=name, _f=function, **k: calls.append((_name, a, k)) or _f(*a, **k)
-        )
-    return calls
 
 
 @pytest.mark.parametrize(
@@ -63,6 +57,28 @@ def test_greedy_output_equals_the_unpatched_models(prompts, pretrained):
     expected = greedy(model, inputs)
     assert {len(tokens) for tokens in expected} == {32}
     assert greedy(patched, inputs) == expected
+
+
+def test_gpt2_continues_a_left_padded_batch_as_unpatched(monkeypatch):
+    tokenizer, model, patched = load("openai-community/gpt2", transformers.AutoModelForCausalLM, "left")
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs, calls = (
+        tokenizer(PROMPTS, padding=True, return_tensors="pt"),
+        record_calls(monkeypatch, ["layer_norm", "attention"]),
+    )
+    assert greedy(patched, inputs) == greedy(model, inputs)
+    assert Counter(name for name, _, _ in calls) == {"layer_norm": 32 * 25, "attention": 32 * 12}
+
+
+def test_minilm_embeds_a_right_padded_batch_as_unpatched(monkeypatch):
+    tokenizer, *models = load("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel, "right")
+    inputs, calls = (
+        tokenizer(PROMPTS, padding=True, return_tensors="pt"),
+        record_calls(monkeypatch, ["layer_norm", "attention"]),
+    )
+    expected, actual = (model(**inputs).last_hidden_state[inputs.attention_mask.bool()] for model in models)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+    assert Counter(name for name, _, _ in calls) == {"layer_norm": 13, "attention": 6}
 
 
 def test_our_kernels_are_the_ones_called(pretrained, monkeypatch):

@@ -5,7 +5,7 @@ Some also have `sweep(device)`: one operation at many sizes.
 
 from types import ModuleType
 
-from surekern._bench import backward, conv1d, decode, fmha, norm, topp
+from surekern._bench import backward, conv1d, decode, fmha, model, norm, topp
 
 FAMILIES: dict[str, ModuleType] = {
     "norm": norm,
@@ -14,4 +14,5 @@ FAMILIES: dict[str, ModuleType] = {
     "attention": fmha,
     "decode": decode,
     "backward": backward,
+    "model": model,
 }

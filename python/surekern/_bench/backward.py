@@ -165,7 +165,7 @@ def _attention(problem: fmha.Problem, device: torch.device) -> Workload:
         found = last_head(*gradients(forward.ours, 1, q, k, v, change))
         return _error(found, plain, [*last_head(q, k, v), last_head(change, k, v)[0]], 1)
 
-    peers = {
+    peers: dict[str, Contender] = {
         name: partial(gradients, peer if name == "flash_attn" else partial(_transposed_back, peer), 1)
         for name, peer in forward.peers.items()
     }

@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class Measurement:
     # By how much two timings of the same peer differed, as a fraction.
     noise: float
     flops: float
+    tokens: int
     variants_us: dict[str, float]
     swept: tuple[str, int] | None
 
@@ -78,7 +79,9 @@ def _measure(workload: Workload, device: torch.device) -> Measurement:
     set_count = _set_count(set_bytes, workload.rotated_bytes)
     sets += [workload.make_inputs() for _ in range(set_count - 1)]
 
-    make_timer = _graph_timer if device.type == "cuda" and not workload.on_host else _eager_timer
+    make_timer: Callable[..., Timer] = partial(_eager_timer, waits=not workload.on_host)
+    if device.type == "cuda" and workload.in_graph and not workload.on_host:
+        make_timer = _graph_timer
 
     def timer_of(contender: Contender) -> Timer:
         if not workload.changes:
@@ -111,6 +114,7 @@ def _measure(workload: Workload, device: torch.device) -> Measurement:
         failed_peers=failed,
         noise=abs(times["again"] / times[twice] - 1),
         flops=workload.flops,
+        tokens=workload.tokens,
         variants_us={name: times[name] * variant.work_ratio for name, variant in workload.variants.items()},
         swept=workload.swept,
     )
@@ -184,7 +188,8 @@ def _rotation(contender: Contender, sets: list[Inputs], calls: int) -> Callable[
     return rotate
 
 
-def _eager_timer(contender: Contender, sets: list[Inputs]) -> Timer:
+def _eager_timer(contender: Contender, sets: list[Inputs], waits: bool) -> Timer:
+    finish = torch.get_device_module(sets[0][0].device).synchronize
     calls = _calls_per_timing(contender, sets[0])
     rotate = _rotation(contender, sets, calls)
     if calls * ROUNDS > len(sets):  # so that no timing is the first to touch an output's memory
@@ -192,10 +197,11 @@ def _eager_timer(contender: Contender, sets: list[Inputs]) -> Timer:
             rotate()
 
     def timer() -> float:
-        if sets[0][0].is_cuda:
-            torch.cuda.synchronize()
+        finish()
         start = time.perf_counter()
         rotate()
+        if waits:
+            finish()
         return (time.perf_counter() - start) / calls
 
     return timer

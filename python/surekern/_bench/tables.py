@@ -9,12 +9,15 @@ from surekern._bench.measure import Measurement
 def family_table(family: str, rows: list[Measurement]) -> Table:
     peers = list(dict.fromkeys(peer for row in rows for peer in (*row.peers_us, *row.failed_peers)))
     has_flops = any(row.flops for row in rows) and not any(row.floor_us for row in rows)
-    yardstick = ["TFLOP/s"] if has_flops else ["floor", "x floor"]
+    has_tokens = any(row.tokens for row in rows)
+    yardstick = ["tokens/s"] if has_tokens else ["TFLOP/s"] if has_flops else ["floor", "x floor"]
     variants = list(dict.fromkeys(name for row in rows for name in row.variants_us))
     table = _table(["surekern", *yardstick, *peers, "speed-up", "noise", *variants])
     table.title = f"{family}: microseconds a call; speed-up is over the fastest peer"
     for row in rows:
-        if has_flops:
+        if has_tokens:
+            against = [_figure(row.tokens / row.surekern_us * 1e6)]
+        elif has_flops:
             against = [_figure(row.flops / row.surekern_us / 1e6)]
         else:
             against = [_figure(row.floor_us), f"{row.surekern_us / row.floor_us:.2f}" if row.floor_us else ""]

@@ -38,6 +38,9 @@ class Workload:
     # What must be read and written; 0 where a copy is no yardstick.
     moved_bytes: int = 0
     flops: float = 0
+    tokens: int = 0
+    # On a GPU. Otherwise the calls are eager, and are timed until the GPU has finished them.
+    in_graph: bool = True
     # Times the host's share of an eager call, not the GPU's work.
     on_host: bool = False
     variants: dict[str, Variant] = field(default_factory=dict)

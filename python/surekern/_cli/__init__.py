@@ -10,7 +10,7 @@ import surekern
 from surekern._cli.errors import CommandError
 from surekern._extras import require_extra
 
-FAMILIES = ("norm", "conv1d", "sampling", "attention", "decode", "backward")
+FAMILIES = ("norm", "conv1d", "sampling", "attention", "decode", "backward", "model")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -84,11 +84,20 @@ def _bench(options: argparse.Namespace) -> None:
     for family in options.families:
         if family not in FAMILIES:
             raise CommandError(f"there is no family {family!r}; choose from {', '.join(FAMILIES)}")
+    families = list(dict.fromkeys(options.families or FAMILIES))
+    if "model" in families:
+        try:
+            require_extra("transformers", "`surekern bench model`")
+        except ModuleNotFoundError as error:
+            if options.families:
+                raise
+            families.remove("model")
+            print(f"surekern: one family is left out. {error}", file=sys.stderr)
     if options.plot:
         require_extra("plot", "`surekern bench --plot`")
     from surekern._cli.bench import bench
 
-    bench(list(dict.fromkeys(options.families or FAMILIES)), options.device, options.json, options.plot)
+    bench(families, options.device, options.json, options.plot)
 
 
 def _generate(options: argparse.Namespace) -> None:

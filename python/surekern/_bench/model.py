@@ -1,0 +1,107 @@
+"""Workloads for a whole Llama-shaped transformers model with random weights, patched and not."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from surekern._bench.workload import Workload, doubles, label, random, relative_error, value_type
+
+# Llama 3.2 3B's sizes, and SmolLM2-135M's.
+SIZES = {
+    "cuda": {"layers": 28, "heads": 24, "kv_heads": 8, "head_size": 128, "mlp": 8192, "vocabulary": 128256},
+    "cpu": {"layers": 30, "heads": 9, "kv_heads": 3, "head_size": 64, "mlp": 1536, "vocabulary": 49152},
+}
+# Batch and tokens.
+PROMPTS = {"cuda": [(16, 256), (1, 4096), (1, 8192)], "cpu": [(1, 256)]}
+CONTEXTS = {"cuda": [(1, 1024), (32, 2048)], "cpu": [(1, 256)]}
+CHECKED_LAYERS = 2
+
+Runner = Callable[..., torch.Tensor]
+"""From a model and a workload's inputs to the last token's logits."""
+
+
+def workloads(device: torch.device) -> list[Workload]:
+    sizes = SIZES[device.type]
+    timed = _model_pair(sizes, device)
+    checked = cache(partial(_model_pair, {**sizes, "layers": CHECKED_LAYERS}, device))
+    width = sizes["heads"] * sizes["head_size"]
+
+    def workload(name: str, shape: tuple[int, int], run: Runner, new_tokens: int) -> Workload:
+        batch, context = shape
+        past = [(batch, sizes["kv_heads"], context - new_tokens, sizes["head_size"])] * 2 * sizes["layers"]
+        shapes = [(batch, new_tokens, width), *(past if new_tokens < context else [])]
+        return Workload(
+            name,
+            label(*shape),
+            make_inputs=lambda: tuple(random(device, *each) for each in shapes),
+            ours=partial(run, timed[1]),
+            peers={"unpatched": partial(run, timed[0])},
+            error=lambda *inputs: _added_error(run, *checked(), *inputs),
+            tokens=batch * new_tokens,
+            in_graph=False,
+            rotated_bytes=1,  # the weights are far larger than any cache
+        )
+
+    prefill = [workload("prefill", shape, _last_logits, shape[1]) for shape in PROMPTS[device.type]]
+    decoding = [workload("decoding", shape, _last_logits, 1) for shape in CONTEXTS[device.type]]
+    if device.type == "cpu":
+        return prefill + decoding
+    padded = workload("decoding, left-padded", CONTEXTS["cuda"][-1], partial(_last_logits, is_padded=True), 1)
+    decoding.append(padded)
+    replayed = [replace(each, operation=f"{each.operation}, in a graph", in_graph=True) for each in decoding]
+    return prefill + decoding + replayed
+
+
+def demo(device: torch.device) -> list[Workload]:
+    return []
+
+
+def _model_pair(sizes: dict[str, int], device: torch.device) -> tuple[Any, Any]:
+    """Unpatched and patched, with the same weights."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    from surekern.transformers import patch
+
+    settings: dict[str, Any] = {
+        "num_hidden_layers": sizes["layers"],
+        "hidden_size": sizes["heads"] * sizes["head_size"],
+        "num_attention_heads": sizes["heads"],
+        "num_key_value_heads": sizes["kv_heads"],
+        "intermediate_size": sizes["mlp"],
+        "vocab_size": sizes["vocabulary"],
+        "tie_word_embeddings": True,
+    }
+    with device:
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**settings), dtype=value_type(device)).eval()
+    patched = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    patch(patched)
+    return model, patched
+
+
+@torch.no_grad()
+def _last_logits(model: Any, embeddings: torch.Tensor, *past: torch.Tensor, is_padded: bool = False) -> Any:
+    """`past` is each layer's keys and values, in transformers' default cache."""
+    from transformers import DynamicCache
+
+    kv_cache: Any = DynamicCache(config=model.config)
+    for layer, keys, values in zip(kv_cache.layers, past[::2], past[1::2], strict=False):
+        layer.keys, layer.values, layer.is_initialized = keys, values, True
+    mask = None
+    if is_padded:  # by up to half
+        batch, length = past[0].shape[0], past[0].shape[2] + 1
+        starts = torch.arange(batch, device=model.device) * length // (2 * batch)
+        mask = torch.arange(length, device=model.device) >= starts[:, None]
+    # By position, because the cache's name depends on the version of transformers.
+    return model(None, mask, None, kv_cache, embeddings, logits_to_keep=1).logits
+
+
+def _added_error(run: Runner, model: Any, patched: Any, *inputs: torch.Tensor) -> float:
+    """Against the model in float32, beyond the error that the unpatched model has in its own type."""
+    inputs = inputs[: 1 + 2 * CHECKED_LAYERS]
+    expected = doubles(run(copy.deepcopy(model).float(), *(value.float() for value in inputs)))
+    ours, theirs = (relative_error(run(each, *inputs), expected) for each in (patched, model))
+    return ours - min(theirs, ours)

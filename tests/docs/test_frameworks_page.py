@@ -1,0 +1,43 @@
+"""The examples in docs/frameworks.md, each of which asserts what it shows."""
+
+import re
+import runpy
+import socket
+import sys
+
+import pytest
+
+from support import code_blocks, run_command
+
+EXAMPLES = code_blocks("frameworks.md", "python")
+
+
+def test_every_section_has_an_example():
+    assert {heading for heading, _ in EXAMPLES} == {
+        "PyTorch",
+        "JAX",
+        "CuPy and other DLPack arrays",
+        "transformers",
+        "torch.distributed",
+    }
+
+
+@pytest.mark.parametrize(("heading", "code"), EXAMPLES, ids=[heading for heading, _ in EXAMPLES])
+def test_an_example_runs(heading, code, tmp_path, monkeypatch):
+    for module in re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE):
+        pytest.importorskip(module, reason=f"{module} is not installed")
+    assert "assert" in code
+    (tmp_path / "example.py").write_text(code)
+    if heading != "torch.distributed":
+        runpy.run_path(tmp_path / "example.py", run_name="example")
+        return
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launcher = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    run_command(sys.executable, "-m", *launcher, tmp_path / "example.py")
