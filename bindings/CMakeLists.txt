@@ -28,4 +28,5 @@ set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS
 
 nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
 install(TARGETS _core LIBRARY DESTINATION .)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION .)
+# A build with sanitizers cannot be imported to make the stub, and leaves it out.
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION . OPTIONAL)

@@ -1,13 +1,8 @@
 #include "call.h"
 
-#include <map>
-
 namespace surekern::binding {
 
 namespace {
-
-/// Filled at import.
-std::map<std::string, Kernel> kernels;
 
 const AnyOutput& writable_if(bool writes, Argument argument, const Imported& imported) {
   if (writes && imported.read_only) argument.wrong_value(" is read-only, but must be writable");
@@ -15,9 +10,6 @@ const AnyOutput& writable_if(bool writes, Argument argument, const Imported& imp
 }
 
 }  // namespace
-
-void add_kernel(const char* name, Kernel kernel) { kernels[name] = kernel; }
-Kernel find_kernel(const std::string& name) { return kernels.at(name); }
 
 Call::~Call() {
   for (void* memory : own_scratch_) compiled::release(memory, cuda_);

@@ -74,19 +74,24 @@ class Call {
   bool is_dry() const { return is_dry_; }
   bool is_capturing() const;
 
-  /// For a status that does not name the function yet.
-  void require(Status status) const { raise_if_failed(detail::named(function_, std::move(status))); }
+  void require(const Status& status) const { binding::require(function_, status); }
 
-  /// Runs `check()` if the call has no data or holds values on the host, which the entry point cannot see.
-  template <class Check>
-  void check_early(Check check) {
-    if (is_dry_ || !mirrors_.empty()) require(check());
+  /// If the call has no data or holds values on the host, which the entry point cannot see.
+  template <class Args, class... Facts>
+  void check_shapes_early(const Args& args, Facts... facts) const {
+    if (checks_early()) require(detail::check_shapes(args, facts...));
   }
 
-  /// For `check_values`: what `values` returned, in host memory if it is there.
-  auto on_host() const {
-    return [this](const detail::Array& array) { return mirror_of(array); };
+  /// And the values that are in host memory.
+  template <class Args, class... Facts>
+  void check_early(const Args& args, Facts... facts) const {
+    check_shapes_early(args, facts...);
+    if (checks_early())
+      require(detail::check_values(args, [this](const detail::Array& array) { return mirror_of(array); }));
   }
+
+  /// What `values` returned, in host memory if it is there, or else an absent array.
+  detail::Array mirror_of(const detail::Array& array) const;
 
   template <class Args>
   void add_workspace(Args& args) {
@@ -126,11 +131,11 @@ class Call {
   void settle_device(Argument argument, DeviceNumber device, const DLPackExchangeAPI* table);
   uint64_t integer(const char* name, nb::handle value, bool wraps) const;
   nb::handle unless_capturing(const char* name, nb::handle value) const;
+  bool checks_early() const { return is_dry_ || !mirrors_.empty(); }
   bool waits_and_checks() const { return backends().checks_gpu_values && !is_capturing(); }
   void* scratch(size_t bytes);
   Workspace workspace(size_t bytes);
   void download(const char* name, const detail::Array& array);
-  detail::Array mirror_of(const detail::Array& array) const;
 
   const char* function_;
   nb::handle given_stream_, allocate_;
@@ -145,39 +150,5 @@ class Call {
   std::vector<void*> own_scratch_;
   std::vector<Mirror> mirrors_;
 };
-
-inline constexpr size_t kMostArguments = 32;
-
-/// A bound function, for callers in C++.
-struct Kernel {
-  size_t arity;
-  void (*function)();
-  size_t (*run)(void (*function)(), const nb::handle* arguments);
-};
-
-void add_kernel(const char* name, Kernel kernel);
-Kernel find_kernel(const std::string& name);
-
-template <class Function, size_t... kNumbers>
-Kernel as_kernel(Function function, std::index_sequence<kNumbers...>) {
-  static_assert(sizeof...(kNumbers) <= kMostArguments);
-  return {sizeof...(kNumbers), reinterpret_cast<void (*)()>(function),
-          [](void (*erased)(), const nb::handle* arguments) {
-            return reinterpret_cast<Function>(erased)(arguments[kNumbers]...);
-          }};
-}
-
-/// Binds a function whose parameters are all handles, any of which may be None.
-template <class... Handles>
-void bind(nb::module_& module, const char* name, size_t (*function)(Handles...)) {
-  module.def(name, function, (void(sizeof(Handles)), nb::arg().none())...);
-  add_kernel(name, as_kernel(function, std::index_sequence_for<Handles...>()));
-}
-
-void bind_shortcut(nb::module_& module);
-void bind_norm(nb::module_& module);
-void bind_conv1d(nb::module_& module);
-void bind_topp(nb::module_& module);
-void bind_fmha(nb::module_& module);
 
 }  // namespace surekern::binding

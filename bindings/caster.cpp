@@ -29,12 +29,13 @@ Imported from_tensor(Argument argument, const DLTensor& tensor) {
   Imported imported;
   AnyOutput& view = imported.view;
   view.given = true;
-  view.data = tensor.data ? static_cast<char*>(tensor.data) + tensor.byte_offset : nullptr;
+  view.data = tensor.data ? reinterpret_cast<void*>(uintptr_t(tensor.data) + tensor.byte_offset) : nullptr;
   view.dtype = DType(tensor.dtype.code << 8 | tensor.dtype.bits);
   for (int axis = 0; axis < tensor.ndim; ++axis) {
     view.shape.push_back(tensor.shape[axis]);
     if (tensor.strides)
-      view.strides.push_back(with_sign_restored(tensor.strides[axis], tensor.dtype.bits / 8));
+      view.strides.push_back(detail::usable_stride(
+          tensor.shape[axis], with_sign_restored(tensor.strides[axis], tensor.dtype.bits / 8)));
   }
   if (!tensor.strides) view.strides = detail::row_major_strides(view.shape);
   imported.device = device_number(argument, tensor.device.device_type, tensor.device.device_id);
@@ -130,13 +131,18 @@ void* current_stream(const DLPackExchangeAPI& table, DeviceNumber device) {
 DeviceNumber device_of(Argument argument, nb::handle array) {
   if (!nb::hasattr(array, "__dlpack__")) argument.wrong_kind(array, "an array (an object with __dlpack__)");
   if (!nb::hasattr(array, "__dlpack_device__")) return import_by_capsule(argument, array, {}).device;
-  int type, number;
+  nb::object answer;
   try {
-    const nb::object device = array.attr("__dlpack_device__")();
-    type = int(nb::int_(nb::object(device[0])));
-    number = int(nb::int_(nb::object(device[1])));
+    answer = array.attr("__dlpack_device__")();
   } catch (const nb::python_error& error) {
     raise_unexportable(argument, error);
+  }
+  int type, number;
+  try {
+    type = nb::cast<int>(nb::int_(nb::object(answer[0])));
+    number = nb::cast<int>(nb::int_(nb::object(answer[1])));
+  } catch (const std::exception&) {
+    argument.wrong_type("'s __dlpack_device__ did not return a pair of 32-bit integers");
   }
   return device_number(argument, type, number);
 }
@@ -167,6 +173,8 @@ Imported import_by_capsule(Argument argument, nb::handle array, std::optional<in
   } else {
     argument.wrong_type("'s __dlpack__ did not return an unused DLPack capsule");
   }
+  // Results and scratch are sized from it before the operation checks it.
+  require(argument.function, detail::check_sizes(argument.name, imported.view));
   imported.capsule = std::move(capsule);
   return imported;
 }

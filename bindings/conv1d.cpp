@@ -1,4 +1,4 @@
-#include "call.h"
+#include "bind.h"
 
 namespace surekern::binding {
 namespace {
@@ -11,15 +11,6 @@ Activation parse_activation(const char* function, nb::handle value) {
   const std::string name = nb::borrow<nb::str>(value).c_str();
   if (name != "silu" && name != "swish") argument.wrong_value(" is '", name, "', but must be ", kChoices);
   return Activation::silu;
-}
-
-template <class Args>
-void check_early(Call& call, const Args& args) {
-  call.check_early([&]() -> Status {
-    const detail::Convolution convolution(args);
-    SUREKERN_TRY(detail::check_shapes(convolution));
-    return detail::check_values(convolution, call.on_host());
-  });
 }
 
 void read_sequences(Call& call, Conv1dArgs<>& args, nb::handle x, nb::handle weight, nb::handle bias,
@@ -49,7 +40,7 @@ size_t convolve(nb::handle stream, nb::handle allocate, nb::handle x, nb::handle
   args.copies_other_rows = call.flag("copies_other_rows", copies_other_rows);
   args.out = call.output("out", out);
   args.state_out = call.output("state_out", state_out);
-  check_early(call, args);
+  call.check_early(detail::Convolution(args));
   return call.run(args, [](const auto& kernels) { return kernels.causal_conv1d; });
 }
 
@@ -70,10 +61,7 @@ size_t convolve_backward(nb::handle stream, nb::handle allocate, nb::handle grad
   args.grad_weight = call.output("grad_weight", grad_weight);
   args.grad_bias = call.output("grad_bias", grad_bias);
   args.grad_state = call.output("grad_state", grad_state);
-  call.check_early([&]() -> Status {
-    SUREKERN_TRY(detail::check_shapes(args));
-    return detail::check_values(args, call.on_host());
-  });
+  call.check_early(args);
   call.add_workspace(args);
   return call.run(args, [](const auto& kernels) { return kernels.causal_conv1d_backward; });
 }
@@ -90,7 +78,7 @@ size_t update(nb::handle stream, nb::handle allocate, nb::handle x, nb::handle s
   args.slots = call.values("slots", slots);
   args.rewind = call.values("rewind", rewind);
   args.out = call.output("out", out);
-  check_early(call, args);
+  call.check_early(detail::Convolution(args));
   return call.run(args, [](const auto& kernels) { return kernels.causal_conv1d_update; });
 }
 

@@ -18,6 +18,11 @@ namespace nb = nanobind;
   throw nb::python_error();
 }
 
+/// For a status that does not name the function yet.
+inline void require(const char* function, const Status& status) {
+  if (!status) raise(detail::named(function, status));
+}
+
 /// An argument, as an error names it.
 struct Argument {
   const char* function;

@@ -1,4 +1,4 @@
-#include "call.h"
+#include "bind.h"
 
 namespace surekern::binding {
 namespace {
@@ -59,10 +59,7 @@ size_t finish(Call& call, typename Direction::Args& args, detail::AttentionKind 
   args.sinks = call.values("sinks", options.sinks);
   options.read(call, args);
   args.kernel = attention_kernel();
-  call.check_early([&]() -> Status {
-    SUREKERN_TRY(detail::check_shapes(args, kind));
-    return detail::check_values(args, call.on_host());
-  });
+  call.check_early(args, kind);
   call.add_workspace(args);
   return call.run(args, [kind](const auto& kernels) { return Direction::entry(kernels, kind); });
 }
@@ -131,10 +128,7 @@ size_t append(nb::handle stream, nb::handle allocate, nb::handle k, nb::handle v
   args.cu_seqlens = call.values("cu_seqlens", cu_seqlens);
   args.k_scale = call.per_row<float>("k_scale", k_scale, true);
   args.v_scale = call.per_row<float>("v_scale", v_scale, true);
-  call.check_early([&]() -> Status {
-    SUREKERN_TRY(detail::check_shapes(args));
-    return detail::check_values(args, call.on_host());
-  });
+  call.check_early(args);
   return call.run(args, [](const auto& kernels) { return kernels.append_kv; });
 }
 
@@ -153,7 +147,7 @@ size_t merge(nb::handle stream, nb::handle allocate, nb::handle out_a, nb::handl
   read_parts(call, args, out_a, lse_a, out_b, lse_b);
   args.out = call.output("out", out);
   args.lse = call.output("lse", lse);
-  call.check_early([&] { return detail::check_shapes(args); });
+  call.check_shapes_early(args);
   return call.run(args, [](const auto& kernels) { return kernels.merge_attention; });
 }
 
@@ -170,7 +164,7 @@ size_t merge_backward(nb::handle stream, nb::handle allocate, nb::handle grad_ou
   args.grad_lse_a = call.output("grad_lse_a", grad_lse_a);
   args.grad_out_b = call.output("grad_out_b", grad_out_b);
   args.grad_lse_b = call.output("grad_lse_b", grad_lse_b);
-  call.check_early([&] { return detail::check_shapes(args); });
+  call.check_shapes_early(args);
   return call.run(args, [](const auto& kernels) { return kernels.merge_attention_backward; });
 }
 

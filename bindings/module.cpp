@@ -3,7 +3,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "call.h"
+#include "bind.h"
 
 namespace surekern::binding {
 namespace {

@@ -1,14 +1,11 @@
-#include "call.h"
+#include "bind.h"
 
 namespace surekern::binding {
 namespace {
 
 template <class Entry>
 size_t finish(Call& call, const NormArgs<>& args, detail::NormKind kind, Entry entry) {
-  call.check_early([&]() -> Status {
-    SUREKERN_TRY(detail::check_shapes(args, kind));
-    return detail::check_values(args, call.on_host());
-  });
+  call.check_early(args, kind);
   return call.run(args, entry);
 }
 
@@ -61,7 +58,7 @@ size_t gated_norm(nb::handle stream, nb::handle allocate, nb::handle x, nb::hand
 
 template <class Entry>
 size_t finish(Call& call, NormBackwardArgs<>& args, detail::NormKind kind, Entry entry) {
-  call.check_early([&] { return detail::check_shapes(args, kind); });
+  call.check_shapes_early(args, kind);
   call.add_workspace(args);
   return call.run(args, entry);
 }

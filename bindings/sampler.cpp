@@ -16,10 +16,6 @@ Status without_gil(DeviceNumber device, Work work) {
   return status;
 }
 
-void require(const char* function, const Status& status) {
-  if (!status) raise(detail::named(function, status));
-}
-
 }  // namespace
 
 SamplerMemory::SamplerMemory(int64_t slots, DeviceNumber device)

@@ -5,7 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "call.h"
+#include "bind.h"
 
 namespace surekern::binding {
 namespace {
@@ -75,7 +75,7 @@ class Shortcut {
 
   Shortcut(const std::string& kernel, std::vector<Result> results, std::vector<int> updated, int state,
            bool differentiable, bool autocasts)
-      : kernel_(find_kernel(kernel)),
+      : kernel_(kernels_by_name.at(kernel)),
         results_(std::move(results)),
         updated_(std::move(updated)),
         state_(state),

@@ -1,6 +1,6 @@
 #include <nanobind/stl/string.h>
 
-#include "call.h"
+#include "bind.h"
 #include "sampler.h"
 
 namespace surekern::binding {
@@ -13,14 +13,6 @@ void read_filters(Call& call, FilterArgs<>& args, nb::handle logits, nb::handle 
   args.top_k = call.per_row<int64_t>("top_k", top_k);
   args.top_p = call.per_row<float>("top_p", top_p);
   args.min_p = call.per_row<float>("min_p", min_p);
-}
-
-template <class Args>
-void check_early(Call& call, const Args& args) {
-  call.check_early([&]() -> Status {
-    SUREKERN_TRY(detail::check_shapes(args, call.on_cpu()));
-    return detail::check_values(args, call.on_host());
-  });
 }
 
 /// Python has checked `kind`.
@@ -40,7 +32,7 @@ size_t draw(nb::handle stream, nb::handle allocate, nb::handle logits, nb::handl
   args.seed = call.per_row<uint64_t>("seed", seed);
   args.step = call.per_row<uint64_t>("step", step);
   read_draws(call, args, kind, out, logprobs);
-  check_early(call, args);
+  call.check_early(args, call.on_cpu());
   return call.run(args, [](const auto& kernels) { return kernels.sample; });
 }
 
@@ -50,7 +42,7 @@ size_t filter(nb::handle stream, nb::handle allocate, nb::handle logits, nb::han
   FilteredProbsArgs<> args;
   read_filters(call, args, logits, temperature, top_k, top_p, min_p);
   args.out = call.output("out", out);
-  check_early(call, args);
+  call.check_early(args, call.on_cpu());
   return call.run(args, [](const auto& kernels) { return kernels.filtered_probs; });
 }
 
@@ -74,7 +66,7 @@ size_t draw_for_slots(nb::handle stream, nb::handle allocate, nb::handle logits,
   // Lists are checked here. A GPU finds other bad slots itself, and a graph may be captured before its setup.
   const bool checks_slots = args.slots || call.on_cpu() || backends().checks_gpu_values;
   if (checks_slots && (is_eager_on_gpu || call.is_dry())) {
-    call.require(detail::check_values(args, call.on_host()(args.slots), memory.is_set()));
+    call.require(detail::check_values(args, call.mirror_of(args.slots), memory.is_set()));
   }
   if (is_eager_on_gpu) call.require(memory.before_draws(call.cuda()));
   call.run(args, [](const auto& kernels) { return kernels.sample_slots; });

@@ -108,7 +108,7 @@ inline Status check_sequences(const Convolution& call) {
   const Array& x = call.x;
   SUREKERN_TRY(check_given("x", x));
   SUREKERN_TRY(check_float("x", x));
-  SUREKERN_TRY(check_bounds("cu_seqlens", call.cu_seqlens));
+  SUREKERN_TRY(check_offsets_shape("cu_seqlens", call.cu_seqlens));
   if (call.is_update) {
     SUREKERN_TRY(
         check_axes("x", x, x.rank() == 2 || x.rank() == 3, "(batch, channels) or (batch, channels, steps)"));
@@ -283,7 +283,7 @@ inline Conv1dProblem describe_problem(const Convolution& call) {
   problem.state_out = Strided<3>(call.state_out);
   problem.weight = filters_of(call.weight);
   problem.bias = Strided<1>(call.bias);
-  problem.bounds = Strided<1>(call.cu_seqlens);
+  problem.offsets = Strided<1>(call.cu_seqlens);
   problem.has_state = Strided<1>(call.has_state);
   problem.slots = Strided<1>(call.slots);
   problem.slots_out = Strided<1>(call.slots_out);

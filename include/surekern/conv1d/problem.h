@@ -35,18 +35,18 @@ struct Conv1dProblem {
   bool is_update;
   Strided<3> x, out, state, state_out;
   Strided<2> weight;
-  Strided<1> bias, slots, slots_out, rewind, has_state, bounds;
+  Strided<1> bias, slots, slots_out, rewind, has_state, offsets;
   Extent x_extent;
 
   /// A few steps do not fill a vector.
-  bool has_body() const { return !is_update && out && (bounds || length >= 8); }
+  bool has_body() const { return !is_update && out && (offsets || length >= 8); }
 
   /// Whether the body walks along time, rather than across channels.
   bool walks_along_time() const {
     return std::abs(out.strides[kTime]) == 1 && out.strides[kChannel] != 1 && x.strides[kChannel] != 1;
   }
 
-  bool may_be_blank() const { return slots || slots_out || rewind || bounds; }
+  bool may_be_blank() const { return slots || slots_out || rewind || offsets; }
 
   /// How many of each sequence's first outputs the ends write.
   int64_t end_steps() const { return !has_body() ? length : state || may_be_blank() ? width - 1 : 0; }
@@ -56,19 +56,19 @@ struct Conv1dProblem {
   Conv1dProblem state_copy() const {
     Conv1dProblem copy = *this;
     copy.x = copy.out = {};
-    copy.slots = copy.slots_out = copy.rewind = copy.has_state = copy.bounds = {};
+    copy.slots = copy.slots_out = copy.rewind = copy.has_state = copy.offsets = {};
     copy.batch = copy.sequences = state_out_rows;
     copy.length = 0;
     return copy;
   }
 
   /// The tokens after the last packed sequence count as one more, which is padding.
-  SUREKERN_HOST_DEVICE int64_t sequence_count() const { return sequences + bool(bounds); }
+  SUREKERN_HOST_DEVICE int64_t sequence_count() const { return sequences + bool(offsets); }
 
   SUREKERN_HOST_DEVICE ConvSequence sequence(int64_t number) const {
     ConvSequence found{number, 0, length, 0, 0, 0, true, 0.0f};
-    if (bounds) {
-      const auto bound = [&](int64_t at) { return greater<int64_t>(lesser(bounds.integer(at), length), 0); };
+    if (offsets) {
+      const auto bound = [&](int64_t at) { return greater<int64_t>(lesser(offsets.integer(at), length), 0); };
       found.index = 0;
       found.first = bound(number);
       found.length = greater<int64_t>((number == sequences ? length : bound(number + 1)) - found.first, 0);

@@ -78,18 +78,23 @@ inline Status check_integer_a_sequence(const char* name, const Array& array, int
   return check_one_a_sequence(name, array, sequences);
 }
 
-/// The offsets of packed sequences.
-inline Status check_bounds(const char* name, const Array& bounds) {
-  SUREKERN_TRY(check_integer(name, bounds));
-  return check_axes(name, bounds, bounds.rank() == 1 && bounds.shape[0] >= 1, "(sequences + 1,)");
+/// Of the offsets of packed sequences.
+inline Status check_offsets_shape(const char* name, const Array& offsets) {
+  SUREKERN_TRY(check_integer(name, offsets));
+  return check_axes(name, offsets, offsets.rank() == 1 && offsets.shape[0] >= 1, "(sequences + 1,)");
 }
 
 inline Status check_finite(const char* name, float value) {
   return std::isfinite(value) ? Status{} : wrong_value(name, " is ", value, ", but must be finite");
 }
 
-/// Refuses descriptions that no real array has, so that later offset arithmetic cannot overflow.
-inline Status check_layout(const char* name, const Array& array) {
+inline Status check_not_negative(const char* name, float value) {
+  if (value >= 0 && value < kInfinity) return {};
+  return wrong_value(name, " is ", value, ", but must be finite and at least 0");
+}
+
+/// Refuses sizes and strides that no real array has, so that later offset arithmetic cannot overflow.
+inline Status check_sizes(const char* name, const Array& array) {
   if (!array) return {};
   if (array.strides.rank() != array.rank()) {
     return wrong_value(name, " has shape ", array.shape, ", but strides ", array.strides);
@@ -106,7 +111,12 @@ inline Status check_layout(const char* name, const Array& array) {
     return wrong_value(name, " has shape ", array.shape, " and strides ", array.strides,
                        ", which no memory can hold");
   }
-  if (array.empty()) return {};
+  return {};
+}
+
+inline Status check_layout(const char* name, const Array& array) {
+  SUREKERN_TRY(check_sizes(name, array));
+  if (!array || array.empty()) return {};
   if (!array.data) return wrong_value(name, " has shape ", array.shape, ", but a null address");
   if (reinterpret_cast<uintptr_t>(array.data) & (size_of(array.dtype) - 1)) {
     return wrong_value(name, "'s address is not a multiple of its element size, ", size_of(array.dtype));

@@ -70,6 +70,12 @@ inline Dims row_major_strides(const Dims& shape, int64_t innermost = 1) {
   return strides;
 }
 
+/// The stride of an axis without a second element means nothing, and may be large enough to overflow.
+inline int64_t usable_stride(int64_t size, int64_t stride) {
+  constexpr int64_t kLargest = int64_t(1) << 40;
+  return size <= 1 && (stride > kLargest || stride < -kLargest) ? 0 : stride;
+}
+
 /// A view without its static element type. False if the argument was left out.
 struct Array {
   void* data = nullptr;
@@ -113,6 +119,8 @@ struct View : detail::Array {
     given = true;
     shape = sizes;
     strides = steps.rank() == 0 ? detail::row_major_strides(sizes) : steps;
+    for (int axis = 0; axis < shape.rank(); ++axis)
+      strides[axis] = detail::usable_stride(shape[axis], strides[axis]);
   }
 };
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "surekern/core/checks.h"
+#include "surekern/fmha/checks.h"
 #include "surekern/fmha/decode/shape.h"
 #include "surekern/fmha/problem.h"
 
@@ -137,11 +138,11 @@ Status check_packing(const AttentionArgs<T>& args) {
   if (args.q_lens || args.kv_lens || args.kv_starts || args.q_offset.given || args.mask) {
     return wrong_value("q_lens, kv_lens, kv_starts, q_offset and mask belong to attention");
   }
-  const Array& bounds = args.cu_seqlens_q;
-  SUREKERN_TRY(check_given("cu_seqlens_q", bounds));
-  SUREKERN_TRY(check_bounds("cu_seqlens_q", bounds));
+  const Array& offsets = args.cu_seqlens_q;
+  SUREKERN_TRY(check_given("cu_seqlens_q", offsets));
+  SUREKERN_TRY(check_offsets_shape("cu_seqlens_q", offsets));
   SUREKERN_TRY(check_integer("cu_seqlens_k", args.cu_seqlens_k));
-  return check_shape("cu_seqlens_k", args.cu_seqlens_k, bounds.shape, "cu_seqlens_q's shape");
+  return check_shape("cu_seqlens_k", args.cu_seqlens_k, offsets.shape, "cu_seqlens_q's shape");
 }
 
 template <class T>
@@ -162,7 +163,7 @@ Status check_paged_keys(const AttentionArgs<T>& args) {
     return wrong_value(
         "k, v, q_lens, kv_starts, q_offset, mask and cu_seqlens_k do not go with a paged cache");
   }
-  SUREKERN_TRY(check_bounds("cu_seqlens_q", args.cu_seqlens_q));
+  SUREKERN_TRY(check_offsets_shape("cu_seqlens_q", args.cu_seqlens_q));
   SUREKERN_TRY(check_shapes(cache_of(args), "q", args.q,
                             args.cu_seqlens_q ? args.cu_seqlens_q.shape[0] - 1 : args.q.shape[0]));
   return check_head_size("v_cache", args.v_cache);
@@ -191,9 +192,7 @@ Status check_shapes(const AttentionArgs<T>& args, AttentionKind kind) {
   if (packed && args.max_seqlen_q < 0)
     return wrong_value("max_seqlen_q is ", args.max_seqlen_q, ", but must be at least 0");
   if (args.scale) SUREKERN_TRY(check_finite("scale", *args.scale));
-  if (!(args.softcap >= 0 && args.softcap < kInfinity)) {
-    return wrong_value("softcap is ", args.softcap, ", but must be finite and at least 0");
-  }
+  SUREKERN_TRY(check_not_negative("softcap", args.softcap));
   SUREKERN_TRY(check_one_a_head("alibi_slopes", args.alibi_slopes, q[2]));
   SUREKERN_TRY(check_one_a_head("sinks", args.sinks, q[2]));
 
@@ -222,7 +221,7 @@ AttentionProblem describe_problem(const AttentionArgs<T>& args) {
   problem.kv_starts = Strided<1>(args.kv_starts);
   problem.q_offsets = Strided<1>(args.q_offset.array);
   problem.packing = Packing(args.cu_seqlens_q, q[1]);
-  problem.k_bounds = Strided<1>(args.cu_seqlens_k ? args.cu_seqlens_k : args.cu_seqlens_q);
+  problem.k_offsets = Strided<1>(args.cu_seqlens_k ? args.cu_seqlens_k : args.cu_seqlens_q);
   problem.slopes = Strided<1>(args.alibi_slopes);
   problem.sinks = Strided<1>(args.sinks);
   problem.batch = q[0];
@@ -309,6 +308,20 @@ Status check_inputs_beside(const AttentionArgs<T>& args, std::initializer_list<O
                       outputs);
 }
 
+/// Whether the arrays that a workspace is sized from are sound. If not, the call will say what is wrong.
+template <class T>
+bool can_be_sized(const AttentionArgs<T>& args) {
+  for (const Array* heads : {static_cast<const Array*>(&args.q), &keys_of(args), &values_of(args)}) {
+    if (heads->rank() < 3 || heads->rank() > 4 || heads->shape.back() > kMaxHeadSize ||
+        !check_sizes("", *heads))
+      return false;
+  }
+  const Dims q = padded_shape(args.q.shape), k = padded_shape(keys_of(args).shape);
+  return check_sizes("", args.cu_seqlens_q) && check_offsets_shape("", args.cu_seqlens_q) &&
+         check_sizes("", args.page_table) && check_capacity(args.page_table, args.k_cache) &&
+         check_mask(args.mask, {q[0], q[2], q[1], k[1]});
+}
+
 /// The workspace's first part, for every kernel but decoding: see workspace.cuh. Decoding's follows it.
 template <class T>
 size_t tile_scratch_bytes(const AttentionArgs<T>& args, const AttentionProblem& problem) {
@@ -318,9 +331,9 @@ size_t tile_scratch_bytes(const AttentionArgs<T>& args, const AttentionProblem& 
     return kWorkspaceUnit + round_up(sizeof(int) * size_t(words), kWorkspaceUnit);
   }
   // Tiles of unequal cost are handed out through a counter.
-  const bool uneven = problem.left >= 0 || problem.right >= 0 || args.q_lens || args.kv_lens ||
-                      args.kv_starts || args.cu_seqlens_q || args.mask;
-  if (!uneven || !problem.suits_tensor_cores()) return 0;
+  const bool costs_differ = problem.left >= 0 || problem.right >= 0 || args.q_lens || args.kv_lens ||
+                            args.kv_starts || args.cu_seqlens_q || args.mask;
+  if (!costs_differ || !problem.suits_tensor_cores()) return 0;
   return kWorkspaceUnit * size_t(1 + (args.mask ? count_of(without_last(args.mask.shape)) : 0));
 }
 
@@ -334,7 +347,7 @@ size_t workspace_bytes(const AttentionArgs<T>&, Cpu) {
 /// Depends on shapes and options, never on addresses, strides or contents.
 template <class T>
 size_t workspace_bytes(const AttentionArgs<T>& args, Cuda) {
-  if (args.q.rank() < 3 || detail::values_of(args).rank() < 3) return 0;  // the call will say what is wrong
+  if (!detail::can_be_sized(args)) return 0;
   const detail::AttentionProblem problem = detail::describe_problem(args);
   return detail::tile_scratch_bytes(args, problem) + detail::DecodingShape(problem).bytes();
 }

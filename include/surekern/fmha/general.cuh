@@ -233,7 +233,7 @@ Status launch_general(AttentionProblem problem, TileWorkspace workspace, Cuda cu
   const Grid grid{plan.blocks, kGeneralThreads};
   if (!problem.pages) return launch<attention_general_kernel<T, false>>(grid, cuda, problem, plan);
   AttentionScratch scratch;
-  SUREKERN_TRY(check_pages(problem, workspace, 0, cuda, scratch));
+  SUREKERN_TRY(launch_page_check(problem, workspace, 0, cuda, scratch));
   return launch<attention_general_kernel<T, true>>(grid, cuda, problem, plan);
 }
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "surekern/core/scale.h"
 #include "surekern/fmha/cache.h"
 #include "surekern/fmha/sequences.h"
 
@@ -137,7 +138,7 @@ struct RowTotal {
 struct AttentionProblem {
   Strided<4> q, k, v, out, mask;
   Strided<3> lse;
-  Strided<1> q_lens, kv_lens, kv_starts, q_offsets, k_bounds, slopes, sinks;
+  Strided<1> q_lens, kv_lens, kv_starts, q_offsets, k_offsets, slopes, sinks;
   Packing packing;
   PageTable pages;
   Scale k_scale, v_scale;
@@ -176,7 +177,7 @@ struct AttentionProblem {
       if (is_rest || rows <= 0) return {index, first, rows, 0, 0, {}, {}, 0, true};
       const KeyRange<int64_t> keys =
           pages ? KeyRange<int64_t>{0, kv_lens.integer(number)}
-                : KeyRange<int64_t>{k_bounds.integer(number), k_bounds.integer(number + 1)};
+                : KeyRange<int64_t>{k_offsets.integer(number), k_offsets.integer(number + 1)};
       const bool valid = keys.begin >= 0 && keys.end >= keys.begin && keys.end <= k_length &&
                          !(has_bad_page && has_bad_page[number]);
       if (!valid || (pages && keys.empty())) return {index, first, rows, 0, 0, {}, {}, 0, valid};

@@ -1,33 +1,11 @@
-// What the functions on heads share: the checks of their axes, and sequences that are packed end to end.
+// Batches of sequences: padded to one length, or packed end to end.
 #pragma once
 
-#include "surekern/core/checks.h"
 #include "surekern/fmha/cache.h"
 
 namespace surekern::detail {
 
 inline constexpr int kMaxHeadSize = 512;
-
-inline Status check_head_size(const char* name, const Array& array) {
-  if (array.shape.back() >= 1 && array.shape.back() <= kMaxHeadSize) return {};
-  return wrong_value(name, " has shape ", array.shape, ", but its head size must be from 1 to ",
-                     kMaxHeadSize);
-}
-
-inline Status check_heads(const char* name, const Array& array, const char* model_name, const Array& model,
-                          bool packed) {
-  SUREKERN_TRY(check_given(name, array));
-  SUREKERN_TRY(check_float(name, array));
-  SUREKERN_TRY(check_same_type(name, array, model_name, model));
-  SUREKERN_TRY(check_axes(name, array, array.rank() == (packed ? 3 : 4),
-                          packed ? "(tokens, heads, head size)" : "(batch, length, heads, head size)"));
-  return check_head_size(name, array);
-}
-
-inline Status check_leading_axes(const Array& k, const Array& v) {
-  if (without_last(v.shape) == without_last(k.shape)) return {};
-  return wrong_value("v has shape ", v.shape, ", but k's leading axes are ", without_last(k.shape));
-}
 
 /// As (batch, length, heads, head size).
 inline Dims padded_shape(const Dims& shape) {

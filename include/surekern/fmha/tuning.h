@@ -50,16 +50,16 @@ struct WideAccess {
 };
 
 /// Whether each row of `size` elements is whole, aligned accesses of `bytes`.
-inline bool has_whole_chunks(const Strided<4>& array, int size, int bytes) {
+inline bool has_whole_accesses(const Strided<4>& array, int size, int bytes) {
   return array.has_aligned_runs(3, bytes) && size * size_of(array.dtype) % bytes == 0;
 }
 
 inline WideAccess portable_access(const AttentionProblem& problem) {
   const int cache_bytes = 8 * size_of(problem.k.dtype);
-  return {has_whole_chunks(problem.q, problem.head_size, 16),
-          has_whole_chunks(problem.k, problem.head_size, cache_bytes),
-          has_whole_chunks(problem.v, problem.value_size, cache_bytes),
-          has_whole_chunks(problem.out, problem.value_size, 8)};
+  return {has_whole_accesses(problem.q, problem.head_size, 16),
+          has_whole_accesses(problem.k, problem.head_size, cache_bytes),
+          has_whole_accesses(problem.v, problem.value_size, cache_bytes),
+          has_whole_accesses(problem.out, problem.value_size, 8)};
 }
 
 inline Dims cache_shape(const AttentionProblem& problem, int size) {

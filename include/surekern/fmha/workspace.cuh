@@ -123,15 +123,14 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
   }
 }
 
-inline constexpr int kPageCheckThreads = 256;
-
 /// By a whole block, in rising order.
+template <int kThreads>
 SUREKERN_DEVICE void list_tiles(const AttentionProblem& problem, const AttentionScratch& scratch,
                                 int tile_queries, int decoded_rows) {
-  __shared__ int of_warps[kPageCheckThreads / 32];
+  __shared__ int of_warps[kThreads / 32];
   const int tiles = int(problem.query_tiles(tile_queries));
   int listed = 0;
-  for (int first = 0; first < tiles; first += kPageCheckThreads) {
+  for (int first = 0; first < tiles; first += kThreads) {
     const int tile = first + threadIdx.x;
     const auto place = problem.place(0, lesser(tile, tiles - 1), tile_queries);
     const bool is_left =
@@ -140,7 +139,7 @@ SUREKERN_DEVICE void list_tiles(const AttentionProblem& problem, const Attention
     if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = __popc(lanes);
     __syncthreads();  // every warp's count is written
     int number = listed + __popc(lanes & ((1u << threadIdx.x % 32) - 1));
-    for (int warp = 0; warp < kPageCheckThreads / 32; ++warp) {
+    for (int warp = 0; warp < kThreads / 32; ++warp) {
       if (warp < threadIdx.x / 32) number += of_warps[warp];
       listed += of_warps[warp];
     }
@@ -159,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   wait_for_earlier_kernels();
   if (blockIdx.x == 0) {
     if (threadIdx.x == 0) *scratch.counter = 0;
-    if (scratch.tiles) list_tiles(problem, scratch, tile_queries, decoded_rows);
+    if (scratch.tiles) list_tiles<kThreads>(problem, scratch, tile_queries, decoded_rows);
     return;
   }
   for (int64_t number = blockIdx.x - 1; number < problem.sequence_count(); number += gridDim.x - 1) {
@@ -172,9 +171,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 /// Lists the tiles if `tile_queries` is not 0. The problem then knows which sequences have bad pages.
-template <int kThreads = kPageCheckThreads>
-Status check_pages(AttentionProblem& problem, TileWorkspace workspace, int tile_queries, Cuda cuda,
-                   AttentionScratch& scratch) {
+template <int kThreads = 256>
+Status launch_page_check(AttentionProblem& problem, TileWorkspace workspace, int tile_queries, Cuda cuda,
+                         AttentionScratch& scratch) {
   scratch.counter = static_cast<int*>(workspace.data);
   int* const has_bad_page = scratch.counter + kWorkspaceUnit / sizeof(int);
   if (problem.is_packed() && tile_queries > 0) {
@@ -192,7 +191,7 @@ Status check_pages(AttentionProblem& problem, TileWorkspace workspace, int tile_
 template <int kWarps = kSpansPerBlock>
 Status fill_workspace(AttentionProblem& problem, TileWorkspace workspace, int tile_queries, bool counts,
                       Cuda cuda, AttentionScratch& scratch) {
-  if (problem.pages) return check_pages(problem, workspace, tile_queries, cuda, scratch);
+  if (problem.pages) return launch_page_check(problem, workspace, tile_queries, cuda, scratch);
   if (!workspace.data || !(counts || problem.mask)) return {};
   scratch.counter = static_cast<int*>(workspace.data);
   if (problem.mask) {

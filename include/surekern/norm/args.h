@@ -109,9 +109,7 @@ Status check_shapes(const NormArgs<T>& args, NormKind kind) {
   SUREKERN_TRY(check_gate(args, kind));
   SUREKERN_TRY(check_columns("weight", args.weight, args.x.shape.back()));
   SUREKERN_TRY(check_columns("bias", args.bias, args.x.shape.back()));
-  if (args.eps && !(*args.eps >= 0 && *args.eps < kInfinity)) {
-    return wrong_value("eps is ", *args.eps, ", but must be finite and at least 0");
-  }
+  if (args.eps) SUREKERN_TRY(check_not_negative("eps", *args.eps));
   SUREKERN_TRY(check_finite("weight_offset", args.weight_offset));
   return check_result(args);
 }

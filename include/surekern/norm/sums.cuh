@@ -12,11 +12,11 @@
 
 namespace surekern::detail {
 
-/// Over the even or the odd lanes of each aligned group of `lanes`, a power of two.
-template <int kMost>
+/// Over every `kKinds`-th lane of each aligned group of `lanes`, a power of two up to `kMost`.
+template <int kMost, int kKinds = 2>
 SUREKERN_DEVICE float sum_over_like_lanes(float own, int lanes) {
 #pragma unroll
-  for (int distance = 2; distance < kMost && distance < lanes; distance *= 2)
+  for (int distance = kKinds; distance < kMost && distance < lanes; distance *= 2)
     own += __shfl_xor_sync(kWholeWarp, own, distance);
   return own;
 }

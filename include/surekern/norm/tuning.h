@@ -9,7 +9,8 @@ namespace surekern::detail {
 /// The variants of resident.cuh, and then those of staged.cuh.
 enum class NormKernel { resident, spread, in_rounds, staged, general };
 
-/// What is left to do with a normalised value: the weight, also a mean and a bias, or everything.
+/// What is left to do with a normalised value: the weight, also a mean and a bias, everything, or everything
+/// and a division into float8.
 enum class Finish { scales, shifts, anything, to_float8 };
 
 /// A larger block would be alone on its multiprocessor, which would idle during its sums.

@@ -4,6 +4,7 @@
 
 #include <cfloat>
 
+#include "surekern/cuda/l2.cuh"
 #include "surekern/cuda/math.cuh"
 #include "surekern/cuda/pack.cuh"
 #include "surekern/topp/tuning.h"
@@ -226,8 +227,7 @@ class Column {
   /// Brings a warp's run of a sheet into L2, a line a lane. `first` is this thread's first id there.
   SUREKERN_DEVICE void prefetch(int32_t first) const {
     const int32_t id = first + threadIdx.x % 32 * (kSheetRun - kCount);
-    if (stride() == 1 && id < problem_.vocabulary)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(logits_ + id));
+    if (stride() == 1 && id < problem_.vocabulary) prefetch_to_l2(logits_ + id);
   }
 
   template <bool kTakesAny, class Visit>

@@ -11,7 +11,7 @@
 
 namespace surekern::detail {
 
-/// A lane's chunk of x and of grad_out. See `SlotsPlan::is_aligned`.
+/// A lane's chunk of x and of grad_out. See `TimeGradientsPlan::is_aligned`.
 template <class T, int kTaps, bool kAligned>
 struct GradientChunk {
   static constexpr int kCount = kAligned ? kChunk<T> : kLooseChunk;
@@ -24,15 +24,15 @@ struct GradientChunk {
   bool is_blank = false;
   float blank = 0;
 
-  /// A negative slot is none.
-  SUREKERN_DEVICE GradientChunk(const ConvGradientProblem& problem, const SlotsPlan& plan, int64_t channel,
-                                int slot) {
+  /// A negative number is no chunk.
+  SUREKERN_DEVICE GradientChunk(const ConvGradientProblem& problem, const TimeGradientsPlan& plan,
+                                int64_t channel, int number) {
     const int length = first = int(problem.length);
-    if (slot < 0) return;
-    index = plan.by_row_slots.quotient(slot);
+    if (number < 0) return;
+    index = plan.by_row_chunks.quotient(number);
     const T *row = problem.x.at<const T>(index, channel),
             *gradients = problem.grad_out.at<const T>(index, channel);
-    first = (slot - index * plan.row_slots) * kCount -
+    first = (number - index * plan.row_chunks) * kCount -
             (kAligned ? int(reinterpret_cast<uintptr_t>(row) % 16 / sizeof(T)) : 0);
     if constexpr (kAligned) {
       if (first >= length) return;
@@ -95,27 +95,27 @@ struct GradientChunk {
 template <class T, int kTaps, bool kAligned>
 __global__ void __launch_bounds__(kConvThreads, kAligned ? 8 : 3)
     conv_time_gradients_kernel(const __grid_constant__ ConvGradientProblem problem,
-                               const __grid_constant__ SlotsPlan plan,
+                               const __grid_constant__ TimeGradientsPlan plan,
                                const __grid_constant__ PartSums part_sums) {
   using Chunk = GradientChunk<T, kTaps, kAligned>;
   constexpr int kCount = Chunk::kCount;
   const Division place = divide((int64_t{blockIdx.x} * kConvThreads + threadIdx.x) / 32, part_sums.parts);
   const int64_t channel = place.quotient;
-  const int lane = threadIdx.x % 32, begin = int(place.remainder) * plan.part_slots,
-            end = begin + plan.part_slots;
-  const auto load = [&](int slot) { return Chunk(problem, plan, channel, slot < begin ? -1 : slot); };
+  const int lane = threadIdx.x % 32, begin = int(place.remainder) * plan.part_chunks,
+            end = begin + plan.part_chunks;
+  const auto load = [&](int number) { return Chunk(problem, plan, channel, number < begin ? -1 : number); };
   wait_for_earlier_kernels();
   if (channel >= problem.channels) return;
 
-  int slot = lesser(end + 1, plan.slots) - 32 + lane;
-  Chunk next = load(slot);
+  int number = lesser(end + 1, plan.chunks) - 32 + lane;
+  Chunk next = load(number);
   const GradientFilters<T, kTaps, 1> filter(problem, channel, plan.has_whole_filters);
   FilterSums<kTaps> sums;
   float carried[kTaps - 1] = {};
 #pragma unroll 1
-  for (; slot - lane + 32 > begin; slot -= 32) {
+  for (; number - lane + 32 > begin; number -= 32) {
     Chunk chunk = next;
-    next = load(slot - 32);
+    next = load(number - 32);
     chunk.trim(problem, channel);
     const auto window = [&](int t) { return [&, t](int tap) { return chunk.x.input(t + tap + 1 - kTaps); }; };
     float changes[kCount + kTaps - 1];
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kConvThreads, kAligned ? 8 : 3)
       changes[kCount + t] = chunk.first + kCount < int(problem.length) ? later : 0.0f;
       carried[t] = changes[t];
     }
-    if (slot >= end || slot < begin) continue;
+    if (number >= end || number < begin) continue;
 #pragma unroll
     for (int t = 0; t < kCount; ++t) sums.add(changes[t], window(t));
     chunk.store(problem, channel, Chunk::Values::of([&](int t) {

@@ -20,12 +20,12 @@ template <class T, int kTaps>
 Status launch_conv_gradients(const ConvGradientProblem& problem, void* scratch, Cuda cuda) {
   const ConvGradientPlan plan = plan_conv_gradients(problem, kTaps);
   const PartSums sums = problem.part_sums(plan.parts, scratch);
-  const bool is_wide = plan.walks_along_time ? plan.slots.is_aligned : plan.channels.adjacent;
+  const bool is_wide = plan.walks_along_time ? plan.time.is_aligned : plan.channels.adjacent;
   SUREKERN_TRY(dispatch_flag(is_wide, [&](auto wide) {
     constexpr bool kWide = decltype(wide)::value && kTaps == 4;
     const Grid grid{plan.blocks, kConvThreads};
     return plan.walks_along_time
-               ? launch<conv_time_gradients_kernel<T, kTaps, kWide>>(grid, cuda, problem, plan.slots, sums)
+               ? launch<conv_time_gradients_kernel<T, kTaps, kWide>>(grid, cuda, problem, plan.time, sums)
                : launch<conv_channel_gradients_kernel<T, kTaps, kWide>>(grid, cuda, problem, plan, sums);
   }));
   SUREKERN_TRY(add_parts(sums, cuda));

@@ -40,11 +40,11 @@ struct ConvGradientProblem : Conv1dProblem {
   SUREKERN_EITHER_SIDE
   template <class Body>
   SUREKERN_HOST_DEVICE void for_each_piece(int64_t token, int64_t end, Body body) const {
-    int64_t number = bounds ? 0 : divide(token, length).quotient;
+    int64_t number = offsets ? 0 : divide(token, length).quotient;
     SUREKERN_KEEP_ROLLED
-    for (int64_t last = bounds ? sequences : number; number < last;) {
+    for (int64_t last = offsets ? sequences : number; number < last;) {
       const int64_t middle = (number + last + 1) >> 1;
-      bounds.integer(middle) > token ? last = middle - 1 : number = middle;
+      offsets.integer(middle) > token ? last = middle - 1 : number = middle;
     }
     SUREKERN_KEEP_ROLLED
     for (end = lesser(end, tokens()); token < end && number < sequence_count(); ++number) {
@@ -62,11 +62,11 @@ struct ConvGradientProblem : Conv1dProblem {
 
   template <class T>
   SUREKERN_HOST_DEVICE void finish_ends(int64_t owner, int64_t first_channel, int64_t end_channel) const {
-    const auto for_each_entry = [&](int64_t first, int64_t end, auto visit) {
+    const auto for_each_entry = [&](int64_t first, int64_t stop, auto visit) {
       SUREKERN_KEEP_ROLLED
       for (int64_t channel = first_channel; channel < end_channel; ++channel) {
         SUREKERN_KEEP_ROLLED
-        for (int64_t entry = first; entry < end; ++entry) visit(channel, entry);
+        for (int64_t entry = first; entry < stop; ++entry) visit(channel, entry);
       }
     };
     const auto add = [](T* to, float term) { *to = from_float<T>(to_float(*to) + term); };
@@ -82,9 +82,10 @@ struct ConvGradientProblem : Conv1dProblem {
     for_each_entry(0, state_length,
                    [&](int64_t channel, int64_t entry) { *grad_state.at<T>(row, channel, entry) = T{}; });
     bool is_copied = copies_other_rows && state_out;
-    const bool may_be_any = slots || slots_out;
+    const bool may_be_any = slots || slots_out;  // false also for a batch of none, beside any rows
+    const int64_t end = may_be_any ? sequences : lesser(row + 1, sequences);
     SUREKERN_KEEP_ROLLED
-    for (int64_t number = may_be_any ? 0 : row; number < (may_be_any ? sequences : row + 1); ++number) {
+    for (int64_t number = may_be_any ? 0 : row; number < end; ++number) {
       const ConvSequence of = sequence(number);
       if (!of.is_blank && of.row_out == row) is_copied = false;
       if (of.is_blank || of.row != row) continue;

@@ -16,21 +16,21 @@ inline int64_t gradient_run_tokens(const ConvGradientProblem& problem) {
   return greater<int64_t>(lesser<int64_t>(ceil_div(problem.tokens(), runs), 256), 16);
 }
 
-/// Along time, a warp takes one channel. Its rows' chunks, end to end, are its slots.
-struct SlotsPlan {
+/// Along time, a warp takes one channel. Its rows' chunks are numbered end to end.
+struct TimeGradientsPlan {
   /// Whether chunks lie on 16-byte boundaries, and are one access each. Otherwise they are `kLooseChunk`
   /// steps.
   bool is_aligned;
   bool has_whole_filters;
-  int row_slots, slots, part_slots;
-  Divisor by_row_slots;
+  int row_chunks, chunks, part_chunks;
+  Divisor by_row_chunks;
 };
 
 inline constexpr int kLooseChunk = 8;
 
 struct ConvGradientPlan {
   bool walks_along_time;
-  SlotsPlan slots;
+  TimeGradientsPlan time;
   ChannelPlan channels;
   int64_t run_tokens, parts, blocks;
 };
@@ -39,7 +39,7 @@ inline ConvGradientPlan plan_conv_gradients(const ConvGradientProblem& problem, 
   ConvGradientPlan plan{};
   plan.run_tokens = gradient_run_tokens(problem);
   plan.parts = ceil_div(problem.tokens(), plan.run_tokens);
-  plan.walks_along_time = problem.walks_along_time() && !problem.bounds && problem.out &&
+  plan.walks_along_time = problem.walks_along_time() && !problem.offsets && problem.out &&
                           problem.length >= kLooseChunk && problem.tokens() < 1 << 30;
   if (!plan.walks_along_time) {
     plan.channels = plan_channels(problem, taps, false);
@@ -49,21 +49,21 @@ inline ConvGradientPlan plan_conv_gradients(const ConvGradientProblem& problem, 
     plan.blocks = ceil_div<int64_t>(plan.parts * plan.channels.threads, kConvThreads);
     return plan;
   }
-  SlotsPlan& slots = plan.slots;
-  slots.is_aligned = taps == 4 && !problem.may_be_blank() && rows_lie_alike(problem.x, problem.out) &&
-                     rows_lie_alike(problem.x, problem.grad_out) && is_whole_chunks(problem.x_extent) &&
-                     is_whole_chunks(problem.grad_out_extent);
-  slots.has_whole_filters = has_whole_filters(problem, taps);
-  slots.row_slots =
-      int(slots.is_aligned ? chunks_in_a_row(problem) : ceil_div<int64_t>(problem.length, kLooseChunk));
-  slots.by_row_slots = Divisor(slots.row_slots);
-  slots.slots = int(problem.batch) * slots.row_slots;
-  // A part also computes the slot after its last. The scratch has room for as many parts as there would be
+  TimeGradientsPlan& time = plan.time;
+  time.is_aligned = taps == 4 && !problem.may_be_blank() && rows_lie_alike(problem.x, problem.out) &&
+                    rows_lie_alike(problem.x, problem.grad_out) && is_whole_chunks(problem.x_extent) &&
+                    is_whole_chunks(problem.grad_out_extent);
+  time.has_whole_filters = has_whole_filters(problem, taps);
+  time.row_chunks =
+      int(time.is_aligned ? chunks_in_a_row(problem) : ceil_div<int64_t>(problem.length, kLooseChunk));
+  time.by_row_chunks = Divisor(time.row_chunks);
+  time.chunks = int(problem.batch) * time.row_chunks;
+  // A part also computes the chunk after its last. The scratch has room for as many parts as there would be
   // runs.
   constexpr int kUsualSteps = 16;
-  const int parts = int(lesser<int64_t>(ceil_div(slots.slots, 32 * kUsualSteps), plan.parts));
-  slots.part_slots = parts == 1 ? slots.slots : round_up(ceil_div(slots.slots, parts) + 1, 32) - 1;
-  plan.parts = ceil_div(slots.slots, slots.part_slots);
+  const int parts = int(lesser<int64_t>(ceil_div(time.chunks, 32 * kUsualSteps), plan.parts));
+  time.part_chunks = parts == 1 ? time.chunks : round_up(ceil_div(time.chunks, parts) + 1, 32) - 1;
+  plan.parts = ceil_div(time.chunks, time.part_chunks);
   plan.blocks = ceil_div<int64_t>(plan.parts * problem.channels, kConvThreads / 32);
   return plan;
 }

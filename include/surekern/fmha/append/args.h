@@ -1,6 +1,7 @@
 // The arguments of append_kv, their checks, and the form in which kernels get them.
 #pragma once
 
+#include "surekern/fmha/checks.h"
 #include "surekern/fmha/problem.h"
 
 namespace surekern {
@@ -71,7 +72,7 @@ Status check_shapes(const AppendKvArgs<T>& args) {
   SUREKERN_TRY(check_heads("k", args.k, "k", args.k, packed));
   SUREKERN_TRY(check_heads("v", args.v, "k", args.k, packed));
   SUREKERN_TRY(check_leading_axes(args.k, args.v));
-  SUREKERN_TRY(check_bounds("cu_seqlens", args.cu_seqlens));
+  SUREKERN_TRY(check_offsets_shape("cu_seqlens", args.cu_seqlens));
   SUREKERN_TRY(
       check_shapes(cache_of(args), "k", args.k, packed ? args.cu_seqlens.shape[0] - 1 : args.k.shape[0]));
   const auto check_fit = [](const char* name, const Array& news, const Array& cache) -> Status {

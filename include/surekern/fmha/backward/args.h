@@ -63,7 +63,7 @@ GradientProblem describe_gradients(const AttentionBackwardArgs<T>& args) {
 
 template <class T>
 size_t workspace_bytes(const AttentionBackwardArgs<T>& args, Cuda) {
-  if (args.q.rank() < 3 || detail::values_of(args).rank() < 3) return 0;  // the call will say what is wrong
+  if (!detail::can_be_sized(args)) return 0;
   return detail::terms_offset(args, detail::describe_problem(args)) +
          sizeof(detail::RowTerms) * size_t(detail::count_of(detail::without_last(args.q.shape)));
 }

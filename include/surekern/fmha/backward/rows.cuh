@@ -65,8 +65,8 @@ Status find_row_terms(const GradientProblem& problem, int* counters, Cuda cuda) 
   const int lane_bits = bits_for(greater(ceil_div(problem.value_size, kChunk<T>), kRowsInFlight));
   const int64_t runs = problem.batch * problem.heads * ceil_div<int64_t>(problem.q_length, kRowsInFlight);
   const Grid grid{ceil_div<int64_t>(runs, kRowTermsThreads >> lane_bits), kRowTermsThreads};
-  const bool is_wide = has_whole_chunks(problem.out, problem.value_size, 16) &&
-                       has_whole_chunks(problem.grad_out, problem.value_size, 16);
+  const bool is_wide = has_whole_accesses(problem.out, problem.value_size, 16) &&
+                       has_whole_accesses(problem.grad_out, problem.value_size, 16);
   return dispatch_flag(is_wide, [&](auto wide) {
     return launch<row_terms_kernel<T, decltype(wide)::value>>(grid, cuda, problem, counters, lane_bits);
   });

@@ -77,9 +77,9 @@ inline GradientAccess gradient_access(const GradientProblem& problem) {
   for (int of_keys = 0; of_keys < 2; ++of_keys) {
     for (int member = 0; member < 2; ++member) {
       access.reads[of_keys][member] =
-          has_whole_chunks(problem.pair(of_keys, member), problem.size(member), 16);
+          has_whole_accesses(problem.pair(of_keys, member), problem.size(member), 16);
       access.writes[of_keys][member] =
-          has_whole_chunks(problem.gradient(of_keys, member), problem.size(of_keys ? member : 0), 8);
+          has_whole_accesses(problem.gradient(of_keys, member), problem.size(of_keys ? member : 0), 8);
     }
   }
   return access;

@@ -263,7 +263,7 @@ __global__ void __launch_bounds__(kDecodingThreads, 2)
   alignas(1024) extern __shared__ unsigned char decoding_memory[];
   __shared__ Piece pieces[kDecodingWarps];
   const DecodingShape& shape = params.plan.shape;
-  const unsigned warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  const unsigned warp = uniform(threadIdx.x / 32);
   const unsigned team = (blockIdx.x * kDecodingWarps + warp) / unsigned(shape.team_warps),
                  number = team / unsigned(shape.teams);
   const unsigned in_range = team - number * shape.teams, kv_head = in_range / unsigned(shape.teams_per_head);

@@ -49,8 +49,8 @@ auto dispatch_decoding_tiles(const AttentionProblem& problem, Body body) {
 inline bool decoding_serves(const AttentionProblem& problem, const DecodingShape& shape) {
   const bool counts_in_32_bits = double(shape.sequences) * double(problem.k_length / 16 + 2) < 0x1p30;
   return shape.queries > 0 && tensor_cores_serve(problem) && counts_in_32_bits &&
-         has_whole_chunks(problem.k, problem.head_size, 16) &&
-         has_whole_chunks(problem.v, problem.value_size, 16);
+         has_whole_accesses(problem.k, problem.head_size, 16) &&
+         has_whole_accesses(problem.v, problem.value_size, 16);
 }
 
 inline constexpr int kPartsMergeThreads = 128;

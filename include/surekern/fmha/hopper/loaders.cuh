@@ -200,7 +200,7 @@ class HopperLoader {
 
   SUREKERN_DEVICE int next_item(int ticket) const {
     if (!kDrawsEarly) draw_ticket(ticket);
-    return __shfl_sync(kWholeWarp, ticket, 0) + gridDim.x;
+    return uniform(ticket) + gridDim.x;
   }
 
   /// For a tile that the lanes have written themselves.

@@ -1,9 +1,7 @@
 // Four sums over a row, time after time. A block is blockDim.y rows of blockDim.x threads, at least four.
 #pragma once
 
-#include "surekern/cuda/cluster.cuh"
-#include "surekern/cuda/warp.cuh"
-#include "surekern/norm/backward/tuning.h"
+#include "surekern/norm/sums.cuh"
 
 namespace surekern::detail {
 
@@ -20,20 +18,21 @@ class RowSummer {
     const auto trade = [&](float low, float high, int bit) {
       return (kind & bit ? high : low) + __shfl_xor_sync(kWholeWarp, kind & bit ? low : high, bit);
     };
-    float own = over_like_lanes(trade(trade(terms.x, terms.y, 1), trade(terms.z, terms.w, 1), 2), blockDim.x);
+    float own = sum_over_like_lanes<32, 4>(trade(trade(terms.x, terms.y, 1), trade(terms.z, terms.w, 1), 2),
+                                           blockDim.x);
     if (blockDim.x > 32) {
       const unsigned warps = blockDim.x / 32, warp = lane / 4;
       const auto of_row = of_warps[turn_] + threadIdx.y * warps;
       if (lane < 4) of_row[threadIdx.x / 32][kind] = own;
       __syncthreads();  // every warp's sums are written
-      own = over_like_lanes(
+      own = sum_over_like_lanes<32, 4>(
           (warp < warps ? of_row[warp][kind] : 0.0f) + (warp + 8 < warps ? of_row[warp + 8][kind] : 0.0f),
           32);
       if (cluster_.blocks > 1) {
         if (threadIdx.x < 4) of_block[turn_][kind] = own;
         cluster_.sync();  // every block's sums are written
-        own = over_like_lanes(cluster_.read(warp & (cluster_.blocks - 1), of_block[turn_][kind]),
-                              4 * cluster_.blocks);
+        own = sum_over_like_lanes<32, 4>(cluster_.read(warp & (cluster_.blocks - 1), of_block[turn_][kind]),
+                                         4 * cluster_.blocks);
       }
       turn_ ^= 1;
     }
@@ -46,13 +45,6 @@ class RowSummer {
   }
 
  private:
-  static SUREKERN_DEVICE float over_like_lanes(float own, int lanes) {
-#pragma unroll
-    for (int distance = 4; distance < 32 && distance < lanes; distance *= 2)
-      own += __shfl_xor_sync(kWholeWarp, own, distance);
-    return own;
-  }
-
   Cluster cluster_;
   int turn_ = 0;
 };
