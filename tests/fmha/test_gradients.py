@@ -74,6 +74,11 @@ def test_any_options_on_packed_sequences(lengths, sizes, data, device, dtype):
     check_gradients("varlen_attention", q, k, v, *offsets, return_lse=data.draw(st.booleans()), **options)
 
 
+def test_the_gradient_of_the_lse_keeps_its_digits_beside_one_key(device):
+    q, k, v = inputs(2, 16, 16, 4, 1, 64, device=device, dtype=torch.float32)
+    check_gradients("attention", q, k, 30 * v, window=(0, 0), return_lse=True)
+
+
 @pytest.mark.parametrize("scale", [-0.2, 0.0, 0.5])
 def test_any_scale(scale, device, dtype):
     check_gradients(

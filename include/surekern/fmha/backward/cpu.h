@@ -85,7 +85,7 @@ class BandBlock {
   void weigh(int vector, int64_t head, int64_t first, int count) {
     const ScoreRule rule = problem_.score;
     Ints begin{}, end{};
-    Floats distances{}, lse{}, delta{}, share{};
+    Floats distances{}, lse{}, delta{}, delta_rest{}, share{};
     for (int lane = 0, row = vector * kLanes; lane < kLanes; ++lane, ++row) {
       if (!band_.live.holds(row)) continue;
       const KeyRange<int> visible = in_tile(band_.visible(row), first, count);
@@ -98,21 +98,22 @@ class BandBlock {
                                                   : problem_.terms_of(band_.index, head, query);
       lse[lane] = terms.lse;
       delta[lane] = terms.delta;
+      delta_rest[lane] = terms.delta_rest;
       share[lane] = terms.share;
     }
     const Floats slope = broadcast(problem_.slope(head));
     for (int other = 0; other < count; ++other) {
-      float *const to_weights = products_[0] + other * kRows + vector * kLanes, *const to_gradients =
-                                                                                    products_[1] +
-                                                                                    other * kRows +
-                                                                                    vector * kLanes;
+      const int place = other * kRows + vector * kLanes;
+      float* const to_weights = products_[0] + place;
+      float* const to_gradients = products_[1] + place;
       if (kOwnsKeys) {
         const RowTerms& terms = problem_.terms_of(band_.index, head, first + other);
         lse = broadcast(terms.lse);
         delta = broadcast(terms.delta);
+        delta_rest = broadcast(terms.delta_rest);
         share = broadcast(terms.share);
       }
-      Floats scores = load_vector(to_weights), changes = load_vector(to_gradients) - delta;
+      Floats scores = load_vector(to_weights), changes = load_vector(to_gradients) - delta - delta_rest;
       if (rule.caps) {
         scores = hyperbolic_tangent(scores * rule.cap_factor);
         changes *= multiply_add(-scores, scores, broadcast(1));

@@ -130,7 +130,7 @@ class GeneralBand {
     }
     if (pass_.member() == 1) return weight;
     const float capped = problem_.score.caps ? tanhf(product * problem_.score.cap_factor) : 0.0f;
-    return weight * (change - terms.delta) * fmaf(-capped, capped, 1.0f);
+    return weight * (change - terms.delta - terms.delta_rest) * fmaf(-capped, capped, 1.0f);
   }
 
   const GradientProblem& problem_;

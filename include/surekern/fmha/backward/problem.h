@@ -30,15 +30,24 @@ struct alignas(16) RowTerms {
   /// Makes the weights sum to 1 after all, where rounding has taken from the lse: a mask of the lowest finite
   /// float leaves nothing of the logarithm. The first pass finds it.
   float share = 1;
+  /// What rounding took from delta, without tensor cores. Where one key has nearly all the weight, its
+  /// product cancels the rest, and would leave the gradient of the lse with few digits.
+  float delta_rest = 0;
 
   SUREKERN_HOST_DEVICE float weight_of_sink(float sink) const { return sink == lse ? 1 : expf(sink - lse); }
 
-  /// `products` is the sum of the weights times dO . v, unless delta has it already.
+  /// Returns the sum with the sink's weight.
   template <class Number>
-  SUREKERN_HOST_DEVICE void take_sums(Number weights, Number products, float sink) {
+  SUREKERN_HOST_DEVICE Number take_sum(Number weights, float sink) {
     const Number sum = weights + weight_of_sink(sink);
     share = sum == 0 ? 0 : float(1 / sum);
-    if (products != 0) delta += float(products / sum);
+    return sum;
+  }
+
+  SUREKERN_HOST_DEVICE void add_to_delta(double product) {
+    const double exact = delta + product;
+    delta = float(exact);
+    delta_rest = float(exact - delta);
   }
 };
 
@@ -109,21 +118,22 @@ struct GradientProblem : AttentionProblem {
     return total == -kInfinity ? RowTerms{} : RowTerms{total, -change};
   }
 
-  /// At the end of `Pass::terms`.
+  /// At the end of `Pass::terms`. `products` is the sum of the weights times dO . v.
   template <class T>
   SUREKERN_HOST_DEVICE void set_terms(const Band<int64_t>& band, int row, double weights,
                                       double products) const {
     const int64_t query = band.first_row + row;
     RowTerms found = terms_from_lse(band.index, band.head, query);
     if (!has_other_keys) {
-      found.take_sums(weights, products, sink(band.head));
+      const double sum = found.take_sum(weights, sink(band.head));
+      if (products != 0) found.add_to_delta(products / sum);
     } else if (found.lse != kInfinity) {
       double product = 0;
       for (int column = 0; column < value_size; ++column) {
         product += double(to_float(*out.at<const T>(band.index, query, band.head, column))) *
                    to_float(*grad_out.at<const T>(band.index, query, band.head, column));
       }
-      found.delta += float(product);
+      found.add_to_delta(product);
     }
     terms_of(band.index, band.head, query) = found;
   }

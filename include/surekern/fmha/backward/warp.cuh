@@ -73,7 +73,7 @@ class GradientWarp {
     for (int half = 0; half < 2; ++half) {
       float share = 1;
       if (kFindsShares && !problem_.has_other_keys) {
-        own_terms_[half].take_sums(warp_sum(weight_sums_[half], 4), 0.0f, problem_.sink(band_.head));
+        own_terms_[half].take_sum(warp_sum(weight_sums_[half], 4), problem_.sink(band_.head));
         share = own_terms_[half].share;
         if (is_live(half) && threadIdx.x % 4 == 0) stored_terms(half).share = share;
       }
