@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import surekern as sk
-from support import as_tuple, run_python
-from surekern._bench import backward, conv1d, decode, fmha, measure, model, norm, topp
+from programs import run_python
+from support import as_tuple
+from surekern._bench import backward, conv1d, decode, fmha, measure, model, norm, scaling, topp
 from surekern._cli import main
 
 
@@ -24,10 +25,12 @@ def tiny_benchmarks(monkeypatch):
         monkeypatch.setitem(conv1d.UPDATE_SHAPES, device, [(2, 8)])
         monkeypatch.setitem(decode.SHAPES, device, [(2, 256)])
         monkeypatch.setitem(topp.SHAPES, device, [(2, 500)])
+        monkeypatch.setitem(scaling.USUAL, device, dict.fromkeys(scaling.USUAL[device], (1, 64)))
         sizes = {"layers": 2, "heads": 2, "kv_heads": 1, "head_size": 64, "mlp": 64, "vocabulary": 100}
         monkeypatch.setitem(model.SIZES, device, sizes)
         monkeypatch.setitem(model.PROMPTS, device, [(2, 20)])
         monkeypatch.setitem(model.CONTEXTS, device, [(2, 200)])
+    monkeypatch.setattr(scaling, "CHANNELS", 8)
     monkeypatch.setattr(norm, "OPTION_SHAPE", (4, 64))
     monkeypatch.setattr(norm, "SWEPT_WIDTHS", [500, 4099])
     monkeypatch.setattr(conv1d, "PACKED_LENGTHS", [30, 1, 9])
@@ -67,12 +70,14 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
         "attention",
         "decode",
         "backward",
+        "scaling",
         *["model"] * bool(find_spec("transformers")),
     }
     for row in rows:
         assert f"{row['family']}: microseconds" in printed
         assert row["shape"] in printed
         assert row["failed_peers"] == {}
+        assert row["family"] != "scaling" or 1 <= row["work_growth"] <= 100
         assert min([row["surekern_us"], *row["peers_us"].values(), *row["variants_us"].values()]) > 0
 
 

@@ -5,7 +5,7 @@ Some also have `sweep(device)`: one operation at many sizes.
 
 from types import ModuleType
 
-from surekern._bench import backward, conv1d, decode, fmha, model, norm, topp
+from surekern._bench import backward, conv1d, decode, fmha, model, norm, scaling, topp
 
 FAMILIES: dict[str, ModuleType] = {
     "norm": norm,
@@ -15,4 +15,5 @@ FAMILIES: dict[str, ModuleType] = {
     "decode": decode,
     "backward": backward,
     "model": model,
+    "scaling": scaling,
 }

@@ -45,18 +45,18 @@ CHECKED_ROWS = 64
 
 def workloads(device: torch.device) -> list[Workload]:
     shapes = NORM_SHAPES[device.type]
-    norms = [_norm(name, *shape, device) for name in ("rms_norm", "layer_norm") for shape in shapes]
+    norms = [of_norm(name, *shape, device) for name in ("rms_norm", "layer_norm") for shape in shapes]
     fused = norm.OPTION_SHAPE if device.type == "cuda" else shapes[0]
-    norms += [_norm(name, *fused, device) for name in ("add_rms_norm", "gated_rms_norm")]
+    norms += [of_norm(name, *fused, device) for name in ("add_rms_norm", "gated_rms_norm")]
     convolutions = [
-        _convolution(*shape, last, device) for last in (False, True) for shape in conv1d.SHAPES[device.type]
+        of_convolution(*shape, last, device) for last in (False, True) for shape in conv1d.SHAPES[device.type]
     ]
     packed = [_packed(4096, device)] if device.type == "cuda" else []
     return [
         *norms,
         *convolutions,
         *packed,
-        *(_attention(problem, device) for problem in ATTENTION_PROBLEMS[device.type]),
+        *(of_attention(problem, device) for problem in ATTENTION_PROBLEMS[device.type]),
     ]
 
 
@@ -85,7 +85,7 @@ def _with_changes(forward: Workload, changes: int) -> Workload:
     return replace(forward, make_inputs=make_inputs, peers=peers, variants={}, changes=changes)
 
 
-def _norm(name: str, rows: int, width: int, device: torch.device) -> Workload:
+def of_norm(name: str, rows: int, width: int, device: torch.device) -> Workload:
     changes = 2 if name.startswith("add") else 1
     workload = _with_changes(norm.workload(name, rows, width, device), changes)
 
@@ -105,7 +105,7 @@ def _norm(name: str, rows: int, width: int, device: torch.device) -> Workload:
     return replace(workload, error=error, moved_bytes=arrays * rows * width * value_type(device).itemsize)
 
 
-def _convolution(
+def of_convolution(
     batch: int, channels: int, length: int, channels_last: bool, device: torch.device
 ) -> Workload:
     workload = _with_changes(conv1d.convolution(batch, channels, length, channels_last, device), 1)
@@ -130,7 +130,7 @@ def _checked_by_channels(workload: Workload) -> Workload:
 
 def _packed(channels: int, device: torch.device) -> Workload:
     lengths = conv1d.PACKED_LENGTHS
-    dense = _convolution(1, channels, sum(lengths), True, device)
+    dense = of_convolution(1, channels, sum(lengths), True, device)
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
     def ours(x: Any, *filters: Any) -> Any:
@@ -145,7 +145,7 @@ def _packed(channels: int, device: torch.device) -> Workload:
     )
 
 
-def _attention(problem: fmha.Problem, device: torch.device) -> Workload:
+def of_attention(problem: fmha.Problem, device: torch.device) -> Workload:
     backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "SDPA flash": SDPBackend.FLASH_ATTENTION}
     forward = fmha.dense(problem, backends if device.type == "cuda" else {"SDPA": None}, device)
     group = problem.heads // problem.kv_heads

@@ -39,14 +39,14 @@ ROTATED_ON_GPU = 3e9
 
 
 def workloads(device: torch.device) -> list[Workload]:
-    steps = [_step(*shape, device) for shape in SHAPES[device.type]]
+    steps = [decoding(*shape, device) for shape in SHAPES[device.type]]
     if device.type == "cpu":
         return [replace(step, variants=in_16_bits(step.ours, device)) for step in steps]
     drafts = [_drafts(queries, device) for queries in (4, 16)]
     prompts = [_prefill(*shape, device) for shape in PROMPTS]
-    decoding = [*steps, _uneven(device), *drafts, _mixed(device)]
-    decoding = [replace(workload, rotated_bytes=ROTATED_ON_GPU) for workload in decoding]
-    return [*decoding, *prompts, _append(device), on_host(steps[0])]
+    served = [*steps, _uneven(device), *drafts, _mixed(device)]
+    served = [replace(workload, rotated_bytes=ROTATED_ON_GPU) for workload in served]
+    return [*served, *prompts, _append(device), on_host(steps[0])]
 
 
 def demo(device: torch.device) -> list[Workload]:
@@ -110,7 +110,7 @@ def _on_pages_of(page: int) -> Variant:
     return Variant(surekern.paged_attention, prepare=prepare)
 
 
-def _step(batch: int, keys: int, device: torch.device) -> Workload:
+def decoding(batch: int, keys: int, device: torch.device) -> Workload:
     step = _paged("decoding", label(batch, keys), (batch, 1), [keys] * batch, device)
     name, backend = ("cuDNN", SDPBackend.CUDNN_ATTENTION) if device.type == "cuda" else ("SDPA", None)
     variants = {

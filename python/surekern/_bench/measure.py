@@ -49,6 +49,9 @@ class Measurement:
     tokens: int
     variants_us: dict[str, float]
     swept: tuple[str, int] | None
+    work_growth: float | None
+    # The most that a call allocates on a GPU: results and scratch.
+    peak_bytes: int | None
 
 
 def measure(workload: Workload, device: torch.device) -> Measurement:
@@ -76,6 +79,7 @@ def _measure(workload: Workload, device: torch.device) -> Measurement:
     if not error <= TOLERANCE[dtype]:
         raise WrongResultError(f"{workload.operation} at {workload.shape} is wrong: its error is {error:.3g}")
     set_bytes = workload.moved_bytes if workload.changes else _bytes_of(sets[0], workload.ours(*sets[0]))
+    peak_bytes = _peak_bytes(workload, sets[0]) if workload.work_growth and device.type == "cuda" else None
     set_count = _set_count(set_bytes, workload.rotated_bytes)
     sets += [workload.make_inputs() for _ in range(set_count - 1)]
 
@@ -117,6 +121,8 @@ def _measure(workload: Workload, device: torch.device) -> Measurement:
         tokens=workload.tokens,
         variants_us={name: times[name] * variant.work_ratio for name, variant in workload.variants.items()},
         swept=workload.swept,
+        work_growth=workload.work_growth,
+        peak_bytes=peak_bytes,
     )
 
 
@@ -135,6 +141,16 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 def _bytes_of(*values: Any) -> int:
     return sum(_bytes_of(*v) if isinstance(v, tuple) else getattr(v, "nbytes", 0) for v in values)
+
+
+def _peak_bytes(workload: Workload, inputs: Inputs) -> int:
+    call = workload.ours
+    if workload.changes:
+        call, inputs = backward, recorded(call, workload.changes, *inputs)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call(*inputs)
+    return torch.cuda.max_memory_allocated() - before
 
 
 def _set_count(bytes_per_set: int, rotated_bytes: float = ROTATED_BYTES) -> int:

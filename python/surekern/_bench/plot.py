@@ -18,8 +18,14 @@ _PEER_NAMES = {"eager": "PyTorch eager", "compiled": "torch.compile"}
 def draw(results: dict[str, list[Measurement]], device: str, path: Path) -> None:
     swept = [row for rows in results.values() for row in rows if row.swept]
     sweeps = [list(rows) for _, rows in groupby(swept, lambda row: row.operation)]
-    others = {family: rows for family, rows in results.items() if not any(row.swept for row in rows)}
+    others = {
+        family: rows
+        for family, rows in results.items()
+        if any(row.peers_us for row in rows) and not any(row.swept for row in rows)
+    }
     heights = [3.0] * (len(sweeps) // 2) + [0.8 + 0.18 * len(rows) for rows in others.values()]
+
+    heights = heights or [1.0]
 
     figure = Figure(figsize=(10, sum(heights) + 0.4), layout="constrained")
     figure.suptitle(f"surekern on {device}")

@@ -7,6 +7,8 @@ from surekern._bench.measure import Measurement
 
 
 def family_table(family: str, rows: list[Measurement]) -> Table:
+    if any(row.work_growth for row in rows):
+        return _growth_table(family, rows)
     peers = list(dict.fromkeys(peer for row in rows for peer in (*row.peers_us, *row.failed_peers)))
     has_flops = any(row.flops for row in rows) and not any(row.floor_us for row in rows)
     has_tokens = any(row.tokens for row in rows)
@@ -29,6 +31,25 @@ def family_table(family: str, rows: list[Measurement]) -> Table:
         table.title += f"; the columns from {variants[0]} on are surekern's too"
     failures = {f"{peer} failed: {message}" for row in rows for peer, message in row.failed_peers.items()}
     table.caption = "\n".join(sorted(failures)).replace("[", r"\[") or None
+    return table
+
+
+def _growth_table(family: str, rows: list[Measurement]) -> Table:
+    table = _table(["surekern", "MB", "x work", "x time", "x a copy's time", "x memory"])
+    table.title = (
+        f"{family}: microseconds a call, the memory that it takes, and their growth from the usual size"
+    )
+    usual: dict[str, Measurement] = {}
+    for row in rows:
+        first = usual.setdefault(row.operation, row)
+        pairs = (
+            (row.surekern_us, first.surekern_us),
+            (row.floor_us, first.floor_us),
+            (row.peak_bytes, first.peak_bytes),
+        )
+        growth = [now / then if now and then else None for now, then in pairs]
+        figures = row.surekern_us, row.peak_bytes and row.peak_bytes / 1e6, row.work_growth, *growth
+        table.add_row(*_names(row), *map(_figure, figures))
     return table
 
 

@@ -65,14 +65,14 @@ CASES = [
 
 
 def workloads(device: torch.device) -> list[Workload]:
-    return [_workload(case, *shape, device) for case in CASES for shape in SHAPES[device.type]]
+    return [workload(case, *shape, device) for case in CASES for shape in SHAPES[device.type]]
 
 
 def demo(device: torch.device) -> list[Workload]:
-    return [_workload(CASES[0], 64 if device.type == "cuda" else 4, 128256, device)]
+    return [workload(CASES[0], 64 if device.type == "cuda" else 4, 128256, device)]
 
 
-def _workload(case: Case, rows: int, vocabulary: int, device: torch.device) -> Workload:
+def workload(case: Case, rows: int, vocabulary: int, device: torch.device) -> Workload:
     settings: dict[str, Any] = {
         name: torch.tensor(value * rows, device=device)[:rows] if isinstance(value, tuple) else value
         for name, value in case.settings.items()

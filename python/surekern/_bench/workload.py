@@ -46,6 +46,8 @@ class Workload:
     variants: dict[str, Variant] = field(default_factory=dict)
     # In a sweep: what is varied, and its value here.
     swept: tuple[str, int] | None = None
+    # Its work over that of its operation at the usual size, if the two are to be compared.
+    work_growth: float | None = None
     rotated_bytes: float = ROTATED_BYTES
     # If not 0, the last so many inputs are the results' gradients, and only the backward pass is timed.
     changes: int = 0
