@@ -18,7 +18,7 @@ for_this_machine := $(if $(gpus),SUREKERN_CUDA_ARCHITECTURES="$(gpus)",SUREKERN_
 pip_build = --verbose --no-deps --no-index --no-build-isolation --config-settings=build-dir=build/$(1)
 native_sources = $(shell find include cpp bindings tests -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test install wheel lint format
+.PHONY: demo test install wheel sanitize sanitize-cpu sanitize-gpu lint format
 .NOTPARALLEL:
 
 demo: install
@@ -32,6 +32,29 @@ install: $(call environment,demo)
 
 wheel: $(call environment,demo)
 	SUREKERN_CUDA=ON $(PYTHON) -m pip wheel --wheel-dir dist $(call pip_build,wheel) . 2>&1 | $(progress)
+
+sanitize: sanitize-cpu $(if $(gpus),sanitize-gpu)
+
+sanitized_tests = $(PYTHON) -m pytest --quiet $(PYTEST_FLAGS)
+sanitizer_flags = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# Python is not built for AddressSanitizer, so its runtime is preloaded, with the library whose `throw` it wraps.
+sanitize-cpu: export ASAN_OPTIONS = detect_leaks=0:allocator_may_return_null=1
+sanitize-cpu: $(call environment,demo test)
+	SUREKERN_CUDA=OFF SUREKERN_STRICT=OFF $(PYTHON) -m pip install --upgrade --target build/sanitize/site \
+	  $(call pip_build,sanitize) --config-settings=cmake.build-type=Sanitized --config-settings=build.targets=_core \
+	  --config-settings=cmake.define.CMAKE_CXX_FLAGS="$(sanitizer_flags)" . 2>&1 | $(progress)
+	LD_PRELOAD="$(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" CUDA_VISIBLE_DEVICES= \
+	  PYTHONPATH=$(CURDIR)/build/sanitize/site:$$PYTHONPATH $(sanitized_tests) -m "sanitize and not needs_gpu" --capture=sys
+
+# With its caching on, PyTorch would hide a stray access inside one large allocation. initcheck must see its
+# kernels too, because they write our inputs.
+GPU_SANITIZERS = memcheck racecheck synccheck initcheck
+sanitize-gpu: install $(call environment,test)
+	for tool in $(GPU_SANITIZERS); do \
+	  only_ours=$$([ $$tool = initcheck ] || echo --kernel-name kns=surekern); \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 $$only_ours \
+	    $(sanitized_tests) -m "sanitize and needs_gpu" --hypothesis-profile=few || exit; \
+	done
 
 # The type checker reads the stub that the build generates.
 lint: install $(call environment,test lint)

@@ -12,7 +12,16 @@ import torch
 
 import plain
 import surekern as sk
-from support import as_tuple, assert_close, map_arguments, randn, reference, to_numpy
+from support import (
+    Poisoned,
+    as_tuple,
+    assert_close,
+    map_arguments,
+    output_keywords,
+    randn,
+    reference,
+    to_numpy,
+)
 
 
 @dataclass(frozen=True)
@@ -20,8 +29,6 @@ class Case:
     name: str
     # From `values(*shape)` and `array(list)` to (args, kwargs).
     build: Callable
-    # The keywords that take arrays for the results, or one keyword that takes them all.
-    outs: tuple = ("out",)
     # The positions of the arguments that are updated in place. They are also the last results.
     updates: tuple = ()
     atol_in_eps: float = 0.0
@@ -45,11 +52,14 @@ class Case:
         return as_tuple(self.function(*args, **kwargs))
 
     def out_keywords(self, arrays):
-        if not self.updates and len(self.outs) < len(arrays):
-            return {self.outs[0]: tuple(arrays)}
-        return dict(zip(self.outs, arrays, strict=False))
+        return output_keywords(self.name, arrays[: len(arrays) - len(self.updates)])
 
-    def assert_right(self, results, args, kwargs):
+    def poisoned_outputs(self, args, kwargs):
+        """An array for each result that is not an updated argument."""
+        results = self.call(args, kwargs)
+        return [Poisoned(result).array for result in results[: len(results) - len(self.updates)]]
+
+    def assert_right(self, results, args, kwargs, atol=4e-6):
         if self.name == "sample":  # any token that the filters keep
             filters = {
                 name: value for name, value in kwargs.items() if name not in ("seed", "step", "logprobs")
@@ -59,11 +69,12 @@ class Case:
             assert (tokens >= 0).all()
             drawn = np.take_along_axis(probs, tokens[..., None], -1)[..., 0]
             assert (drawn > 0).all()
-            assert_close(results[1], np.log(drawn))
+            assert_close(results[1], np.log(drawn), atol=atol)
             return
-        atol = 4e-6 + self.atol_in_eps * torch.finfo(args[0].dtype).eps
+        atol += self.atol_in_eps * torch.finfo(args[0].dtype).eps
         for actual, expected in zip(results, as_tuple(reference(self.name, *args, **kwargs)), strict=True):
-            assert_close(actual, expected, atol=atol)
+            limits = torch.finfo(actual.dtype)
+            assert_close(actual, expected, atol=atol + limits.tiny * limits.eps)
 
 
 def _norm(values, array):
@@ -149,11 +160,11 @@ def _merge(values, array):
 CASES = [
     Case("rms_norm", _norm),
     Case("layer_norm", _norm),
-    Case("add_rms_norm", _add_norm, outs=("out", "residual_out")),
-    Case("add_layer_norm", _add_norm, outs=("out", "residual_out")),
+    Case("add_rms_norm", _add_norm),
+    Case("add_layer_norm", _add_norm),
     Case("gated_rms_norm", _gated_norm),
-    Case("causal_conv1d", _conv, outs=("out", "state_out")),
-    Case("causal_conv1d", _packed_conv, outs=("out", "state_out")),
+    Case("causal_conv1d", _conv),
+    Case("causal_conv1d", _packed_conv),
     Case("causal_conv1d_update", _update, updates=(1,)),
     Case("sample", _sample),
     Case("filtered_probs", _filters),
@@ -161,7 +172,7 @@ CASES = [
     Case("varlen_attention", _packed_attention, atol_in_eps=1.0),
     Case("paged_attention", _decoding, atol_in_eps=1.0),
     Case("paged_attention", _mixed_batch, atol_in_eps=1.0),
-    Case("append_kv", _append, outs=(), updates=(2, 3)),
+    Case("append_kv", _append, updates=(2, 3)),
     Case("merge_attention", _merge),
 ]
 

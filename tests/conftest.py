@@ -1,15 +1,21 @@
+import fcntl
+import gc
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
 
 import surekern as sk
 
 # JAX would otherwise take most of the GPU's memory from the other frameworks.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "programs", "gradients")
 
+# Hypothesis mixes the constants of the modules imported so far into its draws, so a test's examples would
+# depend on the tests before it. It has no setting for this.
+providers._get_local_constants = lambda: providers._local_constants
 settings.register_profile(
     "surekern",
     derandomize=True,
@@ -18,7 +24,20 @@ settings.register_profile(
     max_examples=60,
     suppress_health_check=HealthCheck,
 )
+settings.register_profile(
+    "few", settings.get_profile("surekern"), max_examples=6, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("surekern")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if "cuda" in item.fixturenames or any(
+            isinstance(p, str) and p.startswith("cuda") for p in parameters
+        ):
+            item.add_marker(pytest.mark.needs_gpu)
 
 
 def require_cuda():
@@ -52,9 +71,20 @@ def _seeded():
 
 
 @pytest.fixture
-def large_gpu(cuda):
-    """For arrays past 2^32 elements."""
-    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
-        pytest.skip("needs 20 GiB of free GPU memory")
-    yield cuda
-    torch.cuda.empty_cache()
+def restore_threads():
+    before = sk.get_num_threads()
+    yield
+    sk.set_num_threads(before)
+
+
+@pytest.fixture
+def large_gpu(cuda, tmp_path_factory):
+    """For arrays past 2^32 elements. Parallel workers take turns."""
+    with open(tmp_path_factory.getbasetemp().parent / "large_gpu.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 28 * 2**30:
+            pytest.skip("needs 28 GiB of free GPU memory")
+        yield cuda
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -77,9 +77,9 @@ def _in_float64(args, kwargs):
     )
 
 
-def assert_accurate(found, name, args, kwargs, of_results):
+def assert_accurate(found, name, args, kwargs, of_results, any_size=False):
     """At most twice the error of plain PyTorch in the same types, plus one unit in the last place of the
-    largest value."""
+    largest value. With `any_size` there is room for arrays so small that plain PyTorch is right by luck."""
     function = getattr(plain, name)
     doubles = _in_float64(args, kwargs)
     exact, yardsticks = (
@@ -104,6 +104,8 @@ def assert_accurate(found, name, args, kwargs, of_results):
         if key == "sinks" and len(ours) < 32 and args[0].dtype == torch.float32:
             # Plain PyTorch may get a few numbers nearly right by luck. One test has many heads instead.
             allowed += 2.0**-18 * max(largest, 1)
+        if any_size:
+            allowed += max(4 * max(limits.eps, torch.finfo(args[0].dtype).eps), 2.0**-15) * scale
         assert error <= allowed, f"the gradient of argument {key}"
 
 

@@ -2,8 +2,6 @@
 
 import torch
 
-FLOAT8 = torch.float8_e4m3fn
-
 
 def heads_first(cache):
     return cache.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)

@@ -43,6 +43,10 @@ def _listed(values, default):
     return list(default) if values is None else torch.as_tensor(values).tolist()
 
 
+def _stacked(rows, if_none):
+    return torch.stack(rows) if rows else if_none
+
+
 def causal_conv1d(
     x,
     weight,
@@ -79,9 +83,9 @@ def causal_conv1d(
     y = (
         torch.cat([*(y.T for y in outputs), torch.zeros_like(x[offsets[-1] :])])
         if offsets
-        else torch.stack(outputs)
+        else _stacked(outputs, x)
     )
-    return (y, torch.stack(new_state)) if return_state else y
+    return (y, _stacked(new_state, state)) if return_state else y
 
 
 def _per_sequence(values, default, device):

@@ -1,15 +1,5 @@
 """Inputs, layouts and comparison with the float64 reference. PyTorch carries the arrays on both devices."""
 
-import ctypes
-import mmap
-import os
-import re
-import shutil
-import subprocess
-import sys
-import textwrap
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -17,8 +7,8 @@ import torch
 
 import surekern as sk
 
-ROOT = Path(__file__).parents[1]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
+FLOAT8 = torch.float8_e4m3fn
 _GUARD = 64
 
 
@@ -92,21 +82,24 @@ def transposed(tensor):
 LAYOUTS = [torch.clone, offset, padded, lambda tensor: padded(tensor, 3), spread, transposed]
 
 
-def beside_unmapped_page(tensor, at_end):
-    """A copy that ends, or begins, where any access faults."""
-    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), dtype=torch.uint8)
-    for guard in (0, mmap.PAGESIZE + size):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + guard), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (size - tensor.nbytes) * at_end
-    return memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+either_order = pytest.mark.parametrize("order", [torch.clone, transposed], ids=["as-given", "transposed"])
+
+
+def bits_of(tensor):
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
 def assert_same_bits(actual, expected):
     for got, wanted in zip(as_tuple(actual), as_tuple(expected), strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[got.element_size()]
-        assert torch.equal(got.view(bits), wanted.view(bits))
+        assert torch.equal(bits_of(got), bits_of(wanted))
+
+
+def assert_holds_the_bits_of(array, tensor):
+    """Of a NumPy array."""
+    expected = to_numpy(tensor)
+    assert (array.shape, array.dtype) == (expected.shape, expected.dtype)
+    assert array.tobytes() == expected.tobytes()
 
 
 def assert_close(actual, expected, rtol=None, atol=4e-6):
@@ -134,8 +127,8 @@ def reference(name, *args, **kwargs):
 
 def output_keywords(name, arrays):
     """How a function takes an array for each of its results."""
-    if len(arrays) == 1:
-        return {"out": arrays[0]}
+    if len(arrays) < 2:
+        return dict(zip(["out"], arrays, strict=False))
     if name.endswith(("attention", "sample")):
         return {"out": tuple(arrays)}
     return {"out": arrays[0], "state_out" if name == "causal_conv1d" else "residual_out": arrays[1]}
@@ -173,20 +166,6 @@ def check_attention(q, k, v, *offsets, name="attention", **options):
     return out, lse
 
 
-def run_python(code, **environment):
-    """In a fresh process, for what happens at import or on first use. Returns its output."""
-    search_path = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
-    finished = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)],
-        env={**os.environ, "PYTHONPATH": search_path, **environment},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout.strip()
-
-
 def record_calls(monkeypatch, names):
     """Notes each call of these surekern functions as (name, args, kwargs)."""
     calls = []
@@ -196,22 +175,3 @@ def record_calls(monkeypatch, names):
             sk, name, lambda *a, _name=name, _f=function, **k: calls.append((_name, a, k)) or _f(*a, **k)
         )
     return calls
-
-
-def run_command(*command):
-    """Returns the lines of its output."""
-    if isinstance(command[0], str) and shutil.which(command[0]) is None:
-        pytest.skip(f"{command[0]} is not on the PATH")
-    finished = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    return finished.stdout.splitlines()
-
-
-def code_blocks(page, language):
-    """Those in a page of the manual, each with the heading of its section."""
-    sections = re.split(r"^## (.*)\n", (ROOT / "docs" / page).read_text(), flags=re.MULTILINE)
-    return [
-        (heading, code)
-        for heading, text in zip(["", *sections[1::2]], sections[::2], strict=True)
-        for code in re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    ]

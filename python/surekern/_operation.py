@@ -201,8 +201,8 @@ class Operation:
 
     def untraceable(self) -> TypeError:
         return TypeError(
-            f"{self.name}: a sampler changes its own state, so it cannot be traced, and needs plain arrays; "
-            "call it outside the traced function, or use sk.sample with a step array"
+            f"{self.name}: a sampler changes its own state, so only torch.compile can trace it, and "
+            "it needs plain arrays; call it outside the traced function, or use sk.sample with a step array"
         )
 
     def no_gradient(self, reason: str | None = None) -> NotImplementedError:

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surekern as sk
-from pages import CACHE_LAYOUTS, FLOAT8, paged
-from support import LAYOUTS, assert_same_bits, assert_within_one_unit, randn, reference
+from pages import CACHE_LAYOUTS, paged
+from support import FLOAT8, LAYOUTS, assert_same_bits, assert_within_one_unit, randn, reference
 
 
 def assert_same_values(actual, expected):

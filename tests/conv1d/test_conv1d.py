@@ -14,6 +14,7 @@ from support import (
     assert_same_bits,
     assert_within_one_unit,
     check,
+    either_order,
     offset,
     randn,
     reference,
@@ -21,14 +22,12 @@ from support import (
     transposed,
 )
 
-every_order = pytest.mark.parametrize("order", [torch.clone, transposed], ids=["time_last", "channels_last"])
-
 
 def inputs(batch, channels, length, width, **where):
     return randn(batch, channels, length, **where), randn(channels, width, **where), randn(channels, **where)
 
 
-@every_order
+@either_order
 @pytest.mark.parametrize("width", range(1, 9))
 @pytest.mark.parametrize("length", [1, 2, 9, 64, 131, 2100])
 def test_matches_the_reference(order, width, length, device, dtype):
@@ -85,7 +84,7 @@ def check_packed_beside_dense(x, weight, bias):
             assert_same_bits((outputs.T[None], new_state[number, None]), expected)
 
 
-@every_order
+@either_order
 @pytest.mark.parametrize("length", [*range(1017, 1033), 2048])
 @pytest.mark.parametrize(
     ("channels", "kind"), [(64, torch.float16), (4096, torch.bfloat16)], ids=["64", "4096"]
@@ -98,7 +97,7 @@ def test_state_survives_every_chunk_boundary(order, length, channels, kind, devi
 
 
 @pytest.mark.sanitize
-@every_order
+@either_order
 @pytest.mark.parametrize("length", [2, 1019, 1024, 1025, 1026])
 def test_short_and_odd_lengths_stay_in_bounds(order, length, device):
     x, weight, bias = inputs(1, 64, length, 4, device=device, dtype=torch.bfloat16)
@@ -107,7 +106,7 @@ def test_short_and_odd_lengths_stay_in_bounds(order, length, device):
 
 
 @pytest.mark.sanitize
-@every_order
+@either_order
 @pytest.mark.parametrize(("width", "state_length"), [(4, 3), (4, 4), (3, 2), (2, 3), (4, 8), (5, 4), (1, 0)])
 @pytest.mark.parametrize(("channels", "steps"), [(37, None), (556, None), (556, 1), (40, 2), (37, 19)])
 def test_update_uses_the_old_state_and_advances_it(order, width, state_length, channels, steps, device):
@@ -155,7 +154,7 @@ def test_any_cut_and_layout_has_the_bits_of_one_call(channels, width, extra_stat
     assert_same_bits(alone, expected[0][1:])
 
 
-@every_order
+@either_order
 @pytest.mark.parametrize("state_length", [2, 3, 4])
 def test_single_steps_have_the_bits_of_one_call(order, state_length, device, dtype):
     x, weight, bias = inputs(3, 264, 12, min(state_length + 1, 4), device=device, dtype=dtype)
@@ -181,14 +180,14 @@ def test_rows_may_be_slices_at_any_alignment(length, width, device, dtype):
         assert_same_bits(run("causal_conv1d", guarded[..., start : start + length], weight, bias), expected)
 
 
-@every_order
+@either_order
 @pytest.mark.parametrize("filter_dtype", FLOATS, ids=str)
 def test_the_filter_may_have_any_type(order, filter_dtype, device, dtype):
     _, weight, bias = inputs(1, 16, 1, 4, device=device, dtype=filter_dtype)
     check("causal_conv1d", order(randn(2, 16, 40, device=device, dtype=dtype)), weight, bias)
 
 
-@every_order
+@either_order
 @pytest.mark.parametrize("width", [2, 5])
 def test_a_nan_reaches_only_as_far_as_the_filter(order, width, device, dtype):
     x, weight, bias = inputs(1, 8, 64, width, device=device, dtype=dtype)
@@ -196,7 +195,7 @@ def test_a_nan_reaches_only_as_far_as_the_filter(order, width, device, dtype):
     assert check("causal_conv1d", order(x), weight, bias).isnan().sum() == width
 
 
-@every_order
+@either_order
 @pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("magnitude", [1e-15, 1e-4, 1.0, 30.0, 1e15])
 @pytest.mark.parametrize("activation", [None, "silu"])
@@ -215,7 +214,7 @@ def test_silu_over_its_whole_range(device, dtype):
     check("causal_conv1d", x.view(1, 1, -1), x.new_ones(1, 1), activation="silu", atol=6e-8)
 
 
-@every_order
+@either_order
 @pytest.mark.parametrize("shape", [(0, 4, 9), (2, 0, 9), (2, 4, 0), (66000, 1, 9), (1, 66000, 9)], ids=str)
 def test_empty_axes_and_long_ones(order, shape, device):
     x, weight, bias = inputs(*shape, 3, device=device)

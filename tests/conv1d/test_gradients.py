@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 
 import surekern as sk
 from gradients import assert_accurate, check_gradients, our_gradients, random_like
-from support import FLOATS, LAYOUTS, assert_same_bits, randn, transposed
+from support import FLOATS, LAYOUTS, assert_same_bits, either_order, randn
 
 CONV = "causal_conv1d"
-either_order = pytest.mark.parametrize("order", [torch.clone, transposed], ids=["time-last", "channels-last"])
 
 
 def arguments(*shape, width=4, **where):
@@ -88,6 +87,17 @@ def test_any_sequences_states_and_slots(lengths, channels, width, data, device, 
     weight = weight[:, None] if data.draw(st.booleans()) else weight
     used = data.draw(st.sampled_from([None, [0], [1]])) if options["return_state"] else None
     check_gradients(CONV, layout(x), weight, bias if data.draw(st.booleans()) else None, used=used, **options)
+
+
+@pytest.mark.sanitize
+def test_a_batch_of_none_passes_the_states_gradient_through(device):
+    x, weight, _ = arguments(0, 16, 9, device=device)
+    state, slots = randn(2, 16, 3, device=device), torch.zeros(0, dtype=torch.int32, device=device)
+    changes = random_like((x, state))
+    options = {"state": state, "slots": slots, "return_state": True}
+    _, of_weight, of_state = our_gradients(CONV, (x, weight), options, changes)
+    assert not of_weight.any()
+    assert_same_bits(of_state, changes[1])
 
 
 @pytest.mark.sanitize

@@ -14,14 +14,12 @@ from support import (
     assert_close,
     assert_same_bits,
     check,
+    either_order,
     is_poison,
     randn,
     reference,
     run,
-    transposed,
 )
-
-either_order = pytest.mark.parametrize("order", [torch.clone, transposed], ids=["as_given", "transposed"])
 
 
 def integers(values, device, dtype=torch.int32):

@@ -125,7 +125,7 @@ static void test_convolution_gradient_plans_fit_their_scratch() {
       const ConvGradientProblem problem = describe_gradients(args);
       const ConvGradientPlan plan = plan_conv_gradients(problem, 4);
       EXPECT(size_t(4 * problem.part_sums(plan.parts).floats()) <= workspace_bytes(args, Cuda{}));
-      EXPECT(plan.parts * (plan.walks_along_time ? 8 * plan.slots.part_slots : plan.run_tokens) >=
+      EXPECT(plan.parts * (plan.walks_along_time ? 8 * plan.time.part_chunks : plan.run_tokens) >=
              3 * length);
     }
   }

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import surekern as sk
-from support import run_command
+from programs import run_command
 
 HERE = Path(__file__).parent
 USER_PROGRAM_PRINTS = [

@@ -1,13 +1,13 @@
 """The examples in docs/frameworks.md, each of which asserts what it shows."""
 
+import importlib
 import re
-import runpy
 import socket
 import sys
 
 import pytest
 
-from support import code_blocks, run_command
+from programs import code_blocks, run_command
 
 EXAMPLES = code_blocks("frameworks.md", "python")
 
@@ -29,7 +29,9 @@ def test_an_example_runs(heading, code, tmp_path, monkeypatch):
     assert "assert" in code
     (tmp_path / "example.py").write_text(code)
     if heading != "torch.distributed":
-        runpy.run_path(tmp_path / "example.py", run_name="example")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, "example", raising=False)
+        importlib.import_module("example")
         return
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     with socket.create_server(("127.0.0.1", 0)) as server:

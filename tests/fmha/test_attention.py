@@ -6,15 +6,9 @@ import torch
 
 import surekern as sk
 from heads import every_alignment, inputs, with_nan_past
-from support import (
-    assert_close,
-    assert_same_bits,
-    beside_unmapped_page,
-    check_attention,
-    randn,
-    reference,
-    run_python,
-)
+from homes import beside_unmapped_page, moved_to
+from programs import run_python
+from support import assert_close, assert_same_bits, check_attention, randn, reference
 
 
 @every_alignment
@@ -81,14 +75,10 @@ def test_a_block_works_through_many_tiles(device):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("length", [63, 64, 65, 127, 128, 129])
 def test_arrays_may_end_at_an_unmapped_page(length, device):
-    """On a GPU it takes memcheck, with PyTorch's caching off, to see a read past the end."""
-    arrays = (
-        *inputs(1, length, length, 1, 1, 64, device=device, dtype=torch.float16),
-        torch.rand(length, length).to(device) < 0.9,
-    )
-    q, k, v, mask = (beside_unmapped_page(x, at_end=True) if device == "cpu" else x for x in arrays)
-    check_attention(q, k, v)
-    check_attention(q, k, v, mask=mask)
+    q, k, v = inputs(1, length, length, 1, 1, 64, device=device, dtype=torch.float16)
+    with moved_to(beside_unmapped_page(at_end=True)):
+        check_attention(q, k, v)
+        check_attention(q, k, v, mask=torch.rand(length, length).to(device) < 0.9)
 
 
 def test_key_lengths_inside_one_tile(device, dtype):

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import surekern as sk
 from heads import SIZES, draw_options
-from pages import CACHE_LAYOUTS, FLOAT8, paged
+from pages import CACHE_LAYOUTS, paged
 from support import (
+    FLOAT8,
     LAYOUTS,
     Poisoned,
     assert_close,

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import surekern as sk
 from cases import WITH_GRADIENTS, every_case, every_case_with_gradients, of_arrays
 from gradients import gradients, random_like
-from support import Poisoned, assert_same_bits, randn, run_python
+from programs import run_python
+from support import Poisoned, assert_same_bits, randn
 from surekern import fmha
 
 with_and_without_out = pytest.mark.parametrize("with_out", [False, True], ids=["returned", "out"])

@@ -4,7 +4,7 @@ import torch
 
 import surekern as sk
 from cases import convert_tensors, every_case
-from support import as_tuple, to_numpy
+from support import as_tuple, assert_holds_the_bits_of, to_numpy
 
 cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -17,8 +17,7 @@ def to_cupy(tensor):
 def assert_as_with_torch(results, expected):
     for result, tensor in zip(as_tuple(results), as_tuple(expected), strict=True):
         assert type(result) is cupy.ndarray
-        assert (result.shape, result.dtype) == (tensor.shape, to_numpy(tensor).dtype)
-        assert result.get().tobytes() == to_numpy(tensor).tobytes()
+        assert_holds_the_bits_of(result.get(), tensor)
 
 
 @every_case

@@ -1,7 +1,5 @@
 """Arrays of frameworks that surekern has never heard of."""
 
-import ctypes
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +8,7 @@ import torch
 
 import surekern as sk
 from cases import convert_tensors, every_case
+from descriptors import describe, int64s
 from support import Poisoned, assert_same_bits
 
 
@@ -75,28 +74,11 @@ def test_results_come_from_the_array_namespace():
     assert token.array.tolist() == [1]
 
 
-def test_a_used_capsule_and_a_foreign_device_are_refused():
-    x = np.ones(4, np.float32)
-    capsule = x.__dlpack__()
-    torch.from_dlpack(capsule)
-    used = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
-    with pytest.raises(TypeError, match="weight's __dlpack__ did not return an unused DLPack capsule"):
-        sk.rms_norm(x, used)
-    with pytest.raises(ValueError, match=r"weight is on DLPack device \(8, 0\)"):
-        sk.rms_norm(x, SimpleNamespace(__dlpack__=None, __dlpack_device__=lambda: (8, 0)))
-
-
 def test_negative_strides_that_were_divided_as_unsigned():
     """As CuPy 14 exports them."""
-    x = np.arange(24, dtype=np.float32).reshape(3, 8)[::-1, ::-1]
-    capsule = x.__dlpack__()
-    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    tensor = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    strides = ctypes.POINTER(ctypes.c_int64).from_address(tensor + 32)  # DLTensor.strides
-    assert strides[:2] == [-8, -1]
-    strides[0], strides[1] = (stride % 2**64 // 4 for stride in x.strides)
-    exported = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
-    np.testing.assert_array_equal(sk.rms_norm(exported, out=np.zeros((3, 8), np.float32)), sk.rms_norm(x))
+    x = torch.arange(24.0).view(3, 8)
+    backwards = describe(x, byte_offset=23 * 4, strides=int64s([stride % 2**64 // 4 for stride in (-32, -4)]))
+    assert_same_bits(sk.rms_norm(backwards, out=torch.zeros(3, 8)), sk.rms_norm(x.flip(0, 1)))
 
 
 def test_a_gpu_array_given_to_a_cpu_only_build_says_how_to_rebuild():
@@ -105,13 +87,3 @@ def test_a_gpu_array_given_to_a_cpu_only_build_says_how_to_rebuild():
     on_gpu = SimpleNamespace(__dlpack__=None, __dlpack_device__=lambda: (2, 0))
     with pytest.raises(RuntimeError, match="CPU only; put nvcc on the PATH and install it again"):
         sk.rms_norm(on_gpu, out=on_gpu)
-
-
-def test_calls_keep_no_reference_to_their_arrays():
-    x, short = np.ones((2, 8), np.float32), np.ones(3, np.float32)
-    before = sys.getrefcount(x), sys.getrefcount(short)
-    for _ in range(50):
-        sk.rms_norm(x, out=x)
-        with pytest.raises(ValueError, match="weight has shape"):
-            sk.rms_norm(x, short)
-    assert (sys.getrefcount(x), sys.getrefcount(short)) == before

@@ -9,7 +9,8 @@ import plain
 import surekern as sk
 from cases import CASES, convert_tensors, every_case, every_case_with_gradients, of_arrays
 from gradients import gradients, leaves_of, random_like
-from support import as_tuple, randn, run_python, to_numpy
+from programs import run_python
+from support import as_tuple, assert_holds_the_bits_of, randn, to_numpy
 from surekern._operation import OPERATIONS
 
 jax = pytest.importorskip("jax", reason="the jax extra is not installed")
@@ -26,11 +27,9 @@ def to_jax(device):
 
 def assert_as_with_torch(results, expected):
     for result, tensor in zip(as_tuple(results), as_tuple(expected), strict=True):
-        wanted = to_numpy(tensor.int() if tensor.dtype == torch.int64 else tensor)
         assert isinstance(result, jax.Array)
         assert next(iter(result.devices())).platform == ("gpu" if tensor.is_cuda else "cpu")
-        assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
-        assert np.asarray(result).tobytes() == wanted.tobytes()
+        assert_holds_the_bits_of(np.asarray(result), tensor.int() if tensor.dtype == torch.int64 else tensor)
 
 
 def of_leaves(function, args, kwargs, to_jax):
@@ -269,7 +268,7 @@ def test_a_sampler_works_eagerly_and_refuses_tracing(to_jax, device):
         for step in range(3):
             expected = sk.sample(logits, seed=[seed] * 2, step=step)
             assert sampler.sample(array, [3, 1]).tolist() == expected.tolist()
-    with pytest.raises(TypeError, match="a sampler changes its own state, so it cannot be traced"):
+    with pytest.raises(TypeError, match=r"a sampler changes its own state, so only torch\.compile can"):
         jax.jit(lambda: sampler.sample(array, [3, 1]))()
     if device == "cuda":
         with pytest.raises(ValueError, match="logits is on cuda:0, but the sampler is on cpu"):

@@ -5,14 +5,13 @@ import torch
 
 import surekern as sk
 from cases import convert_tensors, every_case
-from support import as_tuple, to_numpy
+from support import as_tuple, assert_holds_the_bits_of, to_numpy
 
 
 def assert_as_with_torch(results, expected):
     for result, tensor in zip(as_tuple(results), expected, strict=True):
         assert type(result) is np.ndarray
-        assert (result.shape, result.dtype) == (tensor.shape, to_numpy(tensor).dtype)
-        assert result.tobytes() == to_numpy(tensor).tobytes()
+        assert_holds_the_bits_of(result, tensor)
 
 
 @every_case

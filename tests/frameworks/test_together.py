@@ -42,14 +42,21 @@ def test_the_profile_shows_a_copy_and_a_wait():
     assert "Synchronize" in seen
 
 
+def jitted(function, case):
+    """Compiled, JAX has its numbers on the device, and may overwrite the states that it is given."""
+    compiled = jax.jit(lambda *arrays: function(arrays), donate_argnums=case.updates)
+    return lambda arrays: compiled(*arrays)
+
+
 @pytest.mark.parametrize("framework", FROM_TORCH)
 @pytest.mark.parametrize("on_side_stream", [False, True], ids=["default", "side"])
 def test_the_same_kernels_give_the_same_bits_with_no_copy_or_wait(framework, on_side_stream):
     side = torch.cuda.Stream() if on_side_stream else torch.cuda.default_stream()
     cupy_side = cupy.cuda.Stream(non_blocking=True) if on_side_stream else cupy.cuda.Stream.null
     cases = [of_arrays(case, *case.arguments("cuda", torch.float16)) for case in CASES]
-    # Compiled, JAX has its numbers on the device, and may overwrite the states that it is given.
-    functions = [jax.jit(each, donate_argnums=0) if framework == "jax" else each for each, _ in cases]
+    functions = [function for function, _ in cases]
+    if framework == "jax":
+        functions = list(map(jitted, functions, CASES))
 
     def run(functions, convert):
         inputs = [[convert(tensor.clone()) for tensor in tensors] for _, tensors in cases]
@@ -60,7 +67,7 @@ def test_the_same_kernels_give_the_same_bits_with_no_copy_or_wait(framework, on_
     # An imported buffer cannot be donated.
     convert = (lambda tensor: FROM_TORCH["jax"](tensor).copy()) if framework == "jax" else convert
     with torch.cuda.stream(side), cupy_side:
-        jax.block_until_ready(run(functions, convert)())  # compiles, and loads the kernels
+        observe(run(functions, convert))  # compiles, and loads the kernels
         results, kernels, copies_and_waits = observe(run(functions, convert))
     assert copies_and_waits == []
     assert sorted(kernels) == sorted(expected_kernels)

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 import torch
 
-from support import record_calls, run_python
+from programs import run_python
+from support import record_calls
 
 transformers = pytest.importorskip("transformers", reason="the transformers extra is not installed")
 

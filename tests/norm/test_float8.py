@@ -4,6 +4,7 @@ import torch
 
 import surekern as sk
 from support import (
+    FLOAT8,
     LAYOUTS,
     as_tuple,
     assert_same_bits,
@@ -14,8 +15,6 @@ from support import (
     run,
     to_numpy,
 )
-
-FLOAT8 = torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm"])

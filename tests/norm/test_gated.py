@@ -4,10 +4,10 @@ import torch
 import surekern as sk
 from support import assert_close, assert_same_bits, check, offset, randn, run
 
-either_order = pytest.mark.parametrize("norm_first", [False, True])
+either_gating = pytest.mark.parametrize("norm_first", [False, True])
 
 
-@either_order
+@either_gating
 @pytest.mark.parametrize(
     ("width", "group_size"),
     [(1, None), (72, 8), (111, 37), (120, 1), (4096, 512), (4099, None), (5120, 5120), (70000, None)],
@@ -20,7 +20,7 @@ def test_matches_the_reference(norm_first, width, group_size, device, dtype):
 
 
 @pytest.mark.sanitize
-@either_order
+@either_gating
 @pytest.mark.parametrize("size", [64, 111, 2048])
 def test_a_group_has_the_bits_of_a_row(norm_first, size, device):
     where = {"device": device, "dtype": torch.bfloat16}

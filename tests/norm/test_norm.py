@@ -55,6 +55,7 @@ def test_no_vector_width_is_assumed(rows, width, device):
 def test_layer_norm_repeats_when_warps_share_a_row(shape, device):
     runs = 1000 if device == "cuda" else 3
     x = randn(*shape, device=device) if device == "cuda" else randn(300, shape[-1], device=device)
+    x[..., ::2, :] += 4  # far enough from zero mean for the variance to take a pass of its own
     weight, bias = randn(shape[-1], device=device), randn(shape[-1], device=device)
     first = sk.layer_norm(x, weight, bias)
     assert_close(first[..., -50:, :], reference("layer_norm", x[..., -50:, :], weight, bias))

@@ -1,14 +1,12 @@
-"""Overlap between arrays, and arrays at the edge of their memory."""
+"""Overlap between arrays."""
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import surekern as sk
-from cases import convert_tensors, every_case
-from support import as_tuple, assert_same_bits, beside_unmapped_page, randn
+from support import assert_same_bits, randn
 
 
 def test_interleaved_views_are_fine(device):
@@ -48,13 +46,3 @@ def test_overlap_is_decided_exactly(shape, strides, shift):
             sk.rms_norm(x, out=out)
     else:
         np.testing.assert_allclose(sk.rms_norm(x, out=out), sk.reference.rms_norm(x), rtol=1e-5)
-
-
-@every_case
-@pytest.mark.parametrize("at_end", [False, True])
-def test_cpu_arrays_may_touch_an_unmapped_page(case, at_end, dtype):
-    args, kwargs = case.arguments("cpu", dtype)
-    expected = case.call(args, kwargs)
-    args, kwargs = convert_tensors(lambda tensor: beside_unmapped_page(tensor, at_end), args, kwargs)
-    outs = [beside_unmapped_page(torch.zeros_like(result), at_end) for result in expected]
-    assert_same_bits(as_tuple(case.function(*args, **kwargs, **case.out_keywords(outs))), expected)
