@@ -3,6 +3,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "bind.h"
 
 namespace surekern::binding {
@@ -16,6 +18,20 @@ Spec describe(const char* function, const char* name, nb::handle array) {
   const Imported imported =
       import_by_capsule(argument, array, on_gpu ? std::optional(kNoOrdering) : std::nullopt);
   return {{imported.view.shape.begin(), imported.view.shape.end()}, imported.view.dtype, on_gpu};
+}
+
+/// Between two arrays of one shape and type, without gaps.
+void copy_unless_same(const char* function, nb::handle stream, nb::handle from, nb::handle to) {
+  Call call(function, stream, nb::handle(Py_None));
+  const AnyInput source = call.input("a state", from);
+  const AnyOutput target = call.output("its result", to);
+  if (source.data == target.data || source.empty()) return;
+  const size_t bytes = size_t(detail::count_of(source.shape)) * detail::size_of(source.dtype);
+  if (call.on_cpu()) {
+    std::memcpy(target.data, source.data, bytes);
+  } else {
+    call.require(compiled::copy_bytes(target.data, source.data, bytes, call.cuda()));
+  }
 }
 
 void bind_arguments(nb::module_& module) {
@@ -38,6 +54,7 @@ void bind_arguments(nb::module_& module) {
           "array"_a, "dtype"_a);
   nb::class_<Frozen>(module, "Frozen").def(nb::init<nb::object, std::string>(), "value"_a, "complaint"_a);
   module.def("describe", describe, "function"_a, "name"_a, "array"_a.none());
+  module.def("copy_unless_same", copy_unless_same, "function"_a, "stream"_a.none(), "source"_a, "target"_a);
 }
 
 void bind_facts(nb::module_& module) {

@@ -90,6 +90,15 @@ def test_vmap_equals_a_loop(case, mapped, to_jax, device):
     assert_as_with_torch(found, tuple(map(torch.stack, zip(*expected, strict=True))))
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if case.updates], ids=lambda case: case.name)
+def test_a_scan_over_layers_keeps_each_ones_state(case, to_jax, device):
+    layers = [of_arrays(case, *case.arguments(device)) for _ in range(3)]
+    function, rows = layers[0][0], [arrays for _, arrays in layers]
+    stacked = [to_jax(torch.stack(column)) for column in zip(*rows, strict=True)]
+    _, found = jax.lax.scan(lambda _, arrays: (None, function(arrays)), None, stacked)
+    assert_as_with_torch(found, tuple(map(torch.stack, zip(*map(function, rows), strict=True))))
+
+
 def test_vmap_over_the_rows_of_a_norm_is_one_launch(to_jax, device):
     x, weight = randn(3, 4, 32, device=device), randn(32, device=device)
     with counting_launches("rms_norm") as kernel:

@@ -119,9 +119,11 @@ def _callback(signature: _Signature) -> Callable[..., tuple[Array | None, ...]]:
         for position, buffer in zip(positions, buffers, strict=True):
             is_pairs = constants[position] is _Operand.INT64_PAIRS
             inputs[position] = _core.Reinterpreted(buffer, "int64") if is_pairs else buffer
-        for position, buffer in zip(operation.updated, updated, strict=True):
-            inputs[position] = buffer
         stream = context.stream if buffers[0].__dlpack_device__()[0] != 1 else None
+        for position, buffer in zip(operation.updated, updated, strict=True):
+            # In a loop on a GPU, XLA may ignore the alias and give a slice of the stacked results instead.
+            _core.copy_unless_same(operation.name, stream, inputs[position], buffer)
+            inputs[position] = buffer
         operation.kernel(stream, lambda first, size: scratch, *inputs, *outs)
 
     def callback(*operands: Array) -> tuple[Array | None, ...]:
