@@ -28,6 +28,14 @@ def test_each_compiled_size(sizes, with_options, device):
     check_gradients("attention", q, k, v, **options)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_a_band_reuses_the_slots_of_its_pipeline(size, softcap, device):
+    q, k, v = inputs(1, 130, 70, 4, 1, size, device=device, dtype=torch.float16)
+    check_gradients("attention", q, k, v, softcap=softcap)
+
+
 @every_alignment
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_more_bands_than_multiprocessors(size, causal, device):

@@ -33,10 +33,10 @@ struct HopperPassShared {
   Ring<kBandStages> band_ring;
 
   /// By one thread. A step is full when its tiles have landed and each streaming warp has written its terms.
-  /// Tiles are released by one lane of each warp, and a band by every thread that reads it.
+  /// Tiles are released by one lane of each warp, and a band or terms by every thread that reads them.
   SUREKERN_DEVICE void init() {
     for (auto& ring : own_rings) ring.init(1, 4);
-    other_ring.init(1 + kStreamingThreads / 32, 4 * kPassConsumers);
+    other_ring.init(1 + kStreamingThreads / 32, (Tiles::kOwnsKeys ? 128 : 4) * kPassConsumers);
     band_ring.init(1, 128 * kPassConsumers + kStreamingThreads);
     publish_to_async_units();
   }
@@ -185,8 +185,8 @@ SUREKERN_DEVICE void multiply_bands(const PassParams& params, HopperPassShared<T
       wait_for_products<0>();
       if constexpr (Tiles::kFindsValues) pin(warp.value_sums), pin(weights);
       if constexpr (Tiles::kFindsFirst) pin(warp.first_sums), pin(gradients);
-      __syncwarp();  // every lane has read the terms
-      shared.other_ring.release_for_warp(slot);
+      if (Tiles::kOwnsKeys || threadIdx.x % 32 == 0) shared.other_ring.release(slot);
+      slot.advance();
     }
     warp.template store<false>();
   });
