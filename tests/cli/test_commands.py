@@ -98,6 +98,8 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, tmp_path, capsys):
     assert main(["bench", "norm", "--device", "cpu", "--json", str(path)]) == 1
     assert "rms_norm at 4 x 64 is wrong" in capsys.readouterr().err
     assert path.read_text() == "kept"
+    assert main(["bench", "conv1d", "norm", "--device", "cpu", "--json", str(path)]) == 1
+    assert {row["family"] for row in json.loads(path.read_text())["measurements"]} == {"conv1d"}
 
 
 @pytest.mark.usefixtures("tiny_benchmarks")

@@ -31,6 +31,7 @@ def bench(
         except OSError as error:
             raise CommandError(f"cannot write {path}: {error.strerror}") from None
     console = _announce(device)
+    machine = describe_machine(device)
     results: dict[str, list[Measurement]] = {}
     for family in families:
         module = FAMILIES[family]
@@ -40,10 +41,9 @@ def bench(
             swept = _measure_all(module.sweep(device), device)
             console.print(family_table(f"{family}, swept", swept))
             results[family] += swept
-    machine = describe_machine(device)
-    if json_path:
-        measurements = [{"family": family, **asdict(row)} for family, rows in results.items() for row in rows]
-        json_path.write_text(json.dumps({**machine, "measurements": measurements}, indent=1) + "\n")
+        if json_path:  # after each family, so that an interrupted run keeps what it has measured
+            rows = [{"family": name, **asdict(row)} for name, found in results.items() for row in found]
+            json_path.write_text(json.dumps({**machine, "measurements": rows}, indent=1) + "\n")
     if plot_path:
         plot.draw(results, machine["device"], plot_path)
 
