@@ -32,11 +32,12 @@ struct HopperPassShared {
   Ring<Tiles::kStages> other_ring;
   Ring<kBandStages> band_ring;
 
-  /// By one thread. A step is full when its tiles have landed and each streaming warp has written its terms.
-  /// Tiles are released by one lane of each warp, and a band or terms by every thread that reads them.
+  /// By one thread. A step is full when its tiles have landed and each streaming thread has done its part.
+  /// Tiles are released by one lane of each warp, and a band or terms by every thread that reads them:
+  /// racecheck does not always follow an arrival that one lane makes for its warp.
   SUREKERN_DEVICE void init() {
     for (auto& ring : own_rings) ring.init(1, 4);
-    other_ring.init(1 + kStreamingThreads / 32, (Tiles::kOwnsKeys ? 128 : 4) * kPassConsumers);
+    other_ring.init(1 + kStreamingThreads, (Tiles::kOwnsKeys ? 128 : 4) * kPassConsumers);
     band_ring.init(1, 128 * kPassConsumers + kStreamingThreads);
     publish_to_async_units();
   }
@@ -137,8 +138,7 @@ SUREKERN_DEVICE void stream_others(const HopperPassParams& params, HopperPassSha
         publish_to_async_units();
         if (thread == 0) full.arrive();  // in TMA's place
       }
-      __syncwarp();  // every lane's part is there
-      if (thread % 32 == 0) full.arrive();
+      full.arrive();
     }
   });
 }
