@@ -105,6 +105,10 @@ static void test_norm_gradient_plans_fit_their_scratch() {
         EXPECT(plan.slices * plan.threads_per_row * plan.columns >= width);
         EXPECT(plan.cluster_blocks <= (gpu.has_clusters ? kNormMaxBlocks : 1));
         EXPECT(plan.slices == 1 || plan.rows_per_block == 1);
+        // As many clusters of each size as an H100 runs at once.
+        constexpr int kResident[] = {0, 0, 0, 39, 30, 22, 17, 15, 15};
+        if (gpu.multiprocessors == 132 && plan.cluster_blocks > 2)
+          EXPECT(plan.parts <= kResident[plan.cluster_blocks]);
         EXPECT(!plan.finds_rows_first() || plan.threads() <= kNormMaxThreads / 2);
         EXPECT(row_gradient_bytes(problem, plan) + 4 * problem.part_sums(plan.parts).floats() <=
                workspace_bytes(args, Cuda{}));

@@ -28,7 +28,10 @@ def test_each_way_to_share_a_row(name, rows, width, device):
 @every_norm
 @pytest.mark.parametrize(
     ("rows", "width"),
-    [(3001, 8), (700, 500), (600, 1024), (300, 3584), (280, 5120), (140, 8193), (40, 40000), (2, 2**18)],
+    [
+        *[(3001, 8), (700, 500), (600, 1024), (300, 3584), (280, 5120), (140, 8193)],
+        *[(50, 20001), (40, 40000), (20, 49152), (2, 2**18)],
+    ],
 )
 def test_many_rows_to_a_block(name, rows, width, device, dtype):
     rows = rows if device == "cuda" else rows // 8 + 1
@@ -67,7 +70,7 @@ def test_a_bias_without_a_weight(name, device, dtype):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("width", [100, 2048, 16384, 70001])
+@pytest.mark.parametrize("width", [100, 2048, 16384, 30000, 70001])
 def test_rows_far_from_zero_mean_among_others(width, device):
     x, weight, bias = arguments("layer_norm", 7, width, device=device)
     x[::2] += 1000

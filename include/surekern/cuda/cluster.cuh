@@ -5,10 +5,10 @@
 
 namespace surekern::detail {
 
-/// For a one-dimensional grid, and a size that is a power of two.
+/// For a one-dimensional grid.
 struct Cluster {
   int blocks;
-  int rank;
+  int rank;  ///< Only if `blocks` is a power of two.
 
   SUREKERN_DEVICE explicit Cluster(int size) : blocks(size), rank(int(blockIdx.x) & (size - 1)) {}
 

@@ -31,8 +31,8 @@ class RowSummer {
       if (cluster_.blocks > 1) {
         if (threadIdx.x < 4) of_block[turn_][kind] = own;
         cluster_.sync();  // every block's sums are written
-        own = sum_over_like_lanes<32, 4>(cluster_.read(warp & (cluster_.blocks - 1), of_block[turn_][kind]),
-                                         4 * cluster_.blocks);
+        own = sum_over_like_lanes<32, 4>(
+            int(warp) < cluster_.blocks ? cluster_.read(warp, of_block[turn_][kind]) : 0.0f, 32);
       }
       turn_ ^= 1;
     }

@@ -34,7 +34,7 @@ struct GradientLayout {
     const bool is_halved = has_clusters && threads > most / 2 && threads <= most / 96 * 64;
     const int64_t blocks = is_halved ? 2 : ceil_div<int64_t>(threads, most);
     const bool fits = blocks <= (has_clusters ? kNormMaxBlocks : 1);
-    cluster_blocks = fits ? 1 << bits_for(blocks) : 1;
+    cluster_blocks = fits ? int(blocks) : 1;
     slices = fits ? cluster_blocks : ceil_div<int64_t>(threads, most / 2);
     threads_per_row = threads < 32 ? 1 << bits_for(threads) : round_up(int(ceil_div(threads, slices)), 32);
     // Rows of one block leave one part to add, but wait for each other if they are more than a warp.
@@ -63,13 +63,20 @@ inline GradientLayout choose_layout(const NormGradientProblem& problem, bool has
   return may_take_many && many.resident_rows() > few.resident_rows() ? many : few;
 }
 
+/// A cluster of more than two must lie within a group of about 16 multiprocessors, and some are in no such
+/// group. The driver could say how many, but two cards of one model must agree on the order of the sums.
+inline int usable_multiprocessors(int multiprocessors, int cluster_blocks) {
+  if (cluster_blocks <= 2) return multiprocessors;
+  const int grouped = multiprocessors * 10 / 11;
+  return (grouped / 16 * (16 / cluster_blocks) + grouped % 16 / cluster_blocks) * cluster_blocks;
+}
+
 inline NormGradientPlan plan_norm_gradients(const NormGradientProblem& problem, const GpuFacts& gpu) {
   const GradientLayout layout = choose_layout(problem, gpu.has_clusters);
   const int chunk = 16 / size_of(problem.arrays[NormGradientProblem::kGradOut].dtype);
-  // A larger cluster than a pair cannot use every multiprocessor.
-  const int multiprocessors =
-      lesser(gpu.multiprocessors, kMostGradientMultiprocessors) * (layout.cluster_blocks > 2 ? 7 : 8) / 8;
   const int64_t blocks_per_part = problem.groups * layout.slices;
+  const int multiprocessors = usable_multiprocessors(
+      lesser(gpu.multiprocessors, kMostGradientMultiprocessors), layout.cluster_blocks);
   const int64_t resident_parts =
       multiprocessors * layout.resident_blocks() / greater<int64_t>(blocks_per_part, 1);
   const int64_t parts = lesser(greater<int64_t>(resident_parts, 1),
