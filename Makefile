@@ -38,7 +38,8 @@ sanitize: sanitize-cpu $(if $(gpus),sanitize-gpu)
 sanitized_tests = $(PYTHON) -m pytest --quiet $(PYTEST_FLAGS)
 sanitizer_flags = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 # Python is not built for AddressSanitizer, so its runtime is preloaded, with the library whose `throw` it wraps.
-sanitize-cpu: export ASAN_OPTIONS = detect_leaks=0:allocator_may_return_null=1
+# g++ misaligns AVX-512 vectors in the frames that it makes to find a use after return.
+sanitize-cpu: export ASAN_OPTIONS = detect_leaks=0:allocator_may_return_null=1:detect_stack_use_after_return=0
 sanitize-cpu: $(call environment,demo test)
 	SUREKERN_CUDA=OFF SUREKERN_STRICT=OFF $(PYTHON) -m pip install --upgrade --target build/sanitize/site \
 	  $(call pip_build,sanitize) --config-settings=cmake.build-type=Sanitized --config-settings=build.targets=_core \

@@ -3,9 +3,11 @@
 from random import Random
 
 import pytest
+import torch
 
 from cases import CASES, WITH_GRADIENTS
 from gradients import assert_accurate, gradients, leaves_of, random_like
+from support import map_arguments
 from varied import BUILDERS, Choices
 
 every_function = pytest.mark.parametrize("name", dict.fromkeys(case.name for case in CASES))
@@ -51,4 +53,7 @@ class Call:
             assert not any(gradient.any() for gradient in found[count:])
             return
         kwargs = {name: value for name, value in self.kwargs.items() if name != "batch_invariant"}
-        assert_accurate(found[count:], self.case.name, self.args, kwargs, self.changes, any_size=True)
+        # PyTorch's part runs on the CPU, where a GPU's sanitizers do not slow it.
+        args, kwargs = map_arguments(lambda v: v.cpu() if torch.is_tensor(v) else v, self.args, kwargs)
+        ours, changes = ([value.cpu() for value in values] for values in (found[count:], self.changes))
+        assert_accurate(ours, self.case.name, args, kwargs, changes, any_size=True)
