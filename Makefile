@@ -36,7 +36,7 @@ wheel: $(call environment,demo)
 sanitize: sanitize-cpu $(if $(gpus),sanitize-gpu)
 
 sanitized_tests = $(PYTHON) -m pytest --quiet $(PYTEST_FLAGS)
-sanitizer_flags = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitizer_flags = -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 # Python is not built for AddressSanitizer, so its runtime is preloaded, with the library whose `throw` it wraps.
 # g++ misaligns AVX-512 vectors in the frames that it makes to find a use after return.
 sanitize-cpu: export ASAN_OPTIONS = detect_leaks=0:allocator_may_return_null=1:detect_stack_use_after_return=0
@@ -48,12 +48,12 @@ sanitize-cpu: $(call environment,demo test)
 	  PYTHONPATH=$(CURDIR)/build/sanitize/site:$$PYTHONPATH $(sanitized_tests) -m "sanitize and not needs_gpu" --capture=sys
 
 # With its caching on, PyTorch would hide a stray access inside one large allocation. initcheck must see its
-# kernels too, because they write our inputs.
+# kernels too, because they write our inputs. On a busy machine, the first CUDA call may be minutes away.
 GPU_SANITIZERS = memcheck racecheck synccheck initcheck
 sanitize-gpu: install $(call environment,test)
 	for tool in $(GPU_SANITIZERS); do \
 	  only_ours=$$([ $$tool = initcheck ] || echo --kernel-name kns=surekern); \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 $$only_ours \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --launch-timeout 600 $$only_ours \
 	    $(sanitized_tests) -m "sanitize and needs_gpu" --hypothesis-profile=few || exit; \
 	done
 

@@ -30,6 +30,15 @@ settings.register_profile(
 settings.load_profile("surekern")
 
 
+def pytest_configure(config):
+    """Parallel workers share the cores. Each keeps two threads, so that the CPU kernels still divide work."""
+    if workers := getattr(config.option, "numprocesses", None):
+        share = max(len(os.sched_getaffinity(0)) // workers, 1)
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(share, 2)))
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", str(share))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -48,10 +48,11 @@ def examples(request, tmp_path_factory):
     """Their build folder, configured."""
     folder = tmp_path_factory.mktemp("examples")
     is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    unoptimised = "" if torch.cuda.is_available() else "-Xcicc=-O0"  # what cannot run need not be fast
     settings = [
         request.param(folder),
         f"-DCMAKE_CXX_FLAGS={WARNINGS}",
-        "-DCMAKE_CUDA_FLAGS=-Werror=all-warnings -Xcompiler=-Wall,-Wextra,-Werror",
+        f"-DCMAKE_CUDA_FLAGS=-Werror=all-warnings -Xcompiler=-Wall,-Wextra,-Werror {unoptimised}",
         f"-DCMAKE_CUDA_ARCHITECTURES={'90a-real' if is_hopper else '80-virtual'}",  # one is quicker
         "-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON",  # which would hide the headers' warnings
     ]
