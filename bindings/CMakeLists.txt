@@ -12,7 +12,8 @@ if(NOT dlpack_folder)
 endif()
 
 nanobind_add_module(_core BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS
-  module.cpp backends.cpp call.cpp caster.cpp shortcut.cpp norm.cpp conv1d.cpp sampler.cpp topp.cpp fmha.cpp)
+  module.cpp backends.cpp call.cpp caster.cpp huge_pages.cpp shortcut.cpp
+  norm.cpp conv1d.cpp sampler.cpp topp.cpp fmha.cpp)
 target_include_directories(_core SYSTEM PRIVATE ${dlpack_folder})
 target_link_libraries(_core PRIVATE surekern_options surekern_kernels OpenMP::OpenMP_CXX)
 # The static CUDA runtime must not be confused with the one that a framework has loaded.

@@ -110,14 +110,20 @@ Imported import_by_table(Argument argument, nb::handle array, const DLPackExchan
   return from_tensor(argument, tensor);
 }
 
-bool is_row_major(nb::handle array) {
+std::optional<DLTensor> peek(nb::handle array) {
   const DLPackExchangeAPI* table = exchange_table(array);
   DLTensor tensor;
-  if (!table || table->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0)
-    return PyErr_Clear(), false;
+  if (table && table->dltensor_from_py_object_no_sync(array.ptr(), &tensor) == 0) return tensor;
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+bool is_row_major(nb::handle array) {
+  const std::optional<DLTensor> tensor = peek(array);
+  if (!tensor) return false;
   int64_t stride = 1;
-  for (int axis = tensor.ndim - 1; axis >= 0 && tensor.strides; stride *= tensor.shape[axis--]) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
+  for (int axis = tensor->ndim - 1; axis >= 0 && tensor->strides; stride *= tensor->shape[axis--]) {
+    if (tensor->shape[axis] != 1 && tensor->strides[axis] != stride) return false;
   }
   return true;
 }

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "bind.h"
+#include "huge_pages.h"
 
 namespace surekern::binding {
 namespace {
@@ -54,6 +55,7 @@ void bind_arguments(nb::module_& module) {
           "array"_a, "dtype"_a);
   nb::class_<Frozen>(module, "Frozen").def(nb::init<nb::object, std::string>(), "value"_a, "complaint"_a);
   module.def("describe", describe, "function"_a, "name"_a, "array"_a.none());
+  module.def("prefer_huge_pages", prefer_huge_pages, "results"_a, "outs"_a);
   module.def("copy_unless_same", copy_unless_same, "function"_a, "stream"_a.none(), "source"_a, "target"_a);
 }
 

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bind.h"
+#include "huge_pages.h"
 
 namespace surekern::binding {
 namespace {
@@ -101,6 +102,7 @@ class Shortcut {
       return nb::none();
 
     nb::object results = allocate(operation, inputs, outs, values, values + input_count);
+    prefer_huge_pages(results, outs);
     kernel_.run(kernel_.function, arguments);
     for (int position : updated_) PyList_Append(results.ptr(), values[position].ptr());
     mark_written(outs, values);

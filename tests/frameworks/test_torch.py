@@ -1,3 +1,7 @@
+import mmap
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -178,6 +182,28 @@ def test_arrays_may_be_on_a_device_that_is_not_current(cuda):
     y = sk.rms_norm(x.to("cuda:1"))
     assert (y.device.index, torch.cuda.current_device()) == (1, 0)
     assert_same_bits(y.to("cuda:0"), sk.rms_norm(x))
+
+
+def asks_for_huge_pages(tensor):
+    middle = tensor.data_ptr() + tensor.nbytes // 2
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+    return next("hg" in flags.split() for a, b, flags in mappings if int(a, 16) <= middle < int(b, 16))
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="Linux has no huge pages"
+)
+def test_large_new_results_ask_for_huge_pages_but_the_callers_arrays_do_not():
+    # Not from malloc, whose memory an earlier array may have marked.
+    x, out = (torch.frombuffer(mmap.mmap(-1, 2**25), dtype=torch.float32).view(-1, 4096) for _ in range(2))
+    _, total = sk.add_rms_norm(x, x, out=out)
+    assert asks_for_huge_pages(total)
+    assert asks_for_huge_pages(torch.autograd.grad(sk.rms_norm(x.requires_grad_()), x, out)[0])
+    assert asks_for_huge_pages(sk.rms_norm(x))
+    assert not asks_for_huge_pages(x)
+    assert not asks_for_huge_pages(out)
 
 
 def test_a_stream_must_be_one():

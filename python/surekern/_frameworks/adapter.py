@@ -41,6 +41,7 @@ class Adapter:
         self, operation: Operation, inputs: Sequence[Any], outs: Sequence[Any], stream: int | None
     ) -> list[Any]:
         results = self.complete(operation, inputs, outs)
+        _core.prefer_huge_pages(results, outs)
         arguments = [*inputs, *results]
         direct_types = self.direct_types
         for position, value in enumerate(arguments):

@@ -1,0 +1,12 @@
+// Huge pages for large results on the CPU.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace surekern::binding {
+
+/// For each of `results` that was just allocated, because its place in `outs` is None. The first touch of
+/// small pages takes several times as long as a norm. NumPy asks for huge ones itself; PyTorch does not.
+void prefer_huge_pages(nanobind::handle results, nanobind::handle outs);
+
+}  // namespace surekern::binding
