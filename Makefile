@@ -24,8 +24,9 @@ native_sources = $(shell find include cpp bindings tests -name '*.h' -o -name '*
 demo: install
 	$(PYTHON) -m surekern demo
 
+in_parallel = --numprocesses auto --maxprocesses 8 --dist loadfile
 test: install $(call environment,test)
-	$(PYTHON) -m pytest --quiet $(PYTEST_FLAGS)
+	$(PYTHON) -m pytest --quiet $(or $(PYTEST_FLAGS),$(in_parallel))
 
 install: $(call environment,demo)
 	$(for_this_machine) $(PYTHON) -m pip install --force-reinstall $(call pip_build,local) . 2>&1 | $(progress)
