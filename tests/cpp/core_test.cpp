@@ -64,6 +64,23 @@ static void test_norm_plans() {
   EXPECT(norm_plan(int64_t{1} << 35, 1, kH100).blocks == int64_t{1} << 28);
 }
 
+static void test_reading_ahead_stays_ahead_and_inside() {
+  for (int64_t width : {3, 111, 4096, 65537}) {
+    for (int64_t elements : {int64_t{9} << 20, int64_t{5} << 30}) {
+      const int64_t rows = elements / width, first = int64_t(uintptr_t(address(0, 1)));
+      const NormPlan plan = norm_plan(rows, width, kH100, 1);
+      const ReadAhead& ahead = plan.ahead[NormProblem::kX];
+      const uint32_t last = ahead.blocks - 1;
+      EXPECT(ahead.blocks > plan.blocks / 2 && ahead.address(last) % 16 == 0 && ahead.bytes % 16 == 0);
+      EXPECT(int64_t(ahead.address(last)) + ahead.bytes <= first + 2 * rows * width);
+      const int64_t own = first + 2 * width * last * plan.rows_per_block / plan.blocks_per_row;
+      EXPECT(std::abs(int64_t(ahead.address(last)) - own - kReadAheadBytes) < kReadAheadBytes / 8);
+      EXPECT(plan.ahead[NormProblem::kSecond].blocks == 0);
+    }
+  }
+  EXPECT(norm_plan(64, 4096, kH100).ahead[NormProblem::kX].blocks == 0);
+}
+
 static void test_convolution_plans() {
   for (int64_t length : {8, 9, 127, 1025, 2047, 524296}) {
     for (bool channels_last : {false, true}) {
@@ -314,6 +331,7 @@ static void test_random_bits() {
 
 int main() {
   test_norm_plans();
+  test_reading_ahead_stays_ahead_and_inside();
   test_convolution_plans();
   test_norm_gradient_plans_fit_their_scratch();
   test_convolution_gradient_plans_fit_their_scratch();

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "surekern/conv1d/filter.cuh"
+#include "surekern/cuda/l2.cuh"
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/stage.cuh"
 
@@ -96,6 +97,7 @@ __global__ void __launch_bounds__(kConvThreads)
   const int row = threadIdx.x / unsigned(plan.threads_per_row),
             thread = threadIdx.x - row * int(plan.threads_per_row);
   wait_for_earlier_kernels();
+  read_ahead(plan.ahead);
   if (row < rows)
     convolve_row<T, kTaps, true>(problem, plan, first_row + row, thread, joined + begin + row * length);
   __syncthreads();  // every row is whole

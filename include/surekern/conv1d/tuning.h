@@ -2,6 +2,7 @@
 #pragma once
 
 #include "surekern/conv1d/args.h"
+#include "surekern/cuda/read_ahead.h"
 #include "surekern/cuda/spans.h"
 
 namespace surekern::detail {
@@ -36,6 +37,7 @@ struct AlongTimePlan {
   /// If not 0, a block takes this many short rows and stores them as one run, because the chunks that hang
   /// over a row's ends would be many small stores.
   int joined_rows;
+  ReadAhead ahead;  ///< Only for joined rows: the other kernels gain nothing.
 };
 
 /// Whether both are contiguous in time, with each row as far from a 16-byte boundary in one as in the other.
@@ -62,15 +64,19 @@ inline AlongTimePlan plan_along_time(const Conv1dProblem& problem, int taps) {
 
   const int64_t threads_per_row = ceil_div<int64_t>(chunks_in_a_row(problem), kSpanChunks);
   const int64_t rows = problem.batch * problem.channels;
-  const bool has_no_gaps = (problem.channels == 1 || out.strides[1] == problem.length) &&
-                           (problem.batch == 1 || out.strides[0] == problem.channels * problem.length);
+  const auto has_no_gaps = [&](const Strided<3>& array) {
+    return (problem.channels == 1 || array.strides[1] == problem.length) &&
+           (problem.batch == 1 || array.strides[0] == problem.channels * problem.length);
+  };
   constexpr int64_t kMostJoinedThreads = 32;
-  const int joined_rows = has_no_gaps && !x.has_aligned_runs(2, 16) && threads_per_row <= kMostJoinedThreads
-                              ? int(kConvThreads / threads_per_row)
-                              : 0;
+  const int joined_rows =
+      has_no_gaps(out) && !x.has_aligned_runs(2, 16) && threads_per_row <= kMostJoinedThreads
+          ? int(kConvThreads / threads_per_row)
+          : 0;
   const int64_t blocks = joined_rows ? ceil_div<int64_t>(rows, joined_rows)
                                      : ceil_div<int64_t>(rows * threads_per_row, kConvThreads);
-  return {threads_per_row, blocks, has_whole_filters(problem, taps), joined_rows};
+  return {threads_per_row, blocks, has_whole_filters(problem, taps), joined_rows,
+          joined_rows && has_no_gaps(x) ? ReadAhead(problem.x_extent, blocks) : ReadAhead()};
 }
 
 struct StagedRowsPlan {

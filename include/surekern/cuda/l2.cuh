@@ -3,7 +3,8 @@
 
 #include <cuda_runtime.h>
 
-#include "surekern/core/config.h"
+#include "surekern/cuda/launch.cuh"
+#include "surekern/cuda/read_ahead.h"
 
 namespace surekern::detail {
 
@@ -25,6 +26,15 @@ SUREKERN_DEVICE void prefetch_to_l2([[maybe_unused]] const void* global, [[maybe
   asm volatile(
       "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(__cvta_generic_to_global(global)),
       "r"(bytes), "l"(policy));
+#endif
+}
+
+/// The block's share. Does nothing before Hopper.
+SUREKERN_DEVICE void read_ahead([[maybe_unused]] const ReadAhead& plan) {
+#if __CUDA_ARCH__ >= 900
+  const unsigned block = fresh_block_number();
+  if (block < plan.blocks && (fresh_thread_number() | threadIdx.y) == 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(plan.address(block)), "r"(plan.bytes));
 #endif
 }
 

@@ -11,16 +11,12 @@
 
 namespace surekern::detail {
 
-/// Elements `index`, `index + step`, ... before `end`, and from `count` on zeros. Also the `last` elements
-/// before `count`, over this thread's own copies. Out of line, because it is seldom needed and would crowd
-/// the registers.
+/// Elements `index`, `index + step`, ... before `end`, and from `count` on zeros. Out of line, because it is
+/// seldom needed and would crowd the registers.
 template <class T>
 __device__ __noinline__ void gather_to_shared(uint32_t to, const T* from, int64_t stride, int count,
-                                              int index, int end, int step, int last) {
+                                              int index, int end, int step) {
   T* const elements = static_cast<T*>(__cvta_shared_to_generic(to));
-  if (last > 0) finish_copies();
-#pragma unroll 1
-  for (; last > 0; --last) elements[count - last] = from[count - last];
   constexpr int kInFlight = 4;
   from += index * stride;
 #pragma unroll 1
@@ -83,10 +79,14 @@ class Stage {
         if (vector < kVectors || lane_ <= kMore) copy(vector);
       }
     }
-    if (stride != 1 || peels || patched > 0) {
-      const int gathered = stride != 1 ? kVectors * step + 16 * kMore : peels ? 16 - skew_ : 0;
+    if (stride != 1 || peels) {
+      const int gathered = stride != 1 ? kVectors * step + 16 * kMore : 16 - skew_;
       gather_to_shared(shared_address(memory_) + skew_, first, stride, count, lane_,
-                       gathered / int(sizeof(T)), lanes_, patched);
+                       gathered / int(sizeof(T)), lanes_);
+    }
+    if (patched > 0) {
+      finish_copies();  // this lane's zeros, which the elements replace
+      gather_to_shared(shared_address(memory_) + skew_, first, 1, count, count - patched, count, 1);
     }
   }
 

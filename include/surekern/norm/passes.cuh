@@ -14,6 +14,11 @@ SUREKERN_DEVICE int64_t own_row(const NormPlan& plan) {
   return int64_t{fresh_block_number() >> plan.cluster_bits} * blockDim.y + threadIdx.y;
 }
 
+SUREKERN_DEVICE void read_ahead(const NormPlan& plan) {
+  read_ahead(plan.ahead[NormProblem::kX]);
+  read_ahead(plan.ahead[NormProblem::kSecond]);
+}
+
 /// Starts to bring the warp's span of a round into L2.
 template <class Types>
 SUREKERN_DEVICE void prefetch_round(const NormProblem& problem, const NormPlan& plan, const Cluster& cluster,

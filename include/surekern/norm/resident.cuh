@@ -171,6 +171,7 @@ __global__ void __launch_bounds__(kNormMaxThreads, kFitsTwice<Types, Weight, kKe
   const Cluster cluster(kKernel == NormKernel::spread ? 1 : plan.blocks_per_row);
   ResidentChunks<Types, Weight, kKernel> chunks(problem, plan, cluster);
   chunks.wait();
+  if constexpr (kKernel == NormKernel::resident) read_ahead(plan);
   if constexpr (kKernel == NormKernel::in_rounds) __builtin_assume(plan.rounds > 1);
   normalise<Types>(problem, plan, cluster, kKernel == NormKernel::in_rounds ? plan.rounds : 1, chunks);
 }

@@ -59,6 +59,7 @@ class StagedSpan {
     start_load<T>(NormProblem::kX, place, x_stage_);
     if (Chunk::has_second(problem_))
       start_load<typename Types::Second>(NormProblem::kSecond, place, second_stage_);
+    read_ahead(plan_);
     Stage::finish_loads();
     Moments parts[kSpanChunks];
     if constexpr (kGeneral) {  // or the last round's would stay alive

@@ -1,6 +1,7 @@
 // How the norms are laid out on a GPU.
 #pragma once
 
+#include "surekern/cuda/read_ahead.h"
 #include "surekern/cuda/spans.h"
 #include "surekern/norm/args.h"
 
@@ -33,6 +34,7 @@ struct NormPlan {
   /// The weight and the bias are of the `column_type`, and their whole chunks are one access each.
   bool has_aligned_columns;
   Finish finish;
+  ReadAhead ahead[2];  ///< In x and in the second input.
 
   // Only if staged:
   /// In a warp.
@@ -137,6 +139,11 @@ inline NormPlan plan_norm(const NormProblem& problem, const GpuFacts& gpu) {
     plan.parked_rounds =
         lesser(plan.rounds - 1, (gpu.shared_bytes_per_block - plan.stages_bytes) / round_bytes);
     plan.shared_bytes += plan.parked_rounds * round_bytes;
+  }
+  for (int input : {NormProblem::kX, NormProblem::kSecond}) {
+    if (plan.rounds == 1 && problem.arrays[input] && has_no_gaps(problem, input))
+      plan.ahead[input] =
+          ReadAhead(problem.extents[input], plan.blocks, problem.arrays[NormProblem::kSecond] ? 2 : 1);
   }
   return plan;
 }
