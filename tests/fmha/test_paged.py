@@ -132,12 +132,15 @@ def test_bfloat16_queries_beyond_float16_meet_a_float8_cache(magnitude, device):
     check_paged(randn(1, 2, 4, 128, **where, scale=magnitude), *cache, k_scale=1 / magnitude, v_scale=1e-3)
 
 
-def test_every_float8_value_is_read_exactly(device, dtype):
-    values = torch.arange(256, dtype=torch.uint8).view(FLOAT8).view(1, 1, 2, 128).to(device)
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_every_float8_value_is_read_exactly(page_size, device, dtype):
+    values = (
+        torch.arange(256, dtype=torch.uint8).repeat(page_size).view(FLOAT8).view(1, -1, 2, 128).to(device)
+    )
     for queries in (1, 20):
         q = torch.ones(1, queries, 2, 128, device=device, dtype=dtype)
         out = sk.paged_attention(q, torch.zeros_like(values), values, [[0]], [1], causal=False)
-        assert_close(out, values.float().expand_as(out).cpu(), rtol=0, atol=0)
+        assert_close(out, values[:, :1].float().expand_as(out).cpu(), rtol=0, atol=0)
 
 
 @every_page_size
@@ -196,6 +199,26 @@ def test_a_token_has_the_same_bits_however_it_is_batched_chunked_and_paged(store
         assert_same_bits(
             tuple(result[before:] for result in results), tuple(result[first:end] for result in whole)
         )
+
+
+@pytest.mark.parametrize("stored", [None, FLOAT8], ids=["16-bit", "float8"])
+@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize(
+    "sizes",
+    [pytest.param((64, 64), marks=pytest.mark.sanitize), (72, 72), (112, 128), (192, 128), (256, 256)],
+    ids=str,
+)
+def test_blocks_that_take_several_tiles_of_queries(sizes, page_size, stored, cuda):
+    """Their loads run on round the ring of slots, and the window leaves NaN at both ends of the keys."""
+    where, lengths = {"device": cuda, "dtype": torch.bfloat16}, [711, 150]
+    keys, values = sequences(lengths, 2, *sizes, stored, **where)
+    q, options = randn(2, 130, 36, sizes[0], **where), {"window": (500, 0), "batch_invariant": True}
+    alone = [
+        sk.attention(queries[None], k[None].to(q.dtype), v[None].to(q.dtype), **options)
+        for queries, k, v in zip(q, keys, values, strict=True)
+    ]
+    keys[0][:81] = values[0][:81] = torch.nan
+    assert_same_bits(sk.paged_attention(q, *paged(keys, values, page_size), **options), torch.cat(alone))
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -12,6 +12,8 @@ inline constexpr bool kBuildsHopper = false;
 inline constexpr bool kBuildsHopper = true;
 #endif
 
+SUREKERN_DEVICE bool leads_warp() { return threadIdx.x % 32 == 0; }
+
 /// An mbarrier. A phase ends when all arrivals have come, and all expected bytes have landed.
 class Barrier {
  public:
@@ -49,6 +51,8 @@ template <int kStages>
 struct Cursor {
   uint32_t stage = 0, lap = 0;
 
+  static SUREKERN_DEVICE Cursor after(uint32_t steps) { return {steps % kStages, steps / kStages % 2}; }
+
   SUREKERN_DEVICE void advance() {
     if (++stage < kStages) return;
     stage = 0;
@@ -74,12 +78,13 @@ class Ring {
     return full_[at.stage];
   }
 
+  SUREKERN_DEVICE Barrier& full(Cursor<kStages> at) { return full_[at.stage]; }
   SUREKERN_DEVICE void wait_until_full(Cursor<kStages> at) { full_[at.stage].wait(at.lap); }
   SUREKERN_DEVICE void release(Cursor<kStages> at) { empty_[at.stage].arrive(); }
 
   /// By a whole warp, which counts as one arrival. Moves on to the next slot.
   SUREKERN_DEVICE void release_for_warp(Cursor<kStages>& at) {
-    if (threadIdx.x % 32 == 0) release(at);
+    if (leads_warp()) release(at);
     at.advance();
   }
 
@@ -122,6 +127,13 @@ class Turns {
 
 /// Orders this thread's writes to shared memory before later accesses by TMA and the tensor cores.
 SUREKERN_DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// By a whole warp, for a tile that its lanes have written themselves. Counts as one arrival.
+SUREKERN_DEVICE void hand_over(Barrier& full) {
+  publish_to_async_units();
+  __syncwarp();  // every lane's part is there
+  if (leads_warp()) full.arrive();
+}
 
 /// Each is called by a whole warpgroup.
 template <int kRegisters>

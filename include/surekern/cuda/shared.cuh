@@ -39,6 +39,15 @@ SUREKERN_DEVICE uint2 load_shared_pair(uint32_t shared) {
   return words;
 }
 
+SUREKERN_DEVICE uint4 load_shared(uint32_t shared) {
+  uint4 words;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared)
+               : "memory");
+  return words;
+}
+
 SUREKERN_DEVICE void store_shared(uint32_t shared, uint4 words) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(words.x), "r"(words.y),
                "r"(words.z), "r"(words.w)

@@ -10,7 +10,8 @@
 
 namespace surekern::detail {
 
-/// Describes a (batch, length, heads, columns) array, to be read in panels of `rows` rows of one head.
+/// Describes a (batch, length, heads, columns) array, to be read in panels of `rows` rows of one head. A pair
+/// of float8 counts as one column.
 inline Status make_tensor_map(CUtensorMap& map, const Strided<4>& array, const Dims& shape, int rows) {
   // Found through the runtime, so that nothing links against the driver.
   using Encode = decltype(&cuTensorMapEncodeTiled);
@@ -25,11 +26,12 @@ inline Status make_tensor_map(CUtensorMap& map, const Strided<4>& array, const D
   }();
   if (!encode) return cuda_status(cudaErrorCallRequiresNewerDriver, "looking for cuTensorMapEncodeTiled");
 
+  const int element_bytes = size_of(array.dtype);
   const auto stride_bytes = [&](int axis) {
-    return cuuint64_t(shape[axis] > 1 ? array.strides[axis] * 2 : 16);
+    return cuuint64_t(shape[axis] > 1 ? array.strides[axis] * element_bytes : 16);
   };
-  const cuuint64_t sizes[] = {cuuint64_t(shape[3]), cuuint64_t(shape[1]), cuuint64_t(shape[2]),
-                              cuuint64_t(shape[0])};
+  const cuuint64_t sizes[] = {cuuint64_t(shape[3] * element_bytes / 2), cuuint64_t(shape[1]),
+                              cuuint64_t(shape[2]), cuuint64_t(shape[0])};
   const cuuint64_t strides[] = {stride_bytes(1), stride_bytes(2), stride_bytes(0)};
   const cuuint32_t box[] = {kPanelColumns, cuuint32_t(rows), 1, 1}, steps[] = {1, 1, 1, 1};
   const auto attempt = [&] {
@@ -56,17 +58,17 @@ struct TileCorner {
 };
 
 /// By one thread: as many rows as the map takes at once, to `row` and on. What lies past the array's edge
-/// reads as 0.
-template <int kRows, int kColumns>
+/// reads as 0. Float8 fills every other panel.
+template <bool kFloat8 = false, int kRows, int kColumns>
 SUREKERN_DEVICE void start_piece_load(SwizzledTile<kRows, kColumns>& tile, int row, const CUtensorMap& map,
                                       TileCorner corner, Barrier& barrier) {
 #pragma unroll
-  for (int panel = 0; panel < tile.kPanels; ++panel) {
+  for (int panel = 0; panel < tile.kPanels; panel += 1 + kFloat8) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.chunks[panel][row])),
-        "l"(&map), "r"(panel * kPanelColumns), "r"(corner.row), "r"(corner.head), "r"(corner.index),
-        "r"(barrier.address())
+        "l"(&map), "r"(panel * kPanelColumns >> kFloat8), "r"(corner.row), "r"(corner.head),
+        "r"(corner.index), "r"(barrier.address())
         : "memory");
   }
 }

@@ -87,6 +87,10 @@ class PortableBlock {
             problem_.rows_of<typename decltype(stored)::type>(cache, work_.index, work_.kv_head);
         start_filling<T, Tiles::kThreads>(tile, rows, is_wide, first_key, extent, fresh_thread_number());
       });
+      if (is_wide && problem_.is_quantised()) {
+        finish_copies();
+        widen_filled<T, Tiles::kThreads>(tile, fresh_thread_number());
+      }
     } else {
       start_load(tile, DenseRows<T>(cache, work_.index, work_.kv_head), is_wide, first_key, extent);
     }

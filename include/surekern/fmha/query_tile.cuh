@@ -57,7 +57,7 @@ struct alignas(16) QueryTile {
 SUREKERN_DEVICE MaskSpan join_spans(const Strided<3>& spans, int index, int head, int first_row, int count) {
   MaskSpan joined{{INT32_MAX, 0}, {0, INT32_MAX}};
 #pragma unroll 2
-  for (int row = threadIdx.x % 32; row < count; row += 32) {
+  for (int row = fresh_thread_number() % 32; row < count; row += 32) {
     const MaskSpan span = *spans.at<const MaskSpan>(index, head, first_row + row);
     joined = {{lesser(joined.seen.begin, span.seen.begin), greater(joined.seen.end, span.seen.end)},
               joined.clear.within(span.clear)};

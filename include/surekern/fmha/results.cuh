@@ -47,7 +47,7 @@ SUREKERN_DEVICE void store_row_narrow(T* to, int64_t stride, int columns, Word w
 template <class T>
 SUREKERN_DEVICE void store_blank(const TensorCoreParams& params, const QueryTile& tile, int first, int end) {
   const AttentionProblem& problem = params.problem;
-  const int lane = threadIdx.x % 32;
+  const int lane = fresh_thread_number() % 32;
   const auto blank = Pack<T, 4>::filled(tile.valid ? 0 : kNaN);
   end = lesser(end, tile.rows);
 #pragma unroll 1

@@ -69,14 +69,15 @@ inline Dims cache_shape(const AttentionProblem& problem, int size) {
 
 inline WideAccess hopper_access(const AttentionProblem& problem) {
   const WideAccess wide = portable_access(problem);
-  // TMA copies a page in runs of eight rows, and converts nothing.
-  const bool follows_pages = problem.pages.page_size % 8 == 0 && !problem.is_quantised();
+  // TMA copies a page in runs of eight rows.
+  const bool follows_pages = problem.pages.page_size % 8 == 0;
   const Dims cache = cache_shape(problem, 0);
-  const auto fits = [&](const Strided<4>& array) {
-    return follows_pages && fits_tensor_map(array, cache[0], cache[1], cache[2]);
+  const auto fits = [&](const Strided<4>& array, int size) {
+    return follows_pages && has_whole_accesses(array, size, 16) &&
+           fits_tensor_map(array, cache[0], cache[1], cache[2]);
   };
   return {wide.q && fits_tensor_map(problem.q, problem.batch, problem.q_length, problem.heads),
-          wide.k && fits(problem.k), wide.v && fits(problem.v), wide.out};
+          fits(problem.k, problem.head_size), fits(problem.v, problem.value_size), wide.out};
 }
 
 /// Whether the softmax may apply `score.unit` inside its exponential, after it has found the highest score.

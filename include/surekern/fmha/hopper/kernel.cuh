@@ -1,8 +1,8 @@
 // The attention kernel for Hopper: 16-bit types, head sizes up to 256.
 //
-// One block stays on each multiprocessor and works through tiles of queries. Three warps load Q, K and V by
-// TMA, and two or three warpgroups multiply. The design follows the FlashAttention-3 paper (Shah et al.,
-// 2024).
+// One block stays on each multiprocessor and works through tiles of queries. One warp chooses them, three
+// load Q, K and V by TMA, and two or three warpgroups multiply. The design follows the FlashAttention-3 paper
+// (Shah et al., 2024).
 #pragma once
 
 #include "surekern/fmha/hopper/consumer.cuh"
@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
     attention_hopper_kernel([[maybe_unused]] const __grid_constant__ HopperParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   auto& shared = aligned_shared<HopperShared<Tiles>>();
-  if (threadIdx.x == 0) shared.init(Tiles::kOptions && params.copies_halves ? 2 : 1);
+  if (threadIdx.x == 0) shared.init(Tiles::kOptions && params.loading != CacheLoading::mapped ? 2 : 1);
   if (threadIdx.x == 32 && !Tiles::kOptions) {
     prefetch_tensor_map(params.q_map);
     prefetch_tensor_map(params.k_map);
@@ -27,16 +27,7 @@ __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     give_up_registers<Tiles::kProducerRegisters>();
-    HopperLoader<T, Tiles> loader(params, shared);
-    if (warp == 0) {
-      loader.schedule_and_load_keys();
-    } else if (warp == 1) {
-      loader.load_queries();
-    } else if (warp == 2) {
-      loader.load_values();
-    } else {
-      loader.help_with_keys();
-    }
+    HopperLoader<T, Tiles>(params, shared).run(warp);
   } else {
     take_registers<Tiles::kConsumerRegisters>();
     HopperConsumer<T, Tiles>(params, shared, warp / 4 - 1).run();
@@ -56,20 +47,23 @@ Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace worksp
 
   const WideAccess wide = hopper_access(problem);
   const ItemOrder order = order_items(problem, Tiles::kQueries, facts.gpu);
-  HopperParams params{
-      {},
-      {},
-      {},
-      {problem, order, {}, wide, folds_unit(problem)},
-      CapSeries(problem),
-      problem.pages ? int(std::gcd<int64_t>(problem.pages.page_size, Tiles::kKeys)) : Tiles::kKeys,
-      portable_access(problem),
-      !wide.k || !wide.v};
+  const CacheLoading loading = !wide.k || !wide.v       ? CacheLoading::copied
+                               : problem.is_quantised() ? CacheLoading::widened
+                                                        : CacheLoading::mapped;
+  const int warp_keys = loading == CacheLoading::mapped ? Tiles::kKeys : Tiles::kKeys / 2;
+  HopperParams params{{},
+                      {},
+                      {},
+                      {problem, order, {}, wide, folds_unit(problem)},
+                      CapSeries(problem),
+                      int(std::gcd<int64_t>(problem.pages.page_size, warp_keys)),
+                      portable_access(problem),
+                      loading};
   if (wide.q) {
     SUREKERN_TRY(make_tensor_map(params.q_map, problem.q,
                                  {problem.batch, problem.q_length, problem.heads, problem.head_size}, 64));
   }
-  if (!params.copies_halves) {
+  if (loading != CacheLoading::copied) {
     SUREKERN_TRY(
         make_tensor_map(params.k_map, problem.k, cache_shape(problem, problem.head_size), params.piece_keys));
     SUREKERN_TRY(make_tensor_map(params.v_map, problem.v, cache_shape(problem, problem.value_size),
