@@ -48,10 +48,7 @@ void choose_instruction_set() {
 
 void choose_backends() {
   choose_instruction_set();
-  compiled::fill_norm(chosen.cuda);
-  compiled::fill_conv1d(chosen.cuda);
-  compiled::fill_topp(chosen.cuda);
-  compiled::fill_fmha(chosen.cuda);
+  compiled::fill_cuda(chosen.cuda);
   const std::string check = setting("SUREKERN_CHECK");
   chosen.checks_gpu_values = !check.empty() && check != "0";
   set_attention_kernel(setting("SUREKERN_ATTENTION"));

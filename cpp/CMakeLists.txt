@@ -11,7 +11,7 @@ if(with_cuda)
     cuda/fmha/backward_bfloat16.cu cuda/fmha/backward_float16.cu
     cuda/norm/bfloat16.cu cuda/norm/float16.cu
     cuda/norm/backward_bfloat16.cu cuda/norm/backward_float16.cu
-    cuda/conv1d.cu cuda/fmha.cu cuda/norm.cu cuda/topp.cu cuda/runtime.cu)
+    cuda/conv1d/backward.cu cuda/conv1d.cu cuda/fmha.cu cuda/norm.cu cuda/topp.cu cuda/runtime.cu)
 else()
   add_library(surekern_cuda STATIC cuda/absent.cpp)
 endif()
@@ -20,7 +20,7 @@ target_link_libraries(surekern_kernels INTERFACE surekern_cuda)
 
 function(add_instruction_set name)
   set(target surekern_${name})
-  add_library(${target} SHARED cpu/kernels.cpp)
+  add_library(${target} SHARED cpu/fmha.cpp cpu/norm.cpp cpu/conv1d.cpp cpu/topp.cpp cpu/kernels.cpp)
   target_compile_definitions(${target} PRIVATE SUREKERN_FILL=surekern_fill_${name})
   # Fused operations are written out, so that the compiler's choices cannot change a result.
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})

@@ -33,6 +33,24 @@ struct Kernels {
   Entry<MergeAttentionBackwardArgs<>> merge_attention_backward;
 };
 
+// Defined in families/. Each is a unit of its own for each device, so that they build in parallel.
+template <class Device>
+void fill_norm(Kernels<Device>& kernels);
+template <class Device>
+void fill_conv1d(Kernels<Device>& kernels);
+template <class Device>
+void fill_topp(Kernels<Device>& kernels);
+template <class Device>
+void fill_fmha(Kernels<Device>& kernels);
+
+template <class Device>
+void fill(Kernels<Device>& kernels) {
+  fill_norm(kernels);
+  fill_conv1d(kernels);
+  fill_topp(kernels);
+  fill_fmha(kernels);
+}
+
 }  // namespace surekern::compiled
 
 // Each instruction set is a shared library that exports this one symbol. In one binary, the linker would

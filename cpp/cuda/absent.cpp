@@ -13,10 +13,7 @@ Status no_cuda() {
 
 }  // namespace
 
-void fill_norm(Kernels<Cuda>&) {}
-void fill_conv1d(Kernels<Cuda>&) {}
-void fill_topp(Kernels<Cuda>&) {}
-void fill_fmha(Kernels<Cuda>&) {}
+void fill_cuda(Kernels<Cuda>&) {}
 std::vector<GpuDescription> visible_gpus() { return {}; }
 Status switch_device(int, int&) { return no_cuda(); }
 Status is_capturing(Cuda, bool&) { return no_cuda(); }

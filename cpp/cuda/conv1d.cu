@@ -1,8 +1,8 @@
-#include "cuda/runtime.h"
-#include "surekern/conv1d.cuh"
+#include "families/conv1d.h"
 
-void surekern::compiled::fill_conv1d(Kernels<Cuda>& kernels) {
-  kernels.causal_conv1d = causal_conv1d;
-  kernels.causal_conv1d_update = causal_conv1d_update;
-  kernels.causal_conv1d_backward = causal_conv1d_backward;
+// The gradients are a unit of their own, so that the two build in parallel.
+namespace surekern::detail {
+extern template Status convolve_backward(const Conv1dBackwardArgs<>&, Cuda);
 }
+
+template void surekern::compiled::fill_conv1d(Kernels<Cuda>&);

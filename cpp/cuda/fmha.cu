@@ -1,5 +1,4 @@
-#include "cuda/runtime.h"
-#include "surekern/fmha.cuh"
+#include "families/fmha.h"
 
 // The tensor core kernels take longest to build, so each kind and type is a unit of its own, in fmha/.
 namespace surekern::detail {
@@ -15,13 +14,4 @@ extern template Status launch_passes<Float16>(GradientProblem&, AttentionKernel,
 extern template Status launch_passes<BFloat16>(GradientProblem&, AttentionKernel, void*, Cuda);
 }  // namespace surekern::detail
 
-void surekern::compiled::fill_fmha(Kernels<Cuda>& kernels) {
-  kernels.attention = attention;
-  kernels.varlen_attention = varlen_attention;
-  kernels.paged_attention = paged_attention;
-  kernels.append_kv = append_kv;
-  kernels.merge_attention = merge_attention;
-  kernels.attention_backward = attention_backward;
-  kernels.varlen_attention_backward = varlen_attention_backward;
-  kernels.merge_attention_backward = merge_attention_backward;
-}
+template void surekern::compiled::fill_fmha(Kernels<Cuda>&);

@@ -5,6 +5,8 @@ namespace surekern::compiled {
 
 using detail::cuda_status;
 
+void fill_cuda(Kernels<Cuda>& kernels) { fill(kernels); }
+
 std::vector<GpuDescription> visible_gpus() {
   std::vector<GpuDescription> gpus;
   int count = 0;

@@ -10,11 +10,7 @@ struct CUevent_st;
 
 namespace surekern::compiled {
 
-// One unit a family, so that they build in parallel.
-void fill_norm(Kernels<Cuda>& kernels);
-void fill_conv1d(Kernels<Cuda>& kernels);
-void fill_topp(Kernels<Cuda>& kernels);
-void fill_fmha(Kernels<Cuda>& kernels);
+void fill_cuda(Kernels<Cuda>& kernels);
 
 struct GpuDescription {
   std::string name;

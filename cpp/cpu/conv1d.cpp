@@ -1,0 +1,3 @@
+#include "families/conv1d.h"
+
+template void surekern::compiled::fill_conv1d(Kernels<Cpu>&);

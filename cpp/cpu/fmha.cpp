@@ -1,0 +1,3 @@
+#include "families/fmha.h"
+
+template void surekern::compiled::fill_fmha(Kernels<Cpu>&);

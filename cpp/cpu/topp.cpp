@@ -1,0 +1,3 @@
+#include "families/topp.h"
+
+template void surekern::compiled::fill_topp(Kernels<Cpu>&);
