@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from contextlib import suppress
 
 import numpy as np
@@ -191,7 +192,8 @@ def test_references_and_memory_stay_flat_over_a_million_calls():
     # One call in ten leaking the least that malloc gives would make 3 MB.
     assert resident_bytes < 2**20
     assert python_objects < 1000
-    assert references_to_none < 1000
+    if sys.version_info < (3, 12):  # from then on None is immortal, and Python does not keep its count
+        assert references_to_none < 1000
 
 
 def test_an_impossible_allocation_is_an_ordinary_error_and_the_next_call_works(device):
