@@ -13,19 +13,40 @@ from support import LAYOUTS, assert_same_bits, randn
 fewer_examples = settings(max_examples=25)
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("sizes", [(5, 5), (64, 64), (128, 128), (192, 128), (300, 136)], ids=str)
-@pytest.mark.parametrize("with_options", [False, True])
-def test_each_compiled_size(sizes, with_options, device):
-    q, k, v = inputs(2, 140, 270, 4, 2, *sizes, device=device, dtype=torch.bfloat16)
-    options = {"causal": True, "kv_lens": [270, 150], "q_lens": [140, 100], "return_lse": True}
+def check_padded_gradients(lengths, heads, sizes, with_options, device):
+    queries, keys = lengths
+    q, k, v = inputs(2, queries, keys, *heads, *sizes, device=device, dtype=torch.bfloat16)
+    options = {"causal": True, "kv_lens": [keys, keys * 5 // 9], "q_lens": [queries, queries * 5 // 7]}
     if with_options:
         options |= {
             "softcap": 5.0,
-            "sinks": randn(4, device=device),
-            "mask": randn(140, 270, device=device) < 1,
+            "sinks": randn(heads[0], device=device),
+            "mask": randn(queries, keys, device=device) < 1,
         }
-    check_gradients("attention", q, k, v, **options)
+    check_gradients("attention", q, k, v, return_lse=True, **options)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("device", ["cpu", "cuda", "cuda-portable"], indirect=True)
+@pytest.mark.parametrize("sizes", [(5, 5), (64, 64), (128, 128), (192, 128)], ids=str)
+@pytest.mark.parametrize("with_options", [False, True])
+def test_each_compiled_size(sizes, with_options, device):
+    check_padded_gradients((140, 270), (4, 2), sizes, with_options, device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda-general"], indirect=True)
+@pytest.mark.parametrize(
+    ("lengths", "heads", "sizes"),
+    [
+        *(((140, 270), (4, 2), sizes) for sizes in [(5, 5), (64, 64), (128, 128), (192, 128), (300, 136)]),
+        # The others take minutes under racecheck, which records each read of shared memory.
+        pytest.param((20, 70), (2, 1), (136, 136), marks=pytest.mark.sanitize),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("with_options", [False, True])
+def test_the_general_kernel(lengths, heads, sizes, with_options, device):
+    check_padded_gradients(lengths, heads, sizes, with_options, device)
 
 
 @pytest.mark.sanitize
