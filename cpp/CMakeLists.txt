@@ -2,16 +2,28 @@
 
 add_library(surekern_kernels INTERFACE)
 
-# The CUDA units take longest, so they come first.
+# Builds units that instantiate a kernel for the one type SUREKERN_ELEMENT.
+function(add_element_type type)
+  set(target surekern_cuda_${type})
+  add_library(${target} OBJECT ${ARGN})
+  target_compile_definitions(${target} PRIVATE SUREKERN_ELEMENT=${type})
+  target_link_libraries(${target} PRIVATE surekern_options)
+  target_sources(surekern_cuda PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+# Each kernel is a unit of its own, so that a change to one rebuilds little else. The slowest are one for each
+# type. The CUDA units take longest, so they come first.
 if(with_cuda)
   add_library(surekern_cuda STATIC
-    cuda/fmha/hopper_bfloat16.cu cuda/fmha/hopper_float16.cu
-    cuda/fmha/portable_bfloat16.cu cuda/fmha/portable_float16.cu
-    cuda/fmha/decoding_bfloat16.cu cuda/fmha/decoding_float16.cu
-    cuda/fmha/backward_bfloat16.cu cuda/fmha/backward_float16.cu
-    cuda/norm/bfloat16.cu cuda/norm/float16.cu
-    cuda/norm/backward_bfloat16.cu cuda/norm/backward_float16.cu
-    cuda/conv1d/backward.cu cuda/conv1d.cu cuda/fmha.cu cuda/norm.cu cuda/topp.cu cuda/runtime.cu)
+    cuda/conv1d/backward.cu cuda/conv1d/ends.cu cuda/conv1d/across_channels.cu cuda/conv1d/along_time.cu
+    cuda/conv1d/step.cu cuda/fmha/general.cu cuda/fmha/backward/general.cu cuda/fmha/append.cu cuda/fmha/merge.cu
+    cuda/topp.cu cuda/conv1d.cu cuda/fmha.cu cuda/norm.cu cuda/runtime.cu)
+  set(norms cuda/norm/backward.cu cuda/norm/staged.cu cuda/norm/resident.cu)
+  set(on_tensor_cores cuda/fmha/hopper.cu cuda/fmha/portable.cu cuda/fmha/decoding.cu
+    cuda/fmha/backward/hopper.cu cuda/fmha/backward/portable.cu)
+  add_element_type(BFloat16 ${on_tensor_cores} ${norms})
+  add_element_type(Float16 ${on_tensor_cores} ${norms})
+  add_element_type(float ${norms})
 else()
   add_library(surekern_cuda STATIC cuda/absent.cpp)
 endif()

@@ -1,17 +1,25 @@
 #include "families/fmha.h"
 
-// The tensor core kernels take longest to build, so each kind and type is a unit of its own, in fmha/.
+// All but the smallest kernels are built in fmha/.
 namespace surekern::detail {
-extern template Status launch_decoding<Float16>(const AttentionProblem&, const DecodingShape&, void*, Cuda,
-                                                bool&);
-extern template Status launch_decoding<BFloat16>(const AttentionProblem&, const DecodingShape&, void*, Cuda,
-                                                 bool&);
-extern template Status launch_hopper<Float16>(const AttentionProblem&, TileWorkspace, Cuda, bool&);
-extern template Status launch_hopper<BFloat16>(const AttentionProblem&, TileWorkspace, Cuda, bool&);
-extern template Status launch_portable<Float16>(const AttentionProblem&, TileWorkspace, Cuda);
-extern template Status launch_portable<BFloat16>(const AttentionProblem&, TileWorkspace, Cuda);
-extern template Status launch_passes<Float16>(GradientProblem&, AttentionKernel, void*, Cuda);
-extern template Status launch_passes<BFloat16>(GradientProblem&, AttentionKernel, void*, Cuda);
+#define BUILT_FOR(T)                                                               \
+  extern template Status launch_general<T>(AttentionProblem, TileWorkspace, Cuda); \
+  extern template Status launch_general_passes<T>(const GradientProblem&, Cuda)
+#define BUILT_WITH_TENSOR_CORES_FOR(T)                                                                  \
+  BUILT_FOR(T);                                                                                         \
+  extern template Status launch_decoding<T>(const AttentionProblem&, const DecodingShape&, void*, Cuda, \
+                                            bool&);                                                     \
+  extern template Status launch_hopper<T>(const AttentionProblem&, TileWorkspace, Cuda, bool&);         \
+  extern template Status launch_portable<T>(const AttentionProblem&, TileWorkspace, Cuda);              \
+  extern template Status launch_hopper_passes<T>(const GradientProblem&, const Strided<3>&, int*, Cuda, \
+                                                 bool&);                                                \
+  extern template Status launch_portable_passes<T>(const GradientProblem&, const Strided<3>&, Cuda)
+BUILT_FOR(float);
+BUILT_WITH_TENSOR_CORES_FOR(Float16);
+BUILT_WITH_TENSOR_CORES_FOR(BFloat16);
+extern template Status append_tokens(const AppendKvArgs<>&, Cuda);
+extern template Status merge(const MergeAttentionArgs<>&, Cuda);
+extern template Status merge_backward(const MergeAttentionBackwardArgs<>&, Cuda);
 }  // namespace surekern::detail
 
 template void surekern::compiled::fill_fmha(Kernels<Cuda>&);

@@ -1,11 +1,15 @@
 #include "families/norm.h"
 
-// Each 16-bit type is a unit of its own, in norm/, so that they build in parallel.
+// The kernels are built in norm/.
 namespace surekern::detail {
-extern template Status launch_norm<Float16>(const NormProblem&, Cuda);
-extern template Status launch_norm<BFloat16>(const NormProblem&, Cuda);
-extern template Status launch_norm_gradients<Float16>(const NormGradientProblem&, void*, Cuda);
-extern template Status launch_norm_gradients<BFloat16>(const NormGradientProblem&, void*, Cuda);
+#define BUILT_FOR(T)                                                                    \
+  extern template Status resident_facts<T>(const NormProblem&, KernelFacts&);           \
+  extern template Status launch_resident<T>(const NormProblem&, const NormPlan&, Cuda); \
+  extern template Status launch_staged<T>(const NormProblem&, const NormPlan&, Cuda);   \
+  extern template Status launch_norm_gradients<T>(const NormGradientProblem&, void*, Cuda)
+BUILT_FOR(float);
+BUILT_FOR(Float16);
+BUILT_FOR(BFloat16);
 }  // namespace surekern::detail
 
 template void surekern::compiled::fill_norm(Kernels<Cuda>&);

@@ -30,4 +30,15 @@ __global__ void __launch_bounds__(kConvThreads, resident_conv_blocks(sizeof(T), 
                                   lesser(plan.run_steps, problem.length - start), earlier, [] {});
 }
 
+template <class T, int kTaps>
+Status launch_across_channels(const Conv1dProblem& problem, Cuda cuda) {
+  KernelFacts facts;
+  SUREKERN_TRY(kernel_facts<conv_across_channels_kernel<T, kTaps, true>>(facts));
+  const AcrossChannelsPlan plan = plan_across_channels(problem, kTaps, facts.gpu);
+  return dispatch_flag(plan.channels.adjacent, [&](auto adjacent) {
+    return launch<conv_across_channels_kernel<T, kTaps, decltype(adjacent)::value>>(
+        {plan.blocks, kConvThreads}, cuda, problem, plan);
+  });
+}
+
 }  // namespace surekern::detail

@@ -154,4 +154,16 @@ __global__ void __launch_bounds__(kConvThreads, kTaps > 4 ? 6 : 8)
                       count);
 }
 
+template <class T, int kTaps>
+Status launch_along_time(const Conv1dProblem& problem, Cuda cuda) {
+  const AlongTimePlan plan = plan_along_time(problem, kTaps);
+  if (plan.joined_rows > 0)
+    return launch<conv_joined_rows_kernel<T, kTaps>>({plan.blocks, kConvThreads}, cuda, problem, plan);
+  if (plan.threads_per_row > 0)
+    return launch<conv_along_time_kernel<T, kTaps>>({plan.blocks, kConvThreads}, cuda, problem, plan);
+  const StagedRowsPlan staged = plan_staged_rows(problem, kTaps);
+  return launch<conv_staged_rows_kernel<T, kTaps>>({staged.blocks, kConvThreads, staged.shared_bytes()}, cuda,
+                                                   problem, staged);
+}
+
 }  // namespace surekern::detail

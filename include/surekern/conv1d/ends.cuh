@@ -87,4 +87,15 @@ __global__ void __launch_bounds__(kConvThreads, kTaps > 4 ? 2 : 4)
                  });
 }
 
+template <class T, int kTaps>
+Status launch_ends(const Conv1dProblem& problem, Cuda cuda) {
+  KernelFacts facts;
+  SUREKERN_TRY(kernel_facts<conv_ends_kernel<T, kTaps, true>>(facts));
+  const EndsPlan plan = plan_ends(problem, kTaps, facts.gpu);
+  return dispatch_flag(plan.channels.adjacent, [&](auto adjacent) {
+    return launch<conv_ends_kernel<T, kTaps, decltype(adjacent)::value>>({plan.blocks, kConvThreads}, cuda,
+                                                                         problem, plan);
+  });
+}
+
 }  // namespace surekern::detail

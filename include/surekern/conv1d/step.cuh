@@ -54,4 +54,18 @@ __global__ void __launch_bounds__(kConvThreads)
   }).store(out);
 }
 
+template <class T>
+Status launch_step(const Conv1dProblem& problem, StepLayout layout, Cuda cuda) {
+  const int64_t blocks_per_row = ceil_div<int64_t>(problem.channels, kConvThreads * kConvChannels);
+  return dispatch_flag(layout == StepLayout::entries_contiguous, [&](auto is_flat) {
+    constexpr StepLayout kLayout =
+        decltype(is_flat)::value ? StepLayout::entries_contiguous : StepLayout::channels_contiguous;
+    return dispatch_size<kShortestStepState, 3, kLongestStepState>(problem.state_length, [&](auto entries) {
+      return launch<conv_step_kernel<T, decltype(entries)::value, kLayout>>(
+          {problem.batch * blocks_per_row, kConvThreads}, cuda, problem, unsigned(blocks_per_row),
+          has_whole_filters(problem, 4));
+    });
+  });
+}
+
 }  // namespace surekern::detail

@@ -1,4 +1,4 @@
-// The passes over a row, which both norm kernels make in the same way.
+// What both norm kernels share: the passes over a row, and how they are launched.
 #pragma once
 
 #include "surekern/cuda/l2.cuh"
@@ -87,6 +87,22 @@ SUREKERN_DEVICE void normalise(const NormProblem& problem, const NormPlan& plan,
     part.store_results(row, any_is_rough);
   }
   if (cluster.blocks > 1) cluster.sync();  // no block ends before the others have read its sums
+}
+
+/// Calls `body(NormTypes{}, Type<Weight>{})`.
+template <class T, class Body>
+Status dispatch_kernel_types(const NormProblem& problem, Body body) {
+  return dispatch_norm_types<T>(problem, [&](auto types) {
+    return dispatch_same_or_float32<T>(problem.column_type(),
+                                       [&](auto weight) { return body(types, weight); });
+  });
+}
+
+template <auto kKernel>
+Status launch_norm(const NormProblem& problem, const NormPlan& plan, Cuda cuda) {
+  const Grid grid{plan.blocks, dim3(plan.threads_per_row, plan.rows_per_block), plan.shared_bytes,
+                  plan.blocks_per_row};
+  return launch<kKernel>(grid, cuda, problem, plan);
 }
 
 }  // namespace surekern::detail

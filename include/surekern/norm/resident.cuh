@@ -176,4 +176,26 @@ __global__ void __launch_bounds__(kNormMaxThreads, kFitsTwice<Types, Weight, kKe
   normalise<Types>(problem, plan, cluster, kKernel == NormKernel::in_rounds ? plan.rounds : 1, chunks);
 }
 
+/// The facts from which either norm kernel is planned.
+template <class T>
+Status resident_facts(const NormProblem& problem, KernelFacts& facts) {
+  return dispatch_kernel_types<T>(problem, [&](auto types, auto weight) {
+    using Weight = typename decltype(weight)::type;
+    return kernel_facts<norm_resident_kernel<decltype(types), Weight, NormKernel::resident>>(facts);
+  });
+}
+
+template <class T>
+Status launch_resident(const NormProblem& problem, const NormPlan& plan, Cuda cuda) {
+  return dispatch_kernel_types<T>(problem, [&](auto types, auto weight) {
+    using Types = decltype(types);
+    using Weight = typename decltype(weight)::type;
+    if (plan.kernel == NormKernel::in_rounds)
+      return launch_norm<norm_resident_kernel<Types, T, NormKernel::in_rounds>>(problem, plan, cuda);
+    if (plan.kernel == NormKernel::spread)
+      return launch_norm<norm_resident_kernel<Types, Weight, NormKernel::spread>>(problem, plan, cuda);
+    return launch_norm<norm_resident_kernel<Types, Weight, NormKernel::resident>>(problem, plan, cuda);
+  });
+}
+
 }  // namespace surekern::detail

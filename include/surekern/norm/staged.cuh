@@ -243,4 +243,15 @@ __global__ void __launch_bounds__(kNormMaxThreads / Types::kWidening, kGeneral ?
   normalise<Types>(problem, plan, cluster, kGeneral ? plan.rounds : 1, span);
 }
 
+template <class T>
+Status launch_staged(const NormProblem& problem, const NormPlan& plan, Cuda cuda) {
+  return dispatch_kernel_types<T>(problem, [&](auto types, auto weight) {
+    using Types = decltype(types);
+    using Weight = typename decltype(weight)::type;
+    return plan.kernel == NormKernel::general
+               ? launch_norm<norm_staged_kernel<Types, Weight, true>>(problem, plan, cuda)
+               : launch_norm<norm_staged_kernel<Types, T, false>>(problem, plan, cuda);
+  });
+}
+
 }  // namespace surekern::detail

@@ -1,0 +1,7 @@
+#include "surekern/fmha/backward/general.cuh"
+
+namespace surekern::detail {
+template Status launch_general_passes<float>(const GradientProblem&, Cuda);
+template Status launch_general_passes<Float16>(const GradientProblem&, Cuda);
+template Status launch_general_passes<BFloat16>(const GradientProblem&, Cuda);
+}  // namespace surekern::detail

@@ -1,0 +1,5 @@
+#include "surekern/fmha/backward/portable.cuh"
+
+namespace surekern::detail {
+template Status launch_portable_passes<SUREKERN_ELEMENT>(const GradientProblem&, const Strided<3>&, Cuda);
+}

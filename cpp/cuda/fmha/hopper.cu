@@ -1,0 +1,5 @@
+#include "surekern/fmha/hopper/kernel.cuh"
+
+namespace surekern::detail {
+template Status launch_hopper<SUREKERN_ELEMENT>(const AttentionProblem&, TileWorkspace, Cuda, bool&);
+}

@@ -1,0 +1,6 @@
+#include "surekern/fmha/merge/cuda.cuh"
+
+namespace surekern::detail {
+template Status merge(const MergeAttentionArgs<>&, Cuda);
+template Status merge_backward(const MergeAttentionBackwardArgs<>&, Cuda);
+}  // namespace surekern::detail

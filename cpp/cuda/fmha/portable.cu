@@ -1,0 +1,5 @@
+#include "surekern/fmha/portable.cuh"
+
+namespace surekern::detail {
+template Status launch_portable<SUREKERN_ELEMENT>(const AttentionProblem&, TileWorkspace, Cuda);
+}

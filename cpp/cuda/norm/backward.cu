@@ -1,0 +1,5 @@
+#include "surekern/norm/backward/cuda.cuh"
+
+namespace surekern::detail {
+template Status launch_norm_gradients<SUREKERN_ELEMENT>(const NormGradientProblem&, void*, Cuda);
+}

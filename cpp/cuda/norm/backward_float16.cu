@@ -1,5 +1,0 @@
-#include "surekern/norm/backward/cuda.cuh"
-
-namespace surekern::detail {
-template Status launch_norm_gradients<Float16>(const NormGradientProblem&, void*, Cuda);
-}

@@ -1,5 +1,0 @@
-#include "surekern/norm/cuda.cuh"
-
-namespace surekern::detail {
-template Status launch_norm<Float16>(const NormProblem&, Cuda);
-}

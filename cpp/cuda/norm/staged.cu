@@ -1,0 +1,5 @@
+#include "surekern/norm/staged.cuh"
+
+namespace surekern::detail {
+template Status launch_staged<SUREKERN_ELEMENT>(const NormProblem&, const NormPlan&, Cuda);
+}
