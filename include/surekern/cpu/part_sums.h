@@ -7,8 +7,12 @@
 namespace surekern::detail {
 inline namespace SUREKERN_ISA {
 
-/// Enough for any number of threads, which must not decide the order of a sum.
-inline constexpr int64_t kMostCpuParts = 256;
+/// Enough for many threads, whose number must not decide the order of a sum. Large parts are fewer: the
+/// allocator maps a buffer of 32 MiB afresh, and every call would pay for its page faults.
+inline int64_t most_cpu_parts(const PartSums& one_part) {
+  constexpr int64_t kFewest = 32, kMost = 256, kBufferFloats = 1 << 22;
+  return lesser(greater(kBufferFloats / greater<int64_t>(one_part.floats(), 1), kFewest), kMost);
+}
 
 inline Status add_parts(const PartSums& sums, Cpu cpu) {
   constexpr int64_t kBand = 256;

@@ -46,6 +46,25 @@ inline Floats normalised(Floats values, const RowStatistics& row) {
   return multiply_add(values - row.mean, broadcast(row.inverse_deviation), broadcast(row.offset));
 }
 
+/// A row that a later pass needs. Each pass fetches for another, which keeps memory busy throughout.
+class RowAhead {
+ public:
+  template <class Problem>
+  RowAhead(const Problem& problem, int array, const typename Problem::Place& place) {
+    const Strided<1>& rows = problem.arrays[array];
+    const int bytes = size_of(rows.dtype);
+    first_ = reinterpret_cast<uintptr_t>(rows.data) +
+             (place.offsets.of[array] + rows.offset(place.first_column)) * bytes;
+    step_bytes_ = rows.strides[0] * bytes;
+  }
+
+  void fetch(int64_t column) const { prefetch(first_ + column * step_bytes_); }
+
+ private:
+  uintptr_t first_;
+  int64_t step_bytes_;
+};
+
 template <class Types>
 class NormRow {
  public:
@@ -61,7 +80,7 @@ class NormRow {
     const Line<Total> total = total_;
     const Line<const T> x = line<const T>(NormProblem::kX);
     const auto second = line<const typename Types::Second>(NormProblem::kSecond);
-    const Ahead out = ahead(NormProblem::kOut, place_);
+    const RowAhead out(problem_, NormProblem::kOut, place_);
     Moments raw;
     if constexpr (Types::kGates) {
       raw = moments_of(problem_.width, [=, norm_first = problem_.norm_first](int64_t first, int count) {
@@ -93,9 +112,9 @@ class NormRow {
     const Line<Out> out = line<Out>(NormProblem::kOut);
     const Line<const Weight> scales{weights ? weights + place_.first_column : nullptr, 1}, shifts{biases, 1};
     const float offset = problem_.weight_offset, per_scale = 1 / problem_.out_scale.at(0);
-    const Ahead next_x = ahead(NormProblem::kX, next_);
-    const Ahead next_second =
-        ahead(problem_.arrays[NormProblem::kSecond] ? NormProblem::kSecond : NormProblem::kX, next_);
+    const RowAhead next_x(problem_, NormProblem::kX, next_);
+    const RowAhead next_second(
+        problem_, problem_.arrays[NormProblem::kSecond] ? NormProblem::kSecond : NormProblem::kX, next_);
     for_each_vector(problem_.width, [=](int64_t first, int count) {
       next_x.fetch(first);
       next_second.fetch(first);
@@ -109,22 +128,6 @@ class NormRow {
  private:
   using T = typename Types::T;
   using Total = typename Types::Total;
-
-  /// A row that the next pass needs. Each pass fetches for the other, which keeps memory busy throughout.
-  struct Ahead {
-    uintptr_t first;
-    int64_t step_bytes;
-
-    void fetch(int64_t column) const { prefetch(first + column * step_bytes); }
-  };
-
-  Ahead ahead(int array, const NormProblem::Place& place) const {
-    const Strided<1>& rows = problem_.arrays[array];
-    const int bytes = size_of(rows.dtype);
-    return {reinterpret_cast<uintptr_t>(rows.data) +
-                (place.offsets.of[array] + rows.offset(place.first_column)) * bytes,
-            rows.strides[0] * bytes};
-  }
 
   template <class Element>
   Line<Element> line(int array) const {

@@ -108,7 +108,8 @@ class GradientTile {
 template <class Tile>
 Status find_body_gradients(const ConvGradientProblem& problem, Cpu cpu) {
   constexpr int64_t kBand = Tile::kPitch == 1 ? 1 : 256;  // channels that share cache lines and pages
-  const int64_t part_tokens = greater<int64_t>(ceil_div(problem.tokens(), kMostCpuParts), 4 * Tile::kSteps);
+  const int64_t part_tokens =
+      greater<int64_t>(ceil_div(problem.tokens(), most_cpu_parts(problem.part_sums(1))), 4 * Tile::kSteps);
   const int64_t bands = ceil_div(problem.channels, kBand);
   FilterRows filters;
   if (Tile::kPitch > 1) SUREKERN_TRY(filters.load(problem));

@@ -31,12 +31,13 @@ class GradientRows {
 
   void add_row(int64_t number) {
     const Problem::Place place{problem_.rows.locate(number), first_column_};
-    store_gradients(place, find_row_gradient(place));
+    store_gradients(place, find_row_gradient(place), {problem_.rows.locate(number + 1), first_column_});
   }
 
   /// Moves the sums of the rows since the last call into a part's.
   void flush(const PartSums& sums, int64_t part) {
     for (int plane = 0; plane < sums.planes; ++plane) {
+      if (!sums.totals[plane]) continue;
       float *const from = sums_ + plane * pitch_, *const to = sums.at(part, plane, first_column_);
       for (int64_t column = 0; column < problem_.width; ++column)
         to[column] += std::exchange(from[column], 0.0f);
@@ -76,7 +77,9 @@ class GradientRows {
     const auto g = [&](int64_t first, int count) {
       return load_vector(changes + first) * weights(first, count);
     };
+    const RowAhead grad_x(problem_, Problem::kGradX, place);
     const Moments products = moments_of(problem_.width, [&](int64_t first, int count) {
+      grad_x.fetch(first);
       const Floats n = first_lanes(normalised(load_vector(values + first), row), count, 0);
       store_vector(values + first, n);
       return g(first, count) * n;
@@ -85,18 +88,23 @@ class GradientRows {
             problem_.centres ? moments_of(problem_.width, g).sum : 0, products.sum};
   }
 
-  void store_gradients(const Problem::Place& place, const RowGradient row) const {
+  void store_gradients(const Problem::Place& place, const RowGradient row, const Problem::Place& next) const {
     const auto input = line<const Input>(Problem::kInput, place),
                second = line<const Input>(Problem::kSecond, place);
     const auto grad_out = line<const T>(Problem::kGradOut, place);
     const auto grad_x = line<T>(Problem::kGradX, place);
     const auto grad_second = line<Input>(Problem::kGradSecond, place);
+    const RowAhead next_input(problem_, Problem::kInput, next),
+        next_grad_out(problem_, Problem::kGradOut, next);
+    const bool sums_biases = bool(problem_.grad_bias);
     for_each_vector(problem_.width, [=, self = *this](int64_t first, int count) {
+      next_input.fetch(first);
+      next_grad_out.fetch(first);
       const Floats n = load_vector(self.values_ + first), change = load_vector(self.changes_ + first),
                    weight = self.weights(first, count);
       float *const weight_sums = self.sums_ + first, *const bias_sums = weight_sums + self.pitch_;
       store_vector(weight_sums, multiply_add(change, n, load_vector(weight_sums)));
-      store_vector(bias_sums, change + load_vector(bias_sums));
+      if (sums_biases) store_vector(bias_sums, change + load_vector(bias_sums));
       Floats of_x = multiply_add(-n, broadcast(row.mean_product),
                                  multiply_add(change, weight, broadcast(-row.mean_change))) *
                     row.inverse_deviation;
@@ -126,7 +134,8 @@ class GradientRows {
 template <class Types>
 Status find_norm_gradients(const NormGradientProblem& problem, Cpu cpu) {
   constexpr int64_t kRun = 16;  // one long chain of sums would round too often
-  const int64_t rows = problem.rows.count, part_rows = greater(ceil_div(rows, kMostCpuParts), kRun);
+  const int64_t rows = problem.rows.count,
+                part_rows = greater(ceil_div(rows, most_cpu_parts(problem.part_sums(1))), kRun);
   FloatBuffer weight_buffer, sum_buffer;
   const float* weights;
   SUREKERN_TRY(columns_as_floats(problem.weight, problem.width * problem.groups, weight_buffer, weights));
@@ -138,8 +147,10 @@ Status find_norm_gradients(const NormGradientProblem& problem, Cpu cpu) {
                     GradientRows<Types>::scratch_floats(problem.width)};
   SUREKERN_TRY(parallel_for(cpu, tasks, [&](int64_t task, float* scratch) {
     const auto [part, group] = divide(task, problem.groups);
-    for (int plane = 0; plane < sums.planes; ++plane)
+    for (int plane = 0; plane < sums.planes; ++plane) {
+      if (!sums.totals[plane]) continue;
       std::memset(sums.at(part, plane, group * problem.width), 0, size_t(problem.width) * sizeof(float));
+    }
     GradientRows<Types> of_group(problem, weights, group, scratch);
     for (int64_t row = part * part_rows, end = lesser(row + part_rows, rows); row < end; ++row) {
       of_group.add_row(row);
