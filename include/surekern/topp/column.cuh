@@ -108,7 +108,7 @@ class Column {
 #pragma unroll 1
     for (int own = 0; own < plan_.rounds_per_block; ++own) {
       const bool reads = segment(own).highest >= lowest;
-      for_each_sheet(own, [&](int32_t first) {
+      for_each_sheet(own, [&](int32_t first, bool) {
         const Run run = reads ? read(first) : Run::filled(-kInfinity);
 #pragma unroll
         for (int four = 0; four < kSheetRun; four += 4) {
@@ -171,21 +171,22 @@ class Column {
     return (own * plan_.blocks_per_row + rank_) * plan_.sheets_per_round * kSheetRun;
   }
 
-  /// Calls `body(first id)` for each sheet of a segment, up to the vocabulary's end.
+  /// Calls `body(first id, is last)` for each sheet of a segment, up to the vocabulary's end.
   template <class Body>
   SUREKERN_DEVICE void for_each_sheet(int own, Body body) const {
     int32_t first = id_in(threadIdx.x, first_place(own));
 #pragma unroll 1
     for (int left = plan_.sheets_per_round; left > 0 && first < problem_.vocabulary; --left, first += kSheet)
-      body(first);
+      body(first, left == 1);
   }
 
-  /// Calls `body(run, first id)`.
+  /// Calls `body(run, first id)`. Prefetches only one sheet, because long segments would overflow L2.
   template <class Body>
-  SUREKERN_DEVICE void for_each_run(int own, bool prefetches_next_segment, Body body) const {
-    for_each_sheet(own, [&](int32_t first) {
+  SUREKERN_DEVICE void for_each_run(int own, bool prefetches, Body body) const {
+    for_each_sheet(own, [&](int32_t first, bool is_last) {
       const Run run = read(first);
-      if (prefetches_next_segment) prefetch(first + kSheet * plan_.sheets_per_round * plan_.blocks_per_row);
+      const int others_sheets = is_last ? plan_.sheets_per_round * (plan_.blocks_per_row - 1) : 0;
+      if (prefetches) prefetch(first + kSheet * (1 + others_sheets));
       body(run, first);
     });
   }
