@@ -71,7 +71,7 @@ def our_gradients(name, args, kwargs, of_results):
         return gradients(getattr(sk, name), args, kwargs, of_results)
 
 
-def _in_float64(args, kwargs):
+def in_float64(args, kwargs):
     return map_arguments(
         lambda v: v.double() if torch.is_tensor(v) and v.is_floating_point() else v, args, kwargs
     )
@@ -81,7 +81,7 @@ def assert_accurate(found, name, args, kwargs, of_results, any_size=False):
     """At most twice the error of plain PyTorch in the same types, plus one unit in the last place of the
     largest value. With `any_size` there is room for arrays so small that plain PyTorch is right by luck."""
     function = getattr(plain, name)
-    doubles = _in_float64(args, kwargs)
+    doubles = in_float64(args, kwargs)
     exact, yardsticks = (
         gradients(function, *doubles, of_results),
         gradients(function, args, kwargs, of_results),
@@ -101,7 +101,7 @@ def assert_accurate(found, name, args, kwargs, of_results, any_size=False):
         if name.endswith("attention") and largest < 1e-12 * scale:
             # A query with one key has a gradient of 0, which on tensor cores is a difference of two sums.
             allowed += 2.0**-18 * scale
-        if key == "sinks" and len(ours) < 32 and args[0].dtype == torch.float32:
+        if key == "sinks" and ours.is_cuda and len(ours) < 32 and args[0].dtype == torch.float32:
             # Plain PyTorch may get a few numbers nearly right by luck. One test has many heads instead.
             allowed += 2.0**-18 * max(largest, 1)
         if any_size:
@@ -121,7 +121,7 @@ def check_gradients(name, *args, used=None, **kwargs):
 
 
 def assert_plain_is_the_reference(name, args, kwargs):
-    doubles = _in_float64(args, kwargs)
+    doubles = in_float64(args, kwargs)
     results = as_tuple(getattr(plain, name)(*doubles[0], **doubles[1]))
     for result, expected in zip(results, as_tuple(reference(name, *doubles[0], **doubles[1])), strict=True):
         np.testing.assert_allclose(result.cpu().numpy(), expected, rtol=1e-9, atol=1e-9)

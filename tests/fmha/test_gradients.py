@@ -5,8 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import plain
 import surekern as sk
-from gradients import assert_accurate, check_gradients, our_gradients, random_like
+from gradients import assert_accurate, check_gradients, gradients, in_float64, our_gradients, random_like
 from heads import SIZES, draw_mask, draw_options, every_alignment, inputs, with_nan_before, with_nan_past
 from support import LAYOUTS, assert_same_bits, randn
 
@@ -121,6 +122,43 @@ def test_the_sinks_of_many_heads(spread, device, dtype):
     check_gradients(
         "attention", q * spread, k, v, sinks=randn(128, device=device), causal=True, return_lse=True
     )
+
+
+def assert_sinks_are_exact(name, args, options):
+    """The scale is a power of two, so that float32 holds it."""
+    options = options | {"scale": 0.25, "return_lse": True}
+    changes = random_like(getattr(sk, name)(*args, **options))
+    found = our_gradients(name, args, options, changes)[-1]
+    exact = gradients(getattr(plain, name), *in_float64(args, options), changes)[-1]
+    torch.testing.assert_close(found.double(), exact, rtol=2**-23, atol=1e-12)
+
+
+@pytest.mark.sanitize
+@fewer_examples
+@given(
+    q_length=st.integers(1, 70), k_length=st.integers(1, 100), sizes=st.sampled_from(SIZES), data=st.data()
+)
+def test_the_cpu_rounds_float32_sinks_once(q_length, k_length, sizes, data):
+    torch.manual_seed(q_length * k_length)
+    q, k, v = inputs(2, q_length, k_length, 4, 2, *sizes, device="cpu", dtype=torch.float32)
+    args = [data.draw(st.sampled_from(LAYOUTS))(x) for x in (3 * q, k, v)]
+    options = draw_options(data, 4, "cpu")
+    options |= {"softcap": data.draw(st.sampled_from([None, 8.0])), "sinks": randn(4, device="cpu")}
+    if data.draw(st.booleans()):
+        offsets = [[0, length // 3, length // 3, length - 1] for length in (2 * q_length, 2 * k_length)]
+        assert_sinks_are_exact("varlen_attention", [*(x.flatten(0, 1) for x in args), *offsets], options)
+        return
+    if data.draw(st.booleans()):
+        options["mask"] = draw_mask(data, 2, 4, q_length, k_length, "cpu")
+    options["q_lens"] = [q_length, data.draw(st.integers(0, q_length))]
+    options["kv_starts"] = [data.draw(st.integers(0, k_length)), 0]
+    assert_sinks_are_exact("attention", args, options)
+
+
+def test_the_cpu_takes_sinks_far_from_every_score():
+    args = inputs(1, 40, 30, 6, 2, 16, device="cpu", dtype=torch.float32)
+    sinks = torch.tensor([-torch.inf, -3e38, -1e4, -30, 30, 1e4])
+    assert_sinks_are_exact("attention", args, {"causal": True, "sinks": sinks})
 
 
 def test_through_the_lse_alone(device, dtype):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "surekern/fmha/backward/args.h"
+#include "surekern/fmha/backward/sinks.h"
 #include "surekern/fmha/cpu.h"
 
 namespace surekern::detail {
@@ -188,14 +189,7 @@ Status attend_backward(const AttentionBackwardArgs<T>& args, AttentionKind kind,
     SUREKERN_TRY(run_pass<Element, Pass::terms>(problem, cpu));
     SUREKERN_TRY(run_pass<Element, Pass::queries>(problem, cpu));
     SUREKERN_TRY(run_pass<Element, Pass::keys_and_values>(problem, cpu));
-    const int64_t queries = problem.batch * problem.q_length;
-    return parallel_for(cpu, {problem.grad_sinks ? problem.heads : 0, 16 * queries},
-                        [&](int64_t head, float*) {
-                          double sum = 0;
-                          for (int64_t number = 0; number < queries; ++number)
-                            sum += problem.sink_term(head, number);
-                          problem.grad_sinks.set_real(float(sum), head);
-                        });
+    return find_sink_gradients(problem, cpu);
   });
 }
 
