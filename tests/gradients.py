@@ -101,9 +101,6 @@ def assert_accurate(found, name, args, kwargs, of_results, any_size=False):
         if name.endswith("attention") and largest < 1e-12 * scale:
             # A query with one key has a gradient of 0, which on tensor cores is a difference of two sums.
             allowed += 2.0**-18 * scale
-        if key == "sinks" and ours.is_cuda and len(ours) < 32 and args[0].dtype == torch.float32:
-            # Plain PyTorch may get a few numbers nearly right by luck. One test has many heads instead.
-            allowed += 2.0**-18 * max(largest, 1)
         if any_size:
             allowed += max(4 * max(limits.eps, torch.finfo(args[0].dtype).eps), 2.0**-15) * scale
         assert error <= allowed, f"the gradient of argument {key}"

@@ -10,6 +10,8 @@ import surekern as sk
 from gradients import assert_accurate, check_gradients, gradients, in_float64, our_gradients, random_like
 from heads import SIZES, draw_mask, draw_options, every_alignment, inputs, with_nan_before, with_nan_past
 from support import LAYOUTS, assert_same_bits, randn
+from surekern import fmha
+from surekern._frameworks.gradients import input_gradients
 
 fewer_examples = settings(max_examples=25)
 
@@ -133,32 +135,46 @@ def assert_sinks_are_exact(name, args, options):
     torch.testing.assert_close(found.double(), exact, rtol=2**-23, atol=1e-12)
 
 
-@pytest.mark.sanitize
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.sanitize), "cuda"], indirect=True)
 @fewer_examples
 @given(
     q_length=st.integers(1, 70), k_length=st.integers(1, 100), sizes=st.sampled_from(SIZES), data=st.data()
 )
-def test_the_cpu_rounds_float32_sinks_once(q_length, k_length, sizes, data):
+def test_the_gradient_of_float32_sinks_is_rounded_once(q_length, k_length, sizes, data, device):
     torch.manual_seed(q_length * k_length)
-    q, k, v = inputs(2, q_length, k_length, 4, 2, *sizes, device="cpu", dtype=torch.float32)
+    q, k, v = inputs(2, q_length, k_length, 4, 2, *sizes, device=device, dtype=torch.float32)
     args = [data.draw(st.sampled_from(LAYOUTS))(x) for x in (3 * q, k, v)]
-    options = draw_options(data, 4, "cpu")
-    options |= {"softcap": data.draw(st.sampled_from([None, 8.0])), "sinks": randn(4, device="cpu")}
+    options = draw_options(data, 4, device)
+    options |= {"softcap": data.draw(st.sampled_from([None, 8.0])), "sinks": randn(4, device=device)}
     if data.draw(st.booleans()):
         offsets = [[0, length // 3, length // 3, length - 1] for length in (2 * q_length, 2 * k_length)]
         assert_sinks_are_exact("varlen_attention", [*(x.flatten(0, 1) for x in args), *offsets], options)
         return
     if data.draw(st.booleans()):
-        options["mask"] = draw_mask(data, 2, 4, q_length, k_length, "cpu")
+        options["mask"] = draw_mask(data, 2, 4, q_length, k_length, device)
     options["q_lens"] = [q_length, data.draw(st.integers(0, q_length))]
     options["kv_starts"] = [data.draw(st.integers(0, k_length)), 0]
     assert_sinks_are_exact("attention", args, options)
 
 
-def test_the_cpu_takes_sinks_far_from_every_score():
-    args = inputs(1, 40, 30, 6, 2, 16, device="cpu", dtype=torch.float32)
-    sinks = torch.tensor([-torch.inf, -3e38, -1e4, -30, 30, 1e4])
+@pytest.mark.sanitize
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+def test_sinks_far_from_every_score(device):
+    args = inputs(1, 20, 70, 6, 2, 72, device=device, dtype=torch.float32)
+    sinks = torch.tensor([-torch.inf, -3e38, -1e4, -30, 30, 1e4], device=device)
     assert_sinks_are_exact("attention", args, {"causal": True, "sinks": sinks})
+
+
+def test_a_part_of_the_keys_gives_the_whole_gradient_of_the_sinks(device):
+    q, k, v = inputs(2, 40, 90, 4, 2, 32, device=device, dtype=torch.float32)
+    options = {"sinks": randn(4, device=device), "return_lse": True}
+    out, lse = sk.attention(q, k, v, **options)
+    changes = random_like((out, lse))
+    saved = dict.fromkeys(fmha._ATTENTION.saved_names()) | {"causal": False, "has_other_keys": True}
+    saved |= {"q": q, "k": k[:, :30], "v": v[:, :30], "sinks": options["sinks"], "out": out, "lse": lse}
+    found = input_gradients(fmha._ATTENTION, saved, changes)["sinks"]
+    exact = gradients(plain.attention, *in_float64((q, k, v), options), changes)[-1]
+    torch.testing.assert_close(found.double(), exact, rtol=1e-5, atol=1e-6)
 
 
 def test_through_the_lse_alone(device, dtype):

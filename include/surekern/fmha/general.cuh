@@ -36,7 +36,23 @@ SUREKERN_DEVICE void add_to(float (&totals)[4][4], const float (&sums)[4][4]) {
   for (int i = 0; i < 16; ++i) totals[i / 4][i % 4] = __fadd_rn(totals[i / 4][i % 4], sums[i / 4][i % 4]);
 }
 
-/// Adds to the scores of queries `row..row + 3` and keys `lane, lane + 16, ...`.
+/// Adds to the products of queries `row..row + 3` and keys `lane, lane + 16, ...`.
+template <class Number>
+SUREKERN_DEVICE void add_four_columns(Number (&sums)[4][4], const GeneralTile& queries,
+                                      const GeneralTile& keys, int row, int lane, int column) {
+  const auto add = [](Number sum, Number a, Number b) { return fma(a, b, sum); };
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    const float4 k = load_four(keys[lane + 16 * j][column]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float4 q = load_four(queries[row + i][column]);
+      sums[i][j] = add(add(add(add(sums[i][j], q.x, k.x), q.y, k.y), q.z, k.z), q.w, k.w);
+    }
+  }
+}
+
+/// The same over a tile's first `columns`.
 SUREKERN_DEVICE void add_scores(float (&scores)[4][4], const GeneralTile& queries, const GeneralTile& keys,
                                 int row, int lane, int columns) {
   constexpr int kRun = 16;
@@ -44,17 +60,8 @@ SUREKERN_DEVICE void add_scores(float (&scores)[4][4], const GeneralTile& querie
   for (int first = 0; first < columns; first += kRun) {
     float sums[4][4] = {};
 #pragma unroll 1
-    for (int column = first; column < first + kRun; column += 4) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float4 k = load_four(keys[lane + 16 * j][column]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float4 q = load_four(queries[row + i][column]);
-          sums[i][j] = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, sums[i][j]))));
-        }
-      }
-    }
+    for (int column = first; column < first + kRun; column += 4)
+      add_four_columns(sums, queries, keys, row, lane, column);
     add_to(scores, sums);
   }
 }

@@ -5,6 +5,7 @@
 #include "surekern/fmha/backward/hopper.cuh"
 #include "surekern/fmha/backward/portable.cuh"
 #include "surekern/fmha/backward/rows.cuh"
+#include "surekern/fmha/backward/sinks.cuh"
 
 namespace surekern::detail {
 

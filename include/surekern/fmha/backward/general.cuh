@@ -20,6 +20,17 @@ struct GeneralPass {
   SUREKERN_HOST_DEVICE bool owns_keys() const { return detail::owns_keys(pass); }
   /// Whose gradient it finds.
   SUREKERN_HOST_DEVICE int member() const { return pass == Pass::values; }
+
+  Grid grid() const { return {lesser(items, kMaxGridBlocks), kGeneralThreads}; }
+
+  /// Each of a band's column slices is an item.
+  SUREKERN_DEVICE Band<int64_t> band(const GradientProblem& problem, int64_t number) const {
+    const Division in_head = divide(number, tiles);
+    const Division in_batch = divide(in_head.quotient, problem.head_count(owns_keys()));
+    // The first keys and the last queries meet the most.
+    const int64_t tile = owns_keys() ? in_head.remainder : tiles - 1 - in_head.remainder;
+    return problem.band<int64_t>(owns_keys(), in_batch.quotient, in_batch.remainder, tile, kGeneralTile);
+  }
 };
 
 /// A thread's 4 rows of a band.
@@ -151,14 +162,7 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
   wait_for_earlier_kernels();
   for (int64_t item = blockIdx.x; item < pass.items; item += gridDim.x) {
     const Division in_band = divide(item, pass.column_slices);
-    if (threadIdx.x == 0) {
-      const Division in_head = divide(in_band.quotient, pass.tiles);
-      const Division in_batch = divide(in_head.quotient, problem.head_count(pass.owns_keys()));
-      // The first keys and the last queries meet the most.
-      const int64_t tile = pass.owns_keys() ? in_head.remainder : pass.tiles - 1 - in_head.remainder;
-      band =
-          problem.band<int64_t>(pass.owns_keys(), in_batch.quotient, in_batch.remainder, tile, kGeneralTile);
-    }
+    if (threadIdx.x == 0) band = pass.band(problem, in_band.quotient);
     __syncthreads();  // the band is known
     GeneralBand<T> rows(problem, pass, band, int(in_band.remainder) * kGeneralColumns, left, right);
     for (int64_t head = band.head; head < band.head + problem.heads_to_meet(band, pass.pass); ++head) {
@@ -174,8 +178,7 @@ template <class T>
 Status launch_general_passes(const GradientProblem& problem, Cuda cuda) {
   for (Pass which : {Pass::terms, Pass::queries, Pass::keys, Pass::values}) {
     const GeneralPass pass(problem, which);
-    SUREKERN_TRY(launch<attention_general_pass_kernel<T>>(
-        {lesser(pass.items, kMaxGridBlocks), kGeneralThreads}, cuda, problem, pass));
+    SUREKERN_TRY(launch<attention_general_pass_kernel<T>>(pass.grid(), cuda, problem, pass));
   }
   return {};
 }

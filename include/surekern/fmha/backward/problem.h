@@ -144,10 +144,10 @@ struct GradientProblem : AttentionProblem {
   }
 
   /// What a head's query `number`, counted through the batch, adds to its sink's gradient.
-  SUREKERN_HOST_DEVICE float sink_term(int64_t head, int64_t number) const {
+  SUREKERN_HOST_DEVICE double sink_term(int64_t head, int64_t number) const {
     const Division place = divide(number, q_length);
     const RowTerms& row = terms_of(place.quotient, head, place.remainder);
-    return -row.weight_of_sink(sink(head)) * row.share * row.delta;
+    return -row.weight_of_sink(sink(head)) * row.share * (double(row.delta) + row.delta_rest);
   }
 
   /// As `query_tiles`, for either pair.

@@ -1,4 +1,4 @@
-// The kernels before and after the passes: each row's terms for the tensor cores, and the sinks' gradients.
+// The kernel before the tensor cores' passes, which finds each row's terms.
 #pragma once
 
 #include "surekern/cuda/launch.cuh"
@@ -70,29 +70,6 @@ Status find_row_terms(const GradientProblem& problem, int* counters, Cuda cuda) 
   return dispatch_flag(is_wide, [&](auto wide) {
     return launch<row_terms_kernel<T, decltype(wide)::value>>(grid, cuda, problem, counters, lane_bits);
   });
-}
-
-/// A block takes a head. A template only so that several units may define it.
-template <int kThreads>
-__global__ void __launch_bounds__(kThreads)
-    sink_gradients_kernel(const __grid_constant__ GradientProblem problem) {
-  __shared__ double of_warps[kThreads / 32];
-  wait_for_earlier_kernels();
-  double sum = 0;
-  for (int64_t number = threadIdx.x; number < problem.batch * problem.q_length; number += kThreads)
-    sum += problem.sink_term(blockIdx.x, number);
-  sum = warp_sum(sum);
-  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = sum;
-  __syncthreads();  // every warp's sum is written
-  if (threadIdx.x > 0) return;
-  for (int warp = 1; warp < kThreads / 32; ++warp) sum += of_warps[warp];
-  problem.grad_sinks.set_real(float(sum), blockIdx.x);
-}
-
-template <int kThreads = 512>
-Status find_sink_gradients(const GradientProblem& problem, Cuda cuda) {
-  return launch<sink_gradients_kernel<kThreads>>({problem.grad_sinks ? problem.heads : 0, kThreads}, cuda,
-                                                 problem);
 }
 
 }  // namespace surekern::detail
