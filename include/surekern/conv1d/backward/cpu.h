@@ -45,7 +45,12 @@ class GradientTile {
     const auto window = [inputs = inputs_](int64_t at) {
       return [=](int tap) { return load_vector(inputs + at + (tap + 1 - kTaps) * kPitch); };
     };
+    const auto fetch_x = fetcher_of_next(problem_.x, sequence, begin, steps),
+               fetch_grad_out = fetcher_of_next(problem_.grad_out, sequence, begin, steps),
+               fetch_out = fetcher_of_next(problem_.out, sequence, begin, steps);
     for (int at = 0; problem_.silu && at < read * kPitch; at += kLanes) {
+      fetch_x(at);
+      fetch_grad_out(at);
       const Floats sum =
           filter<kTaps>(width, false, bias_, [&](int tap) { return weights_[tap]; }, window(at));
       store_vector(changes_ + at, load_vector(changes_ + at) * silu_slope(sum));
@@ -53,6 +58,11 @@ class GradientTile {
 
     Floats totals[kTaps + 1] = {};
     for_each_vector(steps * kPitch, [&](int64_t at, int count) {
+      if (!problem_.silu) {
+        fetch_x(at);
+        fetch_grad_out(at);
+      }
+      fetch_out(at);
       const Floats change = first_lanes(load_vector(changes_ + at), count, 0);
       for (int tap = 0; tap < kTaps; ++tap) totals[tap] = multiply_add(change, window(at)(tap), totals[tap]);
       totals[kTaps] += change;
@@ -70,6 +80,17 @@ class GradientTile {
 
  private:
   static constexpr int kAxis = kAlongTime ? Conv1dProblem::kTime : Conv1dProblem::kChannel;
+
+  /// A function that prefetches a vector of the next tile in memory. Without it, memory idles while a tile is
+  /// computed.
+  auto fetcher_of_next(const Strided<3>& array, const ConvSequence& sequence, int64_t begin,
+                       int steps) const {
+    const T* here = array.at<const T>(sequence.index, channel_, sequence.first + begin);
+    const uintptr_t first = reinterpret_cast<uintptr_t>(here) +
+                            sizeof(T) * array.strides[kAxis] * (kAlongTime ? steps : kPitch),
+                    step_bytes = sizeof(T) * array.strides[Conv1dProblem::kTime];
+    return [=](int64_t at) { prefetch(first + uintptr_t(at) / kPitch * step_bytes); };
+  }
 
   void load_earlier(const ConvSequence& sequence, int64_t begin) const {
     for (int back = 1; back < kTaps; ++back) {
@@ -118,10 +139,13 @@ Status find_body_gradients(const ConvGradientProblem& problem, Cpu cpu) {
   SUREKERN_TRY(sum_buffer.allocate(sums.floats()));
   sums.data = sum_buffer.data();
 
+  // Tasks go in the order of memory, where a long channel's parts follow each other.
+  const bool parts_adjoin = Tile::kPitch == 1 && problem.length > part_tokens;
   const Tasks tasks{sums.parts * bands, 2 * lesser(part_tokens, problem.tokens()) * kBand, 2 * Tile::kBuffer};
   SUREKERN_TRY(parallel_for(cpu, tasks, [&](int64_t task, float* scratch) {
-    const int64_t part = task / bands, first = task % bands * kBand,
-                  end = lesser(first + kBand, problem.channels);
+    const int64_t part = parts_adjoin ? task % sums.parts : task / bands;
+    const int64_t band = parts_adjoin ? task / sums.parts : task % bands;
+    const int64_t first = band * kBand, end = lesser(first + kBand, problem.channels);
     for (int plane = 0; plane < sums.planes; ++plane)
       std::fill(sums.at(part, plane, first), sums.at(part, plane, end), 0.0f);
     problem.for_each_piece(part * part_tokens, (part + 1) * part_tokens,
