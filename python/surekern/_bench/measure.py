@@ -1,4 +1,4 @@
-"""Timing a workload: rotating inputs and outputs, contenders in alternation, medians."""
+"""Timing workloads: rotating inputs and outputs, contenders in alternation, medians."""
 
 import itertools
 import math
@@ -10,11 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import surekern
+from surekern._bench.memory import peak_bytes
 from surekern._bench.workload import ROTATED_BYTES, Contender, Inputs, Workload, backward, recorded
 
 MOST_SETS = 32
@@ -50,17 +51,24 @@ class Measurement:
     variants_us: dict[str, float]
     swept: tuple[str, int] | None
     work_growth: float | None
-    # The most that a call allocates on a GPU: results and scratch.
+    # The most that a call takes: results and scratch.
     peak_bytes: int | None
 
 
-def measure(workload: Workload, device: torch.device) -> Measurement:
-    if not (workload.changes and device.type == "cuda"):
-        return _measure(workload, device)
+class _Prepared(NamedTuple):
+    timers: dict[str, Timer]
+    # From each timer's microseconds.
+    conclude: Callable[[dict[str, float]], Measurement]
+
+
+def measure(workloads: list[Workload], device: torch.device) -> list[Measurement]:
+    """Times them all in the same rounds, so their arrays must fit in memory together."""
+    if not (any(workload.changes for workload in workloads) and device.type == "cuda"):
+        return _measure(workloads, device)
     # A backward pass runs on its forward pass's stream, and the default one cannot be captured.
     torch.cuda.synchronize()
     with torch.cuda.stream(_side_stream(device)):
-        return _measure(workload, device)
+        return _measure(workloads, device)
 
 
 @cache
@@ -69,17 +77,23 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _measure(workload: Workload, device: torch.device) -> Measurement:
-    torch.manual_seed(0)
+def _measure(workloads: list[Workload], device: torch.device) -> list[Measurement]:
     torch.set_num_threads(surekern.get_num_threads())
     torch.compiler.reset()
+    prepared = [_prepare(workload, device) for workload in workloads]
+    times = _median_microseconds([each.timers for each in prepared])
+    return [each.conclude(its_times) for each, its_times in zip(prepared, times, strict=True)]
+
+
+def _prepare(workload: Workload, device: torch.device) -> _Prepared:
+    torch.manual_seed(0)
     sets = [workload.make_inputs()]
     dtype = sets[0][0].dtype
     error = workload.error(*sets[0])
     if not error <= TOLERANCE[dtype]:
         raise WrongResultError(f"{workload.operation} at {workload.shape} is wrong: its error is {error:.3g}")
     set_bytes = workload.moved_bytes if workload.changes else _bytes_of(sets[0], workload.ours(*sets[0]))
-    peak_bytes = _peak_bytes(workload, sets[0]) if workload.work_growth and device.type == "cuda" else None
+    peak = peak_bytes(workload, sets[0]) if workload.work_growth else None
     set_count = _set_count(set_bytes, workload.rotated_bytes)
     sets += [workload.make_inputs() for _ in range(set_count - 1)]
 
@@ -105,25 +119,27 @@ def _measure(workload: Workload, device: torch.device) -> Measurement:
     twice = peers[0] if peers else "surekern"
     timers["again"] = timers[twice]
     copies = _copy_timers(workload.moved_bytes, device, make_timer)
-    times = _median_microseconds({**timers, **copies})
 
-    return Measurement(
-        operation=workload.operation,
-        shape=workload.shape,
-        dtype=str(dtype).removeprefix("torch."),
-        error=error,
-        surekern_us=times["surekern"],
-        floor_us=min((times[name] for name in copies), default=None),
-        peers_us={name: times[name] for name in peers},
-        failed_peers=failed,
-        noise=abs(times["again"] / times[twice] - 1),
-        flops=workload.flops,
-        tokens=workload.tokens,
-        variants_us={name: times[name] * variant.work_ratio for name, variant in workload.variants.items()},
-        swept=workload.swept,
-        work_growth=workload.work_growth,
-        peak_bytes=peak_bytes,
-    )
+    def conclude(times: dict[str, float]) -> Measurement:
+        return Measurement(
+            operation=workload.operation,
+            shape=workload.shape,
+            dtype=str(dtype).removeprefix("torch."),
+            error=error,
+            surekern_us=times["surekern"],
+            floor_us=min((times[name] for name in copies), default=None),
+            peers_us={name: times[name] for name in peers},
+            failed_peers=failed,
+            noise=abs(times["again"] / times[twice] - 1),
+            flops=workload.flops,
+            tokens=workload.tokens,
+            variants_us={name: times[name] * each.work_ratio for name, each in workload.variants.items()},
+            swept=workload.swept,
+            work_growth=workload.work_growth,
+            peak_bytes=peak,
+        )
+
+    return _Prepared({**timers, **copies}, conclude)
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -141,16 +157,6 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 def _bytes_of(*values: Any) -> int:
     return sum(_bytes_of(*v) if isinstance(v, tuple) else getattr(v, "nbytes", 0) for v in values)
-
-
-def _peak_bytes(workload: Workload, inputs: Inputs) -> int:
-    call = workload.ours
-    if workload.changes:
-        call, inputs = backward, recorded(call, workload.changes, *inputs)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call(*inputs)
-    return torch.cuda.max_memory_allocated() - before
 
 
 def _set_count(bytes_per_set: int, rotated_bytes: float = ROTATED_BYTES) -> int:
@@ -174,11 +180,15 @@ def _copy_timers(
     }
 
 
-def _median_microseconds(timers: dict[str, Timer]) -> dict[str, float]:
+def _median_microseconds(groups: list[dict[str, Timer]]) -> list[dict[str, float]]:
+    seconds: list[dict[str, list[float]]] = [{name: [] for name in group} for group in groups]
+    turns = [(number, name) for number, group in enumerate(groups) for name in group]
     # A GPU at its power limit runs faster after a frugal kernel, so each round has another order.
     shuffled = random.Random(0).sample
-    rounds = [{name: timers[name]() for name in shuffled(list(timers), len(timers))} for _ in range(ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds) * 1e6 for name in timers}
+    for _ in range(ROUNDS):
+        for number, name in shuffled(turns, len(turns)):
+            seconds[number][name].append(groups[number][name]())
+    return [{name: statistics.median(times) * 1e6 for name, times in group.items()} for group in seconds]
 
 
 def _calls_per_timing(contender: Contender, inputs: Inputs) -> int:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -74,11 +75,18 @@ def _measure_all(workloads: list[Workload], device: torch.device) -> list[Measur
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=len(workloads))
-        for workload in workloads:
-            progress.update(task, description=f"{workload.operation} {workload.shape}")
+        for group in _timed_together(workloads, device):
+            progress.update(task, description=f"{group[0].operation} {group[0].shape}")
             try:
-                rows.append(measure(workload, device))
+                rows += measure(group, device)
             except WrongResultError as error:
                 raise CommandError(str(error)) from None
-            progress.advance(task)
+            progress.advance(task, len(group))
     return rows
+
+
+def _timed_together(workloads: list[Workload], device: torch.device) -> list[list[Workload]]:
+    """A CPU's speed drifts with the machine's load, so sizes that are compared must share their rounds."""
+    if device.type == "cpu" and all(workload.work_growth for workload in workloads):
+        return [list(sizes) for _, sizes in groupby(workloads, key=lambda workload: workload.operation)]
+    return [[workload] for workload in workloads]
