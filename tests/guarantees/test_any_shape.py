@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import surekern as sk
 from calls import Call, every_function
 from cases import every_case
-from homes import VAST_BYTES, moved_to, past_32_bits, scattered
+from homes import VAST_BYTES, beside_unmapped_page, moved_to, past_32_bits, scattered
 from support import assert_close, assert_same_bits, randn
 
 
@@ -24,6 +24,22 @@ def test_any_sizes_strides_addresses_and_types(name, device, random):
     with moved_to(scattered(random)):
         found = call.run()
     call.assert_right(found)
+
+
+@given(random=st.randoms(use_true_random=True))
+def test_a_sampler_draws_as_sample_does_at_any_size_and_layout(device, random):
+    torch.manual_seed(0)
+    slots = random.sample(range(40), random.randint(1, 20))
+    dtype = random.choice([torch.float16, torch.bfloat16, torch.float32])
+    logits = randn(len(slots), random.randint(1, random.choice([9, 300, 20000])), device=device, dtype=dtype)
+    filters = {"top_p": 0.9, "top_k": random.choice([0, 5]), "seed": slots}
+    sampler = sk.Sampler(40, device)
+    sampler.setup(slots, **filters)
+    in_array = torch.tensor(slots, device=device, dtype=random.choice([torch.int32, torch.int64]))
+    for step, home in enumerate([scattered(random), beside_unmapped_page(False), beside_unmapped_page(True)]):
+        with moved_to(home):
+            found = sampler.sample(logits, in_array, logprobs="filtered")
+        assert_same_bits(found, sk.sample(logits, **filters, step=step, logprobs="filtered"))
 
 
 @pytest.fixture
