@@ -52,8 +52,7 @@ def test_workloads_timed_together_keep_their_own_times(monkeypatch):
     assert {row.shape: row.surekern_us for row in rows} == pytest.approx({"3": 3, "30": 30})
 
 
-def test_on_the_cpu_the_sizes_of_an_operation_share_their_rounds():
-    cpu = torch.device("cpu")
-    groups = _timed_together(scaling.workloads(cpu), cpu)
+def test_the_sizes_of_an_operation_share_their_rounds(device):
+    groups = _timed_together(scaling.workloads(torch.device(device)))
     assert len(groups) == 8
     assert all(len(group) == 3 and len({each.operation for each in group}) == 1 for group in groups)

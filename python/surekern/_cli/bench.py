@@ -75,7 +75,7 @@ def _measure_all(workloads: list[Workload], device: torch.device) -> list[Measur
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=len(workloads))
-        for group in _timed_together(workloads, device):
+        for group in _timed_together(workloads):
             progress.update(task, description=f"{group[0].operation} {group[0].shape}")
             try:
                 rows += measure(group, device)
@@ -85,8 +85,8 @@ def _measure_all(workloads: list[Workload], device: torch.device) -> list[Measur
     return rows
 
 
-def _timed_together(workloads: list[Workload], device: torch.device) -> list[list[Workload]]:
-    """A CPU's speed drifts with the machine's load, so sizes that are compared must share their rounds."""
-    if device.type == "cpu" and all(workload.work_growth for workload in workloads):
+def _timed_together(workloads: list[Workload]) -> list[list[Workload]]:
+    """Sizes that are compared share their rounds: speed drifts with a CPU's load and a GPU's power draw."""
+    if all(workload.work_growth for workload in workloads):
         return [list(sizes) for _, sizes in groupby(workloads, key=lambda workload: workload.operation)]
     return [[workload] for workload in workloads]
