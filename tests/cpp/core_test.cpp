@@ -112,10 +112,11 @@ static void test_norm_gradient_plans_fit_their_scratch() {
   for (int64_t width = 1; width < 300'000; width += 1 + width / 50) {
     for (int64_t rows : {1, 70001}) {
       NormBackwardArgs<BFloat16> args;
-      args.x = {address(0), {rows, width}};
+      args.residual_out = View<BFloat16>{address(0), {rows, width}};
       args.grad_out = {address(1), {rows, width}};
       args.grad_x = {address(2), {rows, width}};
-      const NormGradientProblem problem = describe_gradients(args, kRmsNormBackward);
+      args.grad_residual_out = View<BFloat16>{address(3), {rows, width}};
+      const NormGradientProblem problem = describe_gradients(args, kAddRmsNormBackward);
       for (const GpuFacts& gpu : {kH100, kAda, GpuFacts{1, 0, 0, true}, GpuFacts{400, 0, 0, true}}) {
         const NormGradientPlan plan = plan_norm_gradients(problem, gpu);
         EXPECT(plan.threads() % 32 == 0 && plan.threads() <= plan.resident_threads && plan.parts >= 1);
@@ -125,7 +126,9 @@ static void test_norm_gradient_plans_fit_their_scratch() {
         // As many clusters of each size as an H100 runs at once.
         constexpr int kResident[] = {0, 0, 0, 39, 30, 22, 17, 15, 15};
         if (gpu.multiprocessors == 132 && plan.cluster_blocks > 2)
-          EXPECT(plan.parts <= kResident[plan.cluster_blocks]);
+          EXPECT(plan.parts <= kResident[plan.cluster_blocks] * plan.resident_blocks());
+        EXPECT(table_bytes(problem, plan) * plan.resident_blocks() <=
+               96 << 10);  // the smallest GPU has 99 KB
         EXPECT(!plan.finds_rows_first() || plan.threads() <= kNormMaxThreads / 2);
         EXPECT(row_gradient_bytes(problem, plan) + 4 * problem.part_sums(plan.parts).floats() <=
                workspace_bytes(args, Cuda{}));

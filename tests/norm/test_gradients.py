@@ -29,7 +29,7 @@ def test_each_way_to_share_a_row(name, rows, width, device):
 @pytest.mark.parametrize(
     ("rows", "width"),
     [
-        *[(3001, 8), (700, 500), (600, 1024), (300, 3584), (280, 5120), (140, 8193)],
+        *[(3001, 8), (700, 500), (600, 1024), (300, 3584), (280, 5120), (140, 8193), (200, 12288)],
         *[(50, 20001), (40, 40000), (20, 49152), (2, 2**18)],
     ],
 )
@@ -75,6 +75,15 @@ def test_rows_far_from_zero_mean_among_others(width, device):
     x, weight, bias = arguments("layer_norm", 7, width, device=device)
     x[::2] += 1000
     check_gradients("layer_norm", x, weight, bias)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "width"), [(600, 4000), (200, 10000), (50, 40000)])
+def test_a_block_takes_several_rows_that_need_one_sum_or_three(rows, width, device, dtype):
+    args = arguments("add_layer_norm", rows if device == "cuda" else 8, width, device=device, dtype=dtype)
+    args[0][::7] += 16
+    check_gradients("add_layer_norm", *args)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])

@@ -31,12 +31,27 @@ struct Cluster {
     __syncthreads();
   }
 
+  /// For any number of blocks. Read afresh, so that it holds no register.
+  static SUREKERN_DEVICE unsigned fresh_rank() {
+    unsigned number = 0;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mov.u32 %0, %%cluster_ctarank;" : "=r"(number));
+#endif
+    return number;
+  }
+
+  /// Of another block's copy of a shared variable. Needs sm_90.
+  static SUREKERN_DEVICE uint32_t address_in(int block, const void* own) {
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(block));
+    return address;
+  }
+
   /// Another block's copy of a shared variable. That block must have started, and must not have ended.
   template <class T>
   SUREKERN_DEVICE T read([[maybe_unused]] int block, const T& own) const {
 #if __CUDA_ARCH__ >= 900
-    uint32_t address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(&own)), "r"(block));
+    const uint32_t address = address_in(block, &own);
     if constexpr (sizeof(T) == 4) {
       uint32_t word;
       asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");

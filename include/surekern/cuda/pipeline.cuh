@@ -40,6 +40,16 @@ class Barrier {
         : "memory");
   }
 
+  /// The same, for bytes that other blocks store.
+  SUREKERN_DEVICE void wait_for_cluster(uint32_t parity) {
+    asm volatile(
+        "{\n.reg .pred done;\n"
+        "RETRY: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra RETRY;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
   SUREKERN_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:

@@ -4,29 +4,9 @@
 #include "surekern/cuda/l2.cuh"
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/math.cuh"
-#include "surekern/cuda/pack.cuh"
-#include "surekern/norm/backward/tuning.h"
+#include "surekern/norm/backward/table.cuh"
 
 namespace surekern::detail {
-
-/// Dynamic shared memory has a float for each column of each thread: first its weights, and at the end its
-/// sums.
-inline int column_table_bytes(const GradientLayout& layout) {
-  return layout.threads() * layout.columns * int(sizeof(float));
-}
-
-/// Those from column i on, a multiple of 4.
-SUREKERN_DEVICE float4& four_in_table(int i, int thread = threadIdx.y * blockDim.x + threadIdx.x) {
-  extern __shared__ float4 column_table[];
-  return column_table[i / 4 * (blockDim.x * blockDim.y) + thread];
-}
-
-template <int kColumns>
-SUREKERN_DEVICE void put_in_table(const float (&values)[kColumns]) {
-#pragma unroll
-  for (int i = 0; i < kColumns; i += 4)
-    four_in_table(i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
-}
 
 /// Unless `kWhole`, it accesses an element at a time. Both do the same arithmetic in the same order.
 template <class Types, int kColumns, bool kWhole>
@@ -59,13 +39,15 @@ class GradientColumns {
     put_in_table(weights);
   }
 
-  /// A row of x, which may be past the last. What the thread lacks of it is zeros.
+  /// A row of x, which may be past the last. What the thread lacks of it is zeros. If rows are staged, it
+  /// must be the one that was last requested.
   SUREKERN_DEVICE void load(int64_t row) {
     has_row_ = row < problem_.rows.count;
     place_ = {problem_.rows.locate(row), slice_first_};
+    if constexpr (kStages) finish_copies();
     load(Problem::kInput, inputs_);
     load(Problem::kGradOut, changes_);
-    if constexpr (Types::kGates) load(Problem::kSecond, seconds_);
+    if (Types::kGates || (kStages && has_second())) load(Problem::kSecond, seconds_);
   }
 
   /// Waits for the row.
@@ -73,15 +55,15 @@ class GradientColumns {
     if constexpr (kKeepsSigmoids) for_each_column([&](int i) { sigmoids_[i] = sigmoid(gate(i)); });
   }
 
-  /// Starts to bring the block's slice of a row into L2.
-  SUREKERN_DEVICE void prefetch(int64_t row) const {
-    const int first = fresh_thread_number() * kColumns;
-    if (row >= problem_.rows.count || first >= in_slice_) return;
-    const Problem::Place place{problem_.rows.locate(row), slice_first_};
-    prefetch_to_l2(problem_.at<const Input>(Problem::kInput, place, first));
-    prefetch_to_l2(problem_.at<const T>(Problem::kGradOut, place, first));
-    if (problem_.arrays[Problem::kSecond])
-      prefetch_to_l2(problem_.at<const Input>(Problem::kSecond, place, first));
+  /// Starts to bring a row nearer. The one after it is `stride` further on.
+  SUREKERN_DEVICE void request(int64_t row, int64_t stride) const {
+    if constexpr (kStages) {
+      stage(row);
+      // Rows within a warp wait for nothing but memory, so more of them should be on their way.
+      if (blockDim.x <= 32) prefetch(row + stride);
+    } else {
+      prefetch(row);
+    }
   }
 
   /// Adds to the sums of the values, their squares, g, and g times the values.
@@ -114,12 +96,12 @@ class GradientColumns {
   /// Stores the row's gradients, and adds to the weight's and the bias's.
   SUREKERN_DEVICE void finish(const RowGradient& row) {
     if (!has_row_) return;
-    const bool adds = !Types::kGates && problem_.arrays[Problem::kSecond];
-    if (adds) load(Problem::kSecond, seconds_);
+    const bool adds = !Types::kGates && has_second();
+    if (adds && !kStages) load(Problem::kSecond, seconds_);
     forget_floats();
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      float of_x[kCount], of_second[kCount];
+      float of_x[kCount], of_gate[kCount];
 #pragma unroll
       for (int j = 0, i = chunk * kCount; j < kCount; ++j, ++i) {
         const float n = normalised(i, row);
@@ -131,13 +113,18 @@ class GradientColumns {
           const float of_silu = problem_.norm_first ? __fmul_rn(changes_[chunk][j], weight(i)) * n
                                                     : gradient * inputs_[chunk][j];
           of_x[j] = problem_.norm_first ? gradient : gradient * silu_of_gate(i);
-          of_second[j] = of_silu * fmaf(silu_of_gate(i), 1.0f - sigmoid_of_gate(i), sigmoid_of_gate(i));
+          of_gate[j] = of_silu * fmaf(silu_of_gate(i), 1.0f - sigmoid_of_gate(i), sigmoid_of_gate(i));
         } else {
-          of_x[j] = of_second[j] = adds ? gradient + seconds_[chunk][j] : gradient;
+          of_x[j] = gradient;
         }
       }
+      if (__builtin_expect(adds, 0)) {
+#pragma unroll
+        for (int j = 0; j < kCount; ++j) of_x[j] += seconds_[chunk][j];
+      }
       store<T>(Problem::kGradX, chunk, of_x);
-      if (problem_.arrays[Problem::kGradSecond]) store<Input>(Problem::kGradSecond, chunk, of_second);
+      if (problem_.arrays[Problem::kGradSecond])
+        store<Input>(Problem::kGradSecond, chunk, Types::kGates ? of_gate : of_x);
     }
   }
 
@@ -173,10 +160,12 @@ class GradientColumns {
   using T = typename Types::T;
   using Input = typename Types::Second;
   static constexpr int kCount = kChunk<T>, kChunks = kColumns / kCount;
+  static constexpr bool kStages = stages_rows(kWhole, sizeof(Input), Types::kGates);
   /// Between the passes, where the registers allow.
   static constexpr bool kKeepsSigmoids =
       Types::kGates && (kWhole || gradient_threads(kColumns, sizeof(T)) < kNormMaxThreads);
 
+  SUREKERN_DEVICE bool has_second() const { return Types::kGates || problem_.arrays[Problem::kSecond]; }
   static SUREKERN_DEVICE int lanes() { return lesser(blockDim.x, 32u); }
 
   /// Counted from the slice's first.
@@ -199,14 +188,14 @@ class GradientColumns {
         {};  // the chain may be too long for float32's digits
 #pragma unroll 4
     for (int row = 0; row < blockDim.y; ++row) {
-      const float4 four = four_in_table(i, row * blockDim.x + thread);
+      const float4 four = table_slot(i / 4, row * blockDim.x + thread);
       sums[0] += four.x, sums[1] += four.y, sums[2] += four.z, sums[3] += four.w;
     }
     return {float(sums[0]), float(sums[1]), float(sums[2]), float(sums[3])};
   }
 
   static SUREKERN_DEVICE float weight(int i) {
-    const float4 four = four_in_table(i);
+    const float4 four = table_slot(i / 4);
     return i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
   }
 
@@ -242,13 +231,11 @@ class GradientColumns {
     }
   }
 
-  SUREKERN_DEVICE int fresh_column(int chunk) const { return column(chunk * kCount, fresh_thread_number()); }
-
   /// Calls `visit(j, address)` for the elements of a chunk that the row has.
   template <class Element, class Visit>
   SUREKERN_DEVICE void for_each_element(int array, int chunk, Visit visit) const {
     const int apart = plan_.is_interleaved ? lanes() : 1;
-    const int first = fresh_column(chunk);
+    const int first = column(chunk * kCount, fresh_thread_number());
     Element* address = problem_.at<Element>(array, place_, first);
     const int64_t step = apart * problem_.arrays[array].strides[0];
     const int left = has_row_ ? in_slice_ - first : 0;
@@ -266,19 +253,52 @@ class GradientColumns {
   }
 
   template <class Element>
-  SUREKERN_DEVICE Element* chunk_at(int array, int chunk) const {
-    return problem_.arrays[array].at<Element>() + place_.offsets.of[array] + slice_first_ +
-           fresh_column(chunk);
+  SUREKERN_DEVICE Element* chunk_at(int array, const Problem::Place& place, int chunk,
+                                    unsigned thread) const {
+    return problem_.arrays[array].at<Element>() + place.offsets.of[array] + slice_first_ +
+           unsigned(column(chunk * kCount, thread));
+  }
+
+  /// Into L2.
+  SUREKERN_DEVICE void prefetch(int64_t row) const {
+    const int first = fresh_thread_number() * kColumns;
+    if (row >= problem_.rows.count || first >= in_slice_) return;
+    const Problem::Place place{problem_.rows.locate(row), slice_first_};
+    prefetch_to_l2(problem_.at<const Input>(Problem::kInput, place, first));
+    prefetch_to_l2(problem_.at<const T>(Problem::kGradOut, place, first));
+    if (has_second()) prefetch_to_l2(problem_.at<const Input>(Problem::kSecond, place, first));
+  }
+
+  /// Into the table.
+  SUREKERN_DEVICE void stage(int64_t row) const {
+    const unsigned thread = fresh_thread_number();
+    const Problem::Place place{problem_.rows.locate(row), slice_first_};
+    const auto start = [&](int array) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        start_copy(shared_address(staged_chunk<T, kColumns>(array, chunk)),
+                   chunk_at<const T>(array, place, chunk, thread),
+                   row < problem_.rows.count && holds(chunk * kCount, thread));
+      }
+    };
+    start(Problem::kInput);
+    start(Problem::kGradOut);
+    if (has_second()) start(Problem::kSecond);
   }
 
   template <class Element>
   SUREKERN_DEVICE void load(int array, Pack<Element, kCount> (&packs)[kChunks]) const {
-    if constexpr (kWhole) {
+    if constexpr (kStages) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        packs[chunk] = packs[chunk].load(staged_chunk<Element, kColumns>(array, chunk));
+    } else if constexpr (kWhole) {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         packs[chunk] = {};
         if (has_row_ && holds(chunk * kCount))
-          packs[chunk] = packs[chunk].load(chunk_at<const Element>(array, chunk));
+          packs[chunk] =
+              packs[chunk].load(chunk_at<const Element>(array, place_, chunk, fresh_thread_number()));
       }
     } else {
       Element elements[kChunks][kCount] = {};
@@ -295,8 +315,10 @@ class GradientColumns {
   template <class Element>
   SUREKERN_DEVICE void store(int array, int chunk, const float (&values)[kCount]) const {
     const auto pack = Pack<Element, kCount>::of([&](int j) { return values[j]; });
-    if constexpr (kWhole) {
-      if (holds(chunk * kCount)) pack.store(chunk_at<Element>(array, chunk));
+    if constexpr (kStages) {
+      pack.store_if(holds(chunk * kCount), chunk_at<Element>(array, place_, chunk, threadIdx.x));
+    } else if constexpr (kWhole) {
+      if (holds(chunk * kCount)) pack.store(chunk_at<Element>(array, place_, chunk, fresh_thread_number()));
     } else {
       for_each_element<Element>(array, chunk, [&](int j, Element* to) { *to = pack.element(j); });
     }

@@ -1,7 +1,7 @@
 // The norms' gradients on a GPU.
 //
 // A block keeps its columns and works through its part of the rows, so the weight's and the bias's sums stay
-// in registers. The next row comes into L2 meanwhile.
+// in registers. The next row comes into shared memory or L2 meanwhile.
 #pragma once
 
 #include "surekern/cuda/part_sums.cuh"
@@ -66,13 +66,13 @@ __global__ void __launch_bounds__(gradient_threads(kColumns, sizeof(typename Typ
   RowSummer summer(plan.cluster_blocks);
   GradientColumns<Types, kColumns, kWhole> columns(problem, plan, in_part.remainder, in_group.remainder);
   wait_for_earlier_kernels();
-  columns.prefetch(in_part.quotient * blockDim.y + threadIdx.y);
+  columns.request(in_part.quotient * blockDim.y + threadIdx.y, stride);
   columns.load_weights();
 #pragma unroll 1
   for (int64_t first = in_part.quotient * blockDim.y; first < problem.rows.count; first += stride) {
     const int64_t row = first + threadIdx.y;
     columns.load(row);
-    columns.prefetch(row + stride);
+    columns.request(row + stride, stride);
     columns.find_sigmoids();
     const auto over_row = [&](auto add) {
       float4 sums{};
@@ -82,6 +82,7 @@ __global__ void __launch_bounds__(gradient_threads(kColumns, sizeof(typename Typ
     columns.finish(rows ? rows[row * problem.groups + in_part.remainder]
                         : find_row_gradient(problem, plan, summer, over_row));
   }
+  finish_copies();  // of the zeros that stand for a row past the last
   const int64_t part = divide(fresh_block_number(), plan.slices * problem.groups).quotient;
 #pragma unroll 1
   for (int plane = 0; plane < (Types::kGates ? 1 : part_sums.planes); ++plane) {
@@ -100,7 +101,7 @@ Status launch_norm_gradients(const NormGradientProblem& problem, void* scratch, 
     RowGradient* const rows = plan.finds_rows_first() ? static_cast<RowGradient*>(scratch) : nullptr;
     const PartSums sums =
         problem.part_sums(plan.parts, static_cast<char*>(scratch) + row_gradient_bytes(problem, plan));
-    const int shared_bytes = column_table_bytes(plan);
+    const int shared_bytes = table_bytes(problem, plan);
     if (rows) {
       SUREKERN_TRY(launch<norm_row_gradients_kernel<Types>>(
           {problem.row_count(), dim3(plan.threads_per_row), shared_bytes}, cuda, problem, plan, rows));

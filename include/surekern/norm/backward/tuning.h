@@ -14,6 +14,12 @@ SUREKERN_HOST_DEVICE constexpr int gradient_threads(int columns, int input_bytes
   return columns == kFewColumns && input_bytes == 2 ? kNormMaxThreads : 384;
 }
 
+/// Whether the next row waits in shared memory. With 16-bit inputs, even L2's latency would leave memory
+/// idle. A gate leaves no registers for it.
+SUREKERN_HOST_DEVICE constexpr bool stages_rows(bool has_whole_chunks, int input_bytes, bool gates) {
+  return has_whole_chunks && input_bytes == 2 && !gates;
+}
+
 /// The scratch is sized for these, because it must not depend on the device.
 inline constexpr int kMostGradientMultiprocessors = 160;
 
@@ -30,9 +36,10 @@ struct GradientLayout {
       : columns(thread_columns), resident_threads(gradient_threads(columns, size_of(problem.total_type()))) {
     const int most = resident_threads;
     const int64_t threads = greater<int64_t>(ceil_div<int64_t>(problem.width, columns), 4);
-    // Just past half of a multiprocessor's threads, one block would leave many idle where three halves fit.
-    const bool is_halved = has_clusters && threads > most / 2 && threads <= most / 96 * 64;
-    const int64_t blocks = is_halved ? 2 : ceil_div<int64_t>(threads, most);
+    int64_t blocks = ceil_div<int64_t>(threads, most);
+    // A block of just over half of a multiprocessor's threads would leave many idle, where three halves fit.
+    const int64_t third = most / 96 * 32;
+    if (has_clusters && threads > most / 2 && blocks <= 2 && threads <= 2 * blocks * third) blocks *= 2;
     const bool fits = blocks <= (has_clusters ? kNormMaxBlocks : 1);
     cluster_blocks = fits ? int(blocks) : 1;
     slices = fits ? cluster_blocks : ceil_div<int64_t>(threads, most / 2);
@@ -83,6 +90,15 @@ inline NormGradientPlan plan_norm_gradients(const NormGradientProblem& problem, 
                                ceil_div<int64_t>(problem.rows.count, layout.rows_per_block));
   return {layout, problem.width % chunk != 0, has_whole_chunks(problem, chunk), 1 / float(problem.width),
           parts,  parts * blocks_per_part};
+}
+
+/// A block's shared memory, as table.cuh lays it out.
+inline int table_bytes(const NormGradientProblem& problem, const NormGradientPlan& plan) {
+  const int input_bytes = size_of(problem.total_type());
+  const int inputs = problem.arrays[NormGradientProblem::kSecond] ? 3 : 2;
+  const int staged_bytes =
+      stages_rows(plan.has_whole_chunks, input_bytes, problem.gates) ? inputs * input_bytes : 0;
+  return plan.threads() * plan.columns * (int(sizeof(float)) + staged_bytes);
 }
 
 /// The scratch is each row's `RowGradient` if it is found first, and then the part sums.
