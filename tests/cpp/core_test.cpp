@@ -108,15 +108,19 @@ static void test_convolution_plans() {
   }
 }
 
-static void test_norm_gradient_plans_fit_their_scratch() {
+static void test_norm_gradient_plans_fit_their_scratch(NormKind kind) {
   for (int64_t width = 1; width < 300'000; width += 1 + width / 50) {
     for (int64_t rows : {1, 70001}) {
       NormBackwardArgs<BFloat16> args;
-      args.residual_out = View<BFloat16>{address(0), {rows, width}};
       args.grad_out = {address(1), {rows, width}};
       args.grad_x = {address(2), {rows, width}};
-      args.grad_residual_out = View<BFloat16>{address(3), {rows, width}};
-      const NormGradientProblem problem = describe_gradients(args, kAddRmsNormBackward);
+      if (kind.adds) {
+        args.residual_out = View<BFloat16>{address(0), {rows, width}};
+        args.grad_residual_out = View<BFloat16>{address(3), {rows, width}};
+      } else {
+        args.x = {address(0), {rows, width}};
+      }
+      const NormGradientProblem problem = describe_gradients(args, kind);
       for (const GpuFacts& gpu : {kH100, kAda, GpuFacts{1, 0, 0, true}, GpuFacts{400, 0, 0, true}}) {
         const NormGradientPlan plan = plan_norm_gradients(problem, gpu);
         EXPECT(plan.threads() % 32 == 0 && plan.threads() <= plan.resident_threads && plan.parts >= 1);
@@ -127,8 +131,8 @@ static void test_norm_gradient_plans_fit_their_scratch() {
         constexpr int kResident[] = {0, 0, 0, 39, 30, 22, 17, 15, 15};
         if (gpu.multiprocessors == 132 && plan.cluster_blocks > 2)
           EXPECT(plan.parts <= kResident[plan.cluster_blocks] * plan.resident_blocks());
-        EXPECT(table_bytes(problem, plan) * plan.resident_blocks() <=
-               96 << 10);  // the smallest GPU has 99 KB
+        // The smallest GPU has 99 KB.
+        EXPECT(table_bytes(problem, plan) * plan.resident_blocks() <= 96 << 10);
         EXPECT(!plan.finds_rows_first() || plan.threads() <= kNormMaxThreads / 2);
         EXPECT(row_gradient_bytes(problem, plan) + 4 * problem.part_sums(plan.parts).floats() <=
                workspace_bytes(args, Cuda{}));
@@ -336,7 +340,8 @@ int main() {
   test_norm_plans();
   test_reading_ahead_stays_ahead_and_inside();
   test_convolution_plans();
-  test_norm_gradient_plans_fit_their_scratch();
+  test_norm_gradient_plans_fit_their_scratch(kRmsNormBackward);
+  test_norm_gradient_plans_fit_their_scratch(kAddRmsNormBackward);
   test_convolution_gradient_plans_fit_their_scratch();
   test_bands_cover_every_tile_once();
   test_sampling_plans();
