@@ -1,6 +1,7 @@
 """Running Hugging Face transformers models on surekern's kernels.
 
-Importing this module registers `attn_implementation="surekern"`. `patch` also swaps norms and convolutions.
+`patch` swaps one model's norms, convolutions and attention. Importing this module also registers
+`attn_implementation="surekern"`, for the attention alone.
 """
 
 import warnings
@@ -11,42 +12,88 @@ _require_extra("transformers", "surekern.transformers")
 
 import torch
 
-from surekern._transformers import attention as _attention
-from surekern._transformers import convolution as _convolution
-from surekern._transformers import norms as _norms
+from surekern._transformers import classes as _classes
+from surekern._transformers import patching as _patching
+from surekern._transformers.families.attention.by_name import IMPLEMENTATION as _IMPLEMENTATION
+from surekern._transformers.migration import migrate as _migrate
 
-__all__ = ["patch"]
-
-# Patched models that were pickled whole refer to it here.
-_normalise = _norms.normalise
+__all__ = ["patch", "unpatch"]
 
 
 def patch(model: torch.nn.Module) -> dict[str, str]:
     """Make `model` use surekern for the norms, attention and convolutions that it recognises, in place.
 
-    Parameters, hooks and the state dict stay as they are, and so do other models. Returns the name of each
-    module that changed, with the surekern function that it now calls. What surekern cannot do exactly is left
-    alone, with a warning: here, or at the call if it depends on the call, as attention dropout does.
+    Parameters, hooks, the state dict and the config stay as they are, and so do other models. Returns the
+    name of each module that changed, with the surekern function that it now calls. What surekern cannot do
+    exactly is left alone, with a warning: here, or at the call if it depends on the call, as dropout does.
 
     >>> surekern.transformers.patch(model)["model.norm"]
     'rms_norm'
     """
+    modules = _modules_of("patch", model)
+    plans, left = {}, dict[str, set[str]]()
+    for name, module in modules.items():
+        if not _is_covered(module):
+            plans[name], reasons = _patching.examine(module)
+            for reason in reasons:
+                left.setdefault(reason, set()).add(type(module).__name__)
+    _warn("patch", left)
+
+    # The modules that make masks only help the attention.
+    has_attention = any("attention" in _patching.functions_of(plan) for plan in plans.values())
+    replaced = {}
+    for name, plan in plans.items():
+        before, after = _functions(modules[name]), ", ".join(_patching.functions_of(plan))
+        if after or (plan and has_attention):
+            _patching.apply(modules[name], plan)
+        if after and after != before:
+            replaced[name] = after
+    return replaced
+
+
+def unpatch(model: torch.nn.Module) -> dict[str, str]:
+    """Give `model` its own code back, in place.
+
+    Returns the name of each module that changed, with the surekern function that it called.
+
+    >>> surekern.transformers.unpatch(model)["model.norm"]
+    'rms_norm'
+    """
+    restored, left = {}, dict[str, set[str]]()
+    for name, module in _modules_of("unpatch", model).items():
+        if getattr(getattr(module, "config", None), "_attn_implementation", None) == _IMPLEMENTATION:
+            reason = f'the config names "{_IMPLEMENTATION}"; choose another with set_attn_implementation'
+            left[reason] = {"the attention"}
+        if _is_covered(module):
+            left.setdefault(f"{_patching.WRAPPED} since", set()).add(type(module).__name__)
+            continue
+        if functions := _functions(module):
+            restored[name] = functions
+        _patching.apply(module, ())
+    _warn("unpatch", left)
+    return restored
+
+
+def _modules_of(function: str, model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"patch: model is of type {type(model).__name__}, but must be a torch.nn.Module")
-    replaced: dict[str, str] = {}
-    for family in (_norms, _convolution):
-        left = set()
-        for name, module in model.named_modules():
-            # Another library's wrapper, or ours from an earlier call.
-            own_forward = vars(module).get("forward")
-            if not family.is_candidate(module) or getattr(own_forward, "func", None) in family.FORWARDS:
-                continue
-            found = None if own_forward else family.find_forward(module)
-            if found:
-                replaced[name], module.forward = found
-            else:
-                left.add(type(module).__name__)
-        if left:
-            names = ", ".join(sorted(left))
-            warnings.warn(f"surekern.transformers.patch left {names} alone: {family.WHY_LEFT}", stacklevel=2)
-    return replaced | _attention.switch(model)
+        kind = type(model).__name__
+        raise TypeError(f"{function}: model is of type {kind}, but must be a torch.nn.Module")
+    for module in model.modules():
+        _migrate(module)
+    return dict(model.named_modules())
+
+
+def _functions(module: torch.nn.Module) -> str:
+    return ", ".join(_patching.functions_of(_classes.plan_of(type(module))))
+
+
+def _is_covered(module: torch.nn.Module) -> bool:
+    """Whether it was patched, and has since been given another library's class or `forward`."""
+    has_forward = "forward" in vars(module) and bool(_classes.plan_of(type(module)))
+    return has_forward or _classes.is_under_another_class(type(module))
+
+
+def _warn(function: str, left: dict[str, set[str]]) -> None:
+    for reason, kinds in left.items():
+        names = ", ".join(sorted(kinds))
+        warnings.warn(f"surekern.transformers.{function} left {names} alone: {reason}", stacklevel=3)

@@ -36,7 +36,7 @@ def generate(
     device = choose_device(device_name)
 
     tokenizer, model = _load(model_name, device)
-    replaced = ", ".join(f"{count} {name}" for name, count in Counter(patch(model).values()).items())
+    replaced = ", ".join(f"{count} {name}" for name, count in Counter(patch(model).values()).most_common())
     print(f"{model_name} on {device}, with surekern in {replaced or 'no'} modules", file=sys.stderr)
 
     if tokenizer.chat_template:

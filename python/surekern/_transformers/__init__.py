@@ -1,4 +1,4 @@
-"""The parts of `surekern.transformers.patch`, one for each family."""
+"""The parts of `surekern.transformers`. `patching` is the mechanism, and `families` what it is used for."""
 
-# Registers the attention, also for a patched model that is unpickled.
-from surekern._transformers import attention as attention
+# Registers the attention, also for a model that is unpickled.
+from surekern._transformers.families.attention import by_name as by_name

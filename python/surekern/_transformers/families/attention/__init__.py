@@ -1,0 +1,1 @@
+"""Attention, and the masks that a model makes for it."""

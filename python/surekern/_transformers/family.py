@@ -1,0 +1,36 @@
+"""What a family of kernels tells the patching mechanism."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from surekern._transformers.rebinding import StandIns
+
+Forward = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Served:
+    """Modules of one class that are served equally share their patched class."""
+
+    function: str | None
+    """The name that `patch` reports. None is for a module that only helps others."""
+
+    def forward(self, rebound: Forward, own: Forward) -> Forward:
+        """The patched class's `forward`, from the one that calls the stand-ins and the class's own."""
+        return rebound
+
+
+@dataclass(frozen=True)
+class Left:
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    examine: Callable[[torch.nn.Module, frozenset[str]], Served | Left | None]
+    """Of an unpatched module, and the global names that its methods reach. None means not of this family."""
+
+    stand_ins: StandIns = field(default_factory=dict)
