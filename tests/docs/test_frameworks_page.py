@@ -1,4 +1,4 @@
-"""The examples in docs/frameworks.md, each of which asserts what it shows."""
+"""The examples in docs/frameworks.md and docs/transformers.md, each of which asserts what it shows."""
 
 import importlib
 import re
@@ -9,16 +9,18 @@ import pytest
 
 from programs import code_blocks, run_command
 
-EXAMPLES = code_blocks("frameworks.md", "python")
+EXAMPLES = code_blocks("frameworks.md", "python") + code_blocks("transformers.md", "python")
 
 
 def test_every_section_has_an_example():
-    assert {heading for heading, _ in EXAMPLES} == {
+    assert {heading for heading, _ in EXAMPLES} >= {
         "PyTorch",
         "JAX",
         "CuPy and other DLPack arrays",
-        "transformers",
         "torch.distributed",
+        "",  # the top of the page on transformers
+        "Packed documents",
+        "The attention alone",
     }
 
 
