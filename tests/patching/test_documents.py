@@ -13,8 +13,10 @@ from patching.small import (
     model_pair,
     padded_batch,
     patch,
+    random_model,
     transformers,
 )
+from tiny import tiny_config, tiny_model
 
 
 def packed(lengths, device, **marks):
@@ -51,6 +53,33 @@ def test_the_convolution_keeps_documents_apart_too(lengths, marks, use_cache, de
     actual, calls = calls_of(lambda: patched(**batch, use_cache=use_cache).logits)
     assert_agree(actual, each_alone(model, documents))
     assert [name for name, _, options in calls if "cu_seqlens" in options] == ["causal_conv1d"]
+
+
+@pytest.mark.parametrize("model_type", ["stablelm", "nemotron", "llama4_text"])
+def test_a_model_that_drops_the_marks_or_attends_in_chunks_is_as_without_a_cache(model_type, device):
+    model = tiny_model(tiny_config(model_type)).to(device)
+    _, batch = packed([5, 8], device, return_flash_attn_kwargs=True)
+    expected = model(**batch, use_cache=False).logits
+    patch(model)
+    assert_agree(model(**batch, use_cache=True).logits, expected)
+    assert not vars(batch["position_ids"])
+
+
+def test_attention_that_is_left_to_the_model_keeps_documents_apart(device):
+    model, patched = model_pair(CONFIGS["gpt2"](), device, "eager")
+    documents, batch = packed([5, 8], device, return_flash_attn_kwargs=True)
+    with pytest.warns(UserWarning, match="because its weights are asked for"):
+        actual = patched(**batch, use_cache=True, output_attentions=True).logits
+    assert_agree(actual, each_alone(model, documents))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_documents_stay_apart_by_name(name, device):
+    model = random_model(CONFIGS[name](), device)
+    documents, batch = packed([5, 8], device, return_flash_attn_kwargs=True)
+    expected = each_alone(model, documents)
+    model.set_attn_implementation("surekern")
+    assert_agree(model(**batch, use_cache=True).logits, expected)
 
 
 def test_a_convolution_asks_for_seq_idx_if_it_has_only_offsets(device):
@@ -128,11 +157,12 @@ def test_the_gradients_are_the_sum_of_each_documents(name, reentrant, device):
 
 
 @pytest.mark.parametrize("name", ["mistral", "lfm2"])
-def test_a_compiled_model_keeps_documents_apart(name, device):
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_compiled_model_keeps_documents_apart(name, use_cache, device):
     model, patched = model_pair(CONFIGS[name](), device)
     compiled, operators = compiled_whole(patched)
     for lengths in ([5, 8], [3, 2, 4]):
         documents, batch = packed(lengths, device, return_flash_attn_kwargs=True, return_seq_idx=True)
-        assert_agree(compiled(**batch, use_cache=False).logits, each_alone(model, documents))
+        assert_agree(compiled(**batch, use_cache=use_cache).logits, each_alone(model, documents))
     assert operators["_surekern.varlen_attention"]
     assert not operators["_surekern.attention"]

@@ -9,6 +9,7 @@ import torch
 from patching import toy
 from patching.small import (
     CONFIGS,
+    SMALL,
     assert_agree,
     attention_options,
     compiled_whole,
@@ -44,6 +45,18 @@ def test_a_sliding_window_becomes_a_window(name, device):
     assert calls[0]["window"] == (3, 0)
     assert not any("mask" in options for options in calls)
     assert_agree(actual, model(ids).logits)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_an_encoders_window_has_two_sides(implementation, device):
+    config = transformers.ModernBertConfig(**SMALL, local_attention=4, pad_token_id=0)
+    model = transformers.AutoModel.from_config(config, attn_implementation=implementation).to(device).eval()
+    ids, mask = padded_batch("right", device)
+    expected = model.requires_grad_(False)(ids, attention_mask=mask).last_hidden_state
+    patch(model)
+    actual, (_, options) = attention_options(lambda: model(ids, attention_mask=mask).last_hidden_state)
+    assert (options["window"], options["kv_lens"].tolist()) == ((2, 2), [12, 7])
+    assert_agree(actual[mask.bool()], expected[mask.bool()])
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

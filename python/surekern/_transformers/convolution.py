@@ -1,4 +1,4 @@
-"""A stored format: pickles of surekern 0.1.0 hold this name and its argument. See `migration`."""
+"""Pickles in the first stored format hold this name and its argument. See `migration`."""
 
 from types import SimpleNamespace
 from typing import Any

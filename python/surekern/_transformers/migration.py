@@ -1,4 +1,4 @@
-"""Models that surekern 0.1.0 patched, and that were pickled whole.
+"""Patched models that were pickled whole in the first stored format.
 
 Each of their norms and mixers has a `forward` of its own: a `partial` of a function in `norms` or
 `convolution`. No code of ours runs while they load, so each migrates at its first call, or in `patch` or

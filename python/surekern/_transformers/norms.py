@@ -1,4 +1,4 @@
-"""A stored format: pickles of surekern 0.1.0 hold these names and arguments. See `migration`."""
+"""Pickles in the first stored format hold these names and arguments. See `migration`."""
 
 from typing import Any
 

@@ -14,6 +14,19 @@ StandIns = Mapping[str, Callable[..., Any]]
 _SHARED_FILE = "transformers.masking_utils"
 
 
+class ObjectStandIn:
+    """The base of a stand-in for an object, such as a registry. It passes on what it does not define."""
+
+    def __init__(self, own: Any) -> None:
+        self._own = own
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._own
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+
 def code_objects(code: CodeType) -> Iterator[CodeType]:
     """With those of nested functions and comprehensions."""
     yield code
@@ -112,7 +125,6 @@ class CallGraph:
 
 
 def _stand_in(ours: Callable[..., Any], theirs: Any) -> Any:
-    """A class wraps an object, such as a registry, and a function wraps a function."""
     return ours(theirs) if isinstance(ours, type) else partial(ours, theirs)
 
 

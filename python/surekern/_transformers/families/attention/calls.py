@@ -57,7 +57,7 @@ def _has_default_offset(q: Any, k: Any, layout: Layout) -> bool:
 def attend_to_documents(
     q: Any, k: Any, v: Any, mask: Any, bias: Any, layout: Layout | None, score: dict[str, Any], options: Any
 ) -> Any:
-    """For those that the caller has marked; or why not. A model's mask shows them only without a cache."""
+    """For those that the caller has marked, which the mask may not show; or why that cannot be done."""
     batch, length = q.shape[:2]
     of_queries, of_keys, numbers = (options.get(name) for name in documents.KEYWORDS)
     if of_queries is None and of_keys is None and numbers.shape == (batch, length):

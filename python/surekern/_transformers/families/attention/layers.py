@@ -13,28 +13,18 @@ from surekern._transformers.families.attention.by_name import IMPLEMENTATION
 from surekern._transformers.families.attention.serving import WEIGHTS_WANTED, serve
 from surekern._transformers.family import Family, Forward, Left, Served
 from surekern._transformers.leaving import or_own, say_left
+from surekern._transformers.rebinding import ObjectStandIn
 
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 
 
-class _Registry:
-    """Stands in for transformers' own."""
-
-    def __init__(self, own: Any) -> None:
-        self._own = own
-
+class _Registry(ObjectStandIn):
     def get_interface(self, attn_implementation: str, default: Forward) -> Forward:
         function = self._own.get_interface(attn_implementation, default)
         return _stand_in(attn_implementation, function, function is default)
 
     def __getitem__(self, implementation: str) -> Forward:
         return _stand_in(implementation, self._own[implementation], False)
-
-    def __contains__(self, implementation: str) -> bool:
-        return implementation in self._own
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)
 
 
 def _stand_in(implementation: str, own: Forward, is_eager: bool) -> Forward:

@@ -8,8 +8,10 @@ import torch
 from transformers import masking_utils
 
 from surekern._transformers.families import documents
+from surekern._transformers.families.attention import packing
 from surekern._transformers.families.attention.layout import Layout, note
 from surekern._transformers.family import Family, Served
+from surekern._transformers.rebinding import ObjectStandIn
 
 Function = Callable[..., Any]
 
@@ -190,28 +192,22 @@ def _padding(keys: torch.Tensor, has_waited: bool) -> tuple[Any, Any, Any]:
     return None, None, keys[:, None, None].clone()
 
 
-class _Registry:
-    """Stands in for `ALL_MASK_ATTENTION_FUNCTIONS`."""
-
-    def __init__(self, own: Any) -> None:
-        self._own, self._global_mapping = own, own._global_mapping
-
+class _Registry(ObjectStandIn):
     def __getitem__(self, implementation: str) -> Function:
         return partial(make_mask, self._own[implementation])
 
 
 def _examine(module: torch.nn.Module, names: frozenset[str]) -> Served | None:
-    return Served(None) if "ALL_MASK_ATTENTION_FUNCTIONS" in names else None
+    return packing.MaskMaker(None) if "ALL_MASK_ATTENTION_FUNCTIONS" in names else None
 
 
-FAMILY = Family(
-    _examine,
-    {
-        "ALL_MASK_ATTENTION_FUNCTIONS": _Registry,
-        "and_masks": _all_of,
-        "packed_sequence_mask_function": _in_one_document,
-        "remap_positions_for_packed_sequence": _by_positions,
-        "sliding_window_bidirectional_overlay": _within,
-        "sliding_window_overlay": _within,
-    },
-)
+_STAND_INS: dict[str, Any] = {
+    "ALL_MASK_ATTENTION_FUNCTIONS": _Registry,
+    "_preprocess_mask_arguments": packing.preprocess,
+    "and_masks": _all_of,
+    "packed_sequence_mask_function": _in_one_document,
+    "remap_positions_for_packed_sequence": _by_positions,
+    "sliding_window_bidirectional_overlay": _within,
+    "sliding_window_overlay": _within,
+}
+FAMILY = Family(_examine, _STAND_INS)
