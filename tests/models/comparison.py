@@ -27,6 +27,8 @@ class Report:
     model_type: str
     unbuilt: str = ""
     compared: int = 0
+    promised: set = field(default_factory=set)
+    """The functions that `patch` named, for modules that then ran."""
     served: set = field(default_factory=set)
     left: set = field(default_factory=set)
     not_run: dict = field(default_factory=dict)
@@ -96,8 +98,8 @@ CHECKS = {
     "recorded outputs": _recorded,
     "gradients": _gradients,
 }
-# `attn_implementation="surekern"` is compared with "eager" where all of a model's own implementations agree.
-CHECKS_BY_NAME = ["logits", "long logits", "right padding", "dynamic cache"]
+# `attn_implementation="surekern"` must agree with one of the model's own, which do not always agree.
+CHECKS_BY_NAME = CHECKS.keys() - {"recorded outputs"}
 
 
 def compare(model_type, device):
@@ -112,49 +114,58 @@ def compare(model_type, device):
         except Exception as error:
             report.unbuilt = _summary(error)
             return report
-        for model in models:
-            patched = copy.deepcopy(model)
-            patch(patched)
-            expected = _compare_all(report, model, patched)
-        _compare_by_name(report, config, device, expected)
+        results = [_compare_patched(report, model) for model in models]
+        _compare_by_name(report, config, device, results)
+    # A patch that does nothing would agree too.
+    if (idle := report.promised - report.served) and not any("leaves" in each for each in report.left):
+        report.differences.append(f"patch reports {', '.join(sorted(idle))}, but never calls it")
     return report
 
 
-def _compare_all(report, model, patched):
-    expected = {}
+def _compare_patched(report, model):
+    """Returns the unpatched model's results."""
+    patched, results = copy.deepcopy(model), {}
+    for path, function in patch(patched).items():
+        patched.get_submodule(path).register_forward_pre_hook(
+            lambda *_, name=function: report.promised.add(name)
+        )
     for name, check in CHECKS.items():
         label = f"{name} ({model.config._attn_implementation})"
         try:
-            expected[name] = _run(check, model)
+            expected = _run(check, model)
+            if any(each.isnan().any() for each in expected.values()):
+                raise ArithmeticError("it gives NaN")
         except Exception as error:
             report.not_run[label] = _summary(error)
         else:
-            _compare_one(report, label, check, patched, expected[name])
-    return expected
+            results[name] = expected
+            _compare_one(report, label, check, patched, [expected])
+    return results
 
 
-def _compare_by_name(report, config, device, expected):
+def _compare_by_name(report, config, device, results):
     try:
         model = tiny_model(config, "surekern").to(device)
     except (KeyError, ValueError) as error:  # the model picks its classes by the implementation's name
         report.not_run["by name"] = _summary(error)
         return
-    for name in CHECKS_BY_NAME:
-        if name in expected:
-            _compare_one(report, f"{name} (by name)", CHECKS[name], model, expected[name])
+    for name in CHECKS:
+        if name in CHECKS_BY_NAME and (own := [each[name] for each in results if name in each]):
+            _compare_one(report, f"{name} (by name)", CHECKS[name], model, own)
 
 
-def _compare_one(report, label, check, model, expected):
+def _compare_one(report, label, check, model, right_results):
     try:
-        difference = difference_between(_run(check, model), expected)
+        actual = _run(check, model)
+        differences = [difference_between(actual, expected) for expected in right_results]
     except Exception as error:
         if 'attn_implementation="surekern" cannot be used' in str(error):
             report.left.add(str(error))
             return
-        difference = _summary(error)
+        differences = [_summary(error)]
     report.compared += 1
-    if difference:
-        report.differences.append(f"{label}: {difference}")
+    if all(differences):
+        report.differences.append(f"{label}: {differences[0]}")
 
 
 def difference_between(actual, expected):
@@ -169,7 +180,7 @@ def difference_between(actual, expected):
         bound = TOLERANCE * max(size, 0.01 * max(sizes.values()))
         if actual[name].shape != expected[name].shape:
             return f"{name} has another shape"
-        if not torch.allclose(actual[name], expected[name], rtol=0, atol=bound, equal_nan=True):
+        if not torch.allclose(actual[name], expected[name], rtol=0, atol=bound):
             error = (actual[name] - expected[name]).abs().max()
             return f"{name} is off by {error:.2g}, and its largest value is {size:.2g}"
     return None

@@ -79,3 +79,8 @@ def test_the_command_lists_what_was_served_and_left():
 def test_a_model_that_does_not_finish_fails_the_run(capsys):
     assert compare.main(["--seconds=0.01", "--device=cpu", "llama"]) == 1
     assert "it did not finish in 0.01 s" in capsys.readouterr().out
+
+
+def test_a_patch_that_does_nothing_is_found(monkeypatch):
+    monkeypatch.setattr(comparison, "patch", lambda model: {"transformer.ln_f": "layer_norm"})
+    assert comparison.compare("gpt2", "cpu").differences == ["patch reports layer_norm, but never calls it"]

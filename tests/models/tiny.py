@@ -59,11 +59,31 @@ SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 _INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+_ASSISTANT = {
+    "backbone_hidden_size": 32,
+    "text_config": {
+        **{
+            name: SIZES[name] for name in ("vocab_size", "hidden_size", "intermediate_size", "sliding_window")
+        },
+        **{
+            name: SIZES[name]
+            for name in ("num_attention_heads", "num_key_value_heads", "head_dim", "global_head_dim")
+        },
+        **{
+            "num_hidden_layers": 2,
+            "num_kv_shared_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+        **{"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0},
+    },
+}
 SETTINGS = {
     "blenderbot": {"encoder_layers": LAYERS, "decoder_layers": LAYERS, "max_position_embeddings": 512},
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {
-        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+        }
     },
     "cpmant": {"init_std": 0.05},
     "ctrl": {"n_positions": 512},
@@ -72,6 +92,8 @@ SETTINGS = {
     "dots3_note_text": {"swa_kv_lora_rank": 32, "swa_q_lora_rank": 32},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": _EXPERTS,
+    "gemma4_assistant": _ASSISTANT,
+    "gemma4_unified_assistant": _ASSISTANT,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 1},
     "kolibri1_1": {"index_num_heads": 2, "layer_types": ["sliding_attention", "indexed_attention"] * 2},
@@ -113,7 +135,19 @@ def tiny_model(config, implementation=None):
             parameter.is_floating_point()
         ):  # norms start as the identity and some gates as 0, which hides mistakes
             parameter.add_(torch.randn_like(parameter) * 0.05)
+    if config.model_type.endswith("_assistant"):
+        model.register_forward_pre_hook(_stand_in_for_a_backbone, with_kwargs=True)
+    if config.model_type.startswith("musicgen"):
+        model.generation_config.update(num_return_sequences=1, max_length=64, decoder_start_token_id=2)
     return model
+
+
+def _stand_in_for_a_backbone(model, args, options):
+    """A drafting model takes another model's hidden states, keys and values in place of tokens."""
+    states = model.get_input_embeddings()(options["input_ids"]) * 10
+    heads = states.unflatten(-1, (2, SIZES["num_key_value_heads"], -1)).permute(2, 0, 3, 1, 4)
+    shared = dict.fromkeys(["sliding_attention", "full_attention"], tuple(heads))
+    return args, options | {"inputs_embeds": states, "shared_kv_states": shared}
 
 
 def _from_config(config, implementation):
