@@ -188,6 +188,14 @@ def convert_tensors(convert, args, kwargs):
     )
 
 
+def grown(array):
+    """With twice the width, channels, vocabulary or head size, which each case has one size for."""
+    for axis, size in enumerate(array.shape):
+        if size in (24, 64, 72, 1000) or (size == 200 and axis == array.ndim - 1):
+            return torch.cat([array, array.flip(axis)], axis)
+    return array.clone()
+
+
 def array_arguments(args, kwargs):
     """Each array argument as (container, key), so that a test can replace it."""
     places = [(args, position) for position in range(len(args))] + [(kwargs, name) for name in kwargs]

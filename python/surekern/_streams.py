@@ -7,7 +7,8 @@ from typing import Any
 
 
 class _Override(threading.local):
-    handle: int | None = None
+    def __init__(self) -> None:
+        self.handle: int | None = None  # Dynamo would take an attribute of the class for a constant
 
 
 override = _Override()

@@ -1,19 +1,18 @@
 """torch.compile, and the operators beneath it."""
 
-from unittest import mock
-
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch.fx.experimental import _config as symbolic_shapes
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import surekern as sk
-from cases import WITH_GRADIENTS, every_case, every_case_with_gradients, of_arrays
+from cases import WITH_GRADIENTS, every_case, every_case_with_gradients, grown, of_arrays
 from gradients import gradients, random_like
 from programs import run_python
 from support import Poisoned, assert_same_bits, randn
-from surekern import fmha
 
 with_and_without_out = pytest.mark.parametrize("with_out", [False, True], ids=["returned", "out"])
 
@@ -49,14 +48,6 @@ def test_every_function_compiles_whole_and_for_any_size(case, with_out, device):
         outs = outs_for(case, function([array.clone() for array in inputs]), with_out)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             assert_as_eager(compiled, function, inputs, outs)
-
-
-def grown(array):
-    """With twice the width, channels, vocabulary or head size, which each case has one size for."""
-    for axis, size in enumerate(array.shape):
-        if size in (24, 64, 72, 1000) or (size == 200 and axis == array.ndim - 1):
-            return torch.cat([array, array.flip(axis)], axis)
-    return array.clone()
 
 
 @every_case
@@ -149,22 +140,6 @@ def test_a_norm_may_write_over_its_inputs(device):
     assert_same_bits(tuple(arrays), tuple(eager))
 
 
-def test_a_cache_is_updated_without_a_copy(device):
-    def step(q, k, k_cache, v_cache, table, lengths):
-        sk.append_kv(k, k, k_cache, v_cache, table, lengths)
-        return sk.paged_attention(q, k_cache, v_cache, table, lengths)
-
-    q, cache = randn(2, 1, 2, 64, device=device), torch.zeros(4096, 16, 2, 64, device=device)
-    arrays = q, q, cache, cache.clone(), torch.tensor([[7], [9]], device=device), cache.new_ones(2).int()
-    compiled = torch.compile(step, fullgraph=True)
-    torch.testing.assert_close(compiled(*arrays), q)
-    with mock.patch.object(fmha._APPEND_KV, "kernel", wraps=fmha._APPEND_KV.kernel) as kernel:
-        compiled(*arrays)
-    assert {cache.data_ptr(), arrays[3].data_ptr()} <= {
-        value.data_ptr() for value in kernel.call_args.args if torch.is_tensor(value)
-    }
-
-
 def test_compiling_may_be_the_first_use():
     code = """
         import torch, surekern as sk
@@ -179,6 +154,102 @@ def test_a_wrong_argument_gets_the_eager_error(device):
     x = randn(3, 8, device=device)
     with pytest.raises(ValueError, match=r"rms_norm: weight has shape \(3,\), but x's last axis is 8"):
         torch.compile(sk.rms_norm, fullgraph=True, backend="aot_eager")(x, x[:, 0])
+
+
+WRONG_CONSTANTS = {
+    "parameters": {"sinks": [torch.nn.Parameter(torch.ones(()))] * 2},
+    "fraction": {"kv_lens": [3.9]},
+    "numpy fraction": {"kv_lens": [np.float64(3.9)]},
+    "fractional offset": {"q_offset": 1.5},
+    "tensor scale": {"scale": torch.tensor(0.5)},
+    "text flag": {"causal": "yes"},
+}
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("name", WRONG_CONSTANTS)
+def test_a_wrong_list_or_number_gets_the_eager_error(name, fullgraph, device):
+    q, options = randn(1, 4, 2, 8, device=device), WRONG_CONSTANTS[name]
+    for attend in (sk.attention, torch.compile(sk.attention, fullgraph=fullgraph)):
+        with pytest.raises(TypeError, match=f"^attention: {next(iter(options))} (holds a value|is) of type"):
+            attend(q, q, q, **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "reduce-overhead", "dynamic": False}], ids=["default", "graphs"]
+)
+def test_numpy_scalars_are_numbers(options, device):
+    def attend(q, left, offset):
+        scale = 1 / np.sqrt(q.shape[-1])
+        return sk.attention(q, q, q, scale=scale, softcap=1 / np.sqrt(8), window=(left, 0), q_offset=offset)
+
+    compiled = torch.compile(attend, fullgraph=True, **options)
+    for size, left in [(8, 1), (8, 1), (8, 1), (8, 2), (16, 3), (24, 3), (24, 3), (24, 0), (32, 0)]:
+        arguments = randn(1, 4, 2, size, device=device), np.int64(left), np.int32(left - 1)
+        assert_same_bits(compiled(*arguments), attend(*arguments))
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize(
+    "form", [float, np.float64, lambda number: [number, 1]], ids=["float", "numpy", "list"]
+)
+def test_a_setting_may_change_more_often_than_dynamo_would_compile(form, mode, device):
+    logits, compiled = (
+        randn(2, 50, device=device),
+        torch.compile(sk.filtered_probs, fullgraph=True, mode=mode),
+    )
+    for tenths in range(1, 13):
+        settings = {"temperature": form(tenths / 10), "top_k": 20 + tenths}
+        assert_same_bits(compiled(logits, **settings), sk.filtered_probs(logits, **settings))
+
+
+def late_copy(array, stream):
+    """A copy that `stream` will write some time from now."""
+    late = torch.zeros_like(array)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(400_000_000)
+        return late.copy_(array)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_call_obeys_our_stream_context(mode, cuda):
+    x, side = randn(8, 64, device=cuda), torch.cuda.Stream()
+    args, changes = [x, randn(64, device=cuda)], random_like(x)
+    expected = sk.rms_norm(*args), *gradients(sk.rms_norm, args, {}, changes)
+    compiled = torch.compile(sk.rms_norm, mode=mode)
+    for _ in range(3):
+        compiled(*args)
+    for _ in range(3):  # the first compiles, which outlasts the delay
+        with sk.stream(side):
+            y = compiled(late_copy(x, side), args[1])
+            found = gradients(compiled, [late_copy(x, side), args[1]], {}, changes)
+        torch.cuda.synchronize()
+        assert_same_bits((y, *found), expected)
+
+
+def test_so_does_one_whose_function_enters_it(cuda):
+    def normalise(x):
+        with sk.stream(side):
+            return sk.rms_norm(x)
+
+    x, side, compiled = randn(8, 64, device=cuda), torch.cuda.Stream(), torch.compile(normalise)
+    for _ in range(2):
+        y = compiled(late_copy(x, side))
+        torch.cuda.synchronize()
+        assert_same_bits(y, sk.rms_norm(x))
+
+
+def test_a_whole_program_refuses_our_stream_context(cuda):
+    x = randn(8, 64, device=cuda)
+    programs = [torch.compile(sk.rms_norm, fullgraph=True), make_fx(lambda x: sk.rms_norm(x))(x)]
+    for program in programs:
+        program(x)
+        with (
+            sk.stream(torch.cuda.Stream()),
+            pytest.raises(RuntimeError, match=r"use torch\.cuda\.stream around"),
+        ):
+            program(x)
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

@@ -1,4 +1,4 @@
-"""No GPU call waits for the device, and each can be captured on its first use and replayed."""
+"""Once its kernel is loaded, no GPU call waits. Each can be captured on its first use and replayed."""
 
 import torch
 

@@ -15,8 +15,8 @@ def run(operation: Operation, inputs: tuple[Any, ...], outs: tuple[Any, ...]) ->
     torch = sys.modules.get("torch")
     if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(inputs[0], torch.Tensor):
         # Dynamo runs an import instead of tracing it, so this registers the operators even on first use.
-        from surekern._frameworks.torch_operators import call_operator
+        from surekern._frameworks.torch_operators import call_while_compiling
 
-        return call_operator(operation, inputs, outs)
+        return call_while_compiling(operation, inputs, outs)
     quick: Any = operation.shortcut.run(operation, inputs, outs)
     return quick or adapter_for(inputs[0]).run(operation, inputs, outs)

@@ -17,7 +17,7 @@ from surekern._streams import override
 PLAIN_VALUES = frozenset({type(None), bool, int, float, str})
 FROZEN_LIST = " is a list, which a CUDA graph would freeze; pass an array on the device"
 FROZEN_SEED = (
-    " is None, but a fresh seed would be frozen by graph capture or jax.jit; "
+    " is None, but a fresh seed would be frozen by graph capture or jax.jit, and shared under jax.vmap; "
     "pass a seed, and a step array that changes between calls"
 )
 

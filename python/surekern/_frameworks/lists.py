@@ -22,12 +22,10 @@ def list_as_array(operation: Operation, position: int, values: Sequence[Any] | f
 
 def host_array(label: str, kind: Kind, values: Any) -> NDArray[Any]:
     """A number or a list, nested or not, as a contiguous float32 or int64 array. `label` begins an error."""
+    _check_rows(label, kind, values)
     items = np.array(values, dtype=object)
-    wanted = numbers.Real if kind is Kind.REALS else (numbers.Integral, np.bool_)
     for item in items.flat:
-        if not isinstance(item, wanted):
-            noun = "numbers" if kind is Kind.REALS else "integers"
-            raise TypeError(f"{label} holds a value of type {type(item).__name__}, but must hold {noun}")
+        check_item(label, kind, item)
     try:
         if kind is Kind.REALS:
             with np.errstate(over="ignore"):  # an infinity is refused later, with the setting's range
@@ -36,6 +34,21 @@ def host_array(label: str, kind: Kind, values: Any) -> NDArray[Any]:
         return np.array(flat, dtype=np.int64).reshape(items.shape)
     except OverflowError:
         raise ValueError(f"{label} holds a value that does not fit in 64 bits") from None
+
+
+def _check_rows(label: str, kind: Kind, values: Any) -> None:
+    """Refuses the arrays in a list that NumPy would misread, or fail on."""
+    for row in values if isinstance(values, (list, tuple)) else ():
+        if isinstance(row, (list, tuple)):
+            _check_rows(label, kind, row)
+        elif type(row) not in (int, float) and (hasattr(row, "mask") or getattr(row, "requires_grad", False)):
+            check_item(label, kind, row)
+
+
+def check_item(label: str, kind: Kind, item: Any) -> None:
+    if not isinstance(item, numbers.Real if kind is Kind.REALS else (numbers.Integral, np.bool_)):
+        noun = "numbers" if kind is Kind.REALS else "integers"
+        raise TypeError(f"{label} holds a value of type {type(item).__name__}, but must hold {noun}")
 
 
 def as_signed(counter: int) -> int:

@@ -1,7 +1,7 @@
-"""Each operation as two `torch.library` operators, for tracing and for tensor subclasses.
+"""Each operation as `torch.library` operators, for tracing and for tensor subclasses.
 
-One returns new tensors; the other, `<name>_into`, writes into given ones. An argument that may be a number
-or a tensor is two arguments of the operator, of which one is None. Dynamo traces `call_operator`.
+`<name>` returns new tensors. `<name>_writing` writes into given ones, by way of `<name>_into_bases`: see
+torch_views.py. Dynamo traces `call_while_compiling`.
 
 An operation with a state has only the first, marked as an effect so that no call is dropped, merged or moved.
 It is told the shape and type of a given output, and its result is copied there.
@@ -16,25 +16,37 @@ from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 
 from surekern._frameworks.adapter import FROZEN_LIST
-from surekern._frameworks.lists import as_signed, is_list
+from surekern._frameworks.lists import is_list
 from surekern._frameworks.states import BY_NUMBER
 from surekern._frameworks.torch import ADAPTER, autocast, has_tangent, needs_gradient
+from surekern._frameworks.torch_arguments import as_arguments, as_inputs, parameters
 from surekern._frameworks.torch_autograd import differentiate, refuse_in_place, save
+from surekern._frameworks.torch_guards import guard_views_beside
+from surekern._frameworks.torch_views import with_views, write_through_bases
 from surekern._frameworks.tracing import check_without_data, describe_results
-from surekern._operation import OPERATIONS, PER_ROW, Kind, Operation, Placeholder
+from surekern._operation import OPERATIONS, PER_ROW, Kind, Operation
+from surekern._streams import override
 
-_SCHEMAS = {
-    Kind.ARRAY: "Tensor? {name}",
-    Kind.UPDATED_ARRAY: "Tensor({name}!) {name}",
-    Kind.INTEGERS: "Tensor? {name}, SymInt? {name}_number",
-    Kind.COUNTERS: "Tensor? {name}, SymInt? {name}_number",
-    Kind.REALS: "Tensor? {name}, float? {name}_number",
-    Kind.INTEGER: "SymInt? {name}",
-    Kind.REAL: "float? {name}",
-    Kind.FLAG: "bool {name}",
-    Kind.TEXT: "str? {name}",
-    Kind.STATE: "SymInt {name}",
-}
+_LIBRARY = torch.library.Library("_surekern", "FRAGMENT")
+_OWN_STREAM = "sk.stream cannot move a compiled program's work; use torch.cuda.stream around it instead"
+_run_eagerly = torch.compiler.disable(ADAPTER.run, reason=_OWN_STREAM)
+
+
+@torch.library.custom_op("_surekern::refuse", mutates_args=())
+def _refuse(first: torch.Tensor, message: str) -> torch.Tensor:
+    raise TypeError(message)
+
+
+_refuse.register_fake(lambda first, message: first.new_empty(0))
+_refuse.register_effect(EffectType.ORDERED)
+
+
+def call_while_compiling(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    if inputs[0].is_cuda and override.handle is not None:
+        return list(_run_eagerly(operation, inputs, outs))
+    for written in (*outs, *[inputs[position] for position in operation.updated]):
+        guard_views_beside(written)
+    return call_operator(operation, inputs, outs)
 
 
 def call_operator(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
@@ -42,13 +54,15 @@ def call_operator(operation: Operation, inputs: Sequence[Any], outs: Sequence[An
     has_gradient = needs_gradient(operation, (*inputs, *outs))
     # Under vmap, a tensor does not show that it requires a gradient.
     saves = has_gradient or (torch.is_grad_enabled() and torch._C._are_functorch_transforms_active())
-    arguments = []
     given = operation.wanting_saved(inputs) if saves and all(out is None for out in outs) else inputs
-    for kind, value in zip(operation.kinds, given, strict=True):
-        if isinstance(value, torch.Tensor) and not operation.differentiable:
-            value = value.detach()
-        value = value.number if kind is Kind.STATE else value
-        arguments += _split(kind, value, inputs[0].device) if kind in PER_ROW else [value]
+    try:
+        arguments = as_arguments(operation, given)
+    except TypeError as error:
+        # Dynamo would replace the error with one of its own.
+        _refuse(inputs[0].detach(), error.args[0])
+        return ADAPTER.complete(operation, inputs, outs) + [
+            inputs[position] for position in operation.updated
+        ]
 
     if operation.has_state:
         results = getattr(torch.ops._surekern, operation.identifier)(*arguments, *outs)
@@ -62,7 +76,7 @@ def call_operator(operation: Operation, inputs: Sequence[Any], outs: Sequence[An
     if has_gradient:
         raise refuse_in_place(operation)
     results = ADAPTER.complete(operation, inputs, outs)
-    getattr(torch.ops._surekern, operation.identifier + "_into")(*arguments, *results)
+    getattr(torch.ops._surekern, operation.identifier + "_writing")(*arguments, *results)
     return results + [inputs[position] for position in operation.updated]
 
 
@@ -106,62 +120,43 @@ def _hides_tangents() -> bool:
     return sum(each.key() == torch._C._functorch.TransformType.Jvp for each in transforms) > 1
 
 
-def _split(kind: Kind, value: Any, device: torch.device) -> list[Any]:
-    """As (tensor, number)."""
-    if value is Placeholder.FRESH_SEED:
-        return [torch.randint(2**63 - 1, (), device=device), None]
-    if value is None or isinstance(value, torch.Tensor):
-        return [value, None]
-    if kind is Kind.COUNTERS:
-        value = _signed(value)
-    if isinstance(value, (list, tuple, range)):
-        on_host = torch.tensor(
-            value, dtype=torch.float32 if kind is Kind.REALS else torch.int64, device="cpu"
-        )
-        return [on_host.to(device, non_blocking=True), None]
-    return [None, value]
-
-
-def _signed(counters: Any) -> Any:
-    if isinstance(counters, (list, tuple, range)):
-        return [_signed(counter) for counter in counters]
-    return as_signed(counters)
-
-
-def _join(operation: Operation, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """From an operator's arguments back to the operation's inputs, and whatever follows them."""
-    rest, inputs = iter(arguments), []
-    for kind in operation.kinds:
-        value = next(rest)
-        number = next(rest) if kind in PER_ROW else None
-        inputs.append(number if value is None else value)
-    return inputs, list(rest)
-
-
-def _parameters(operation: Operation) -> str:
-    kinds = zip(operation.names, operation.kinds, strict=False)
-    return ", ".join(_SCHEMAS[kind].format(name=name) for name, kind in kinds)
+def _launch(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    """A program that Dynamo does not guard, such as an exported one, learns of `sk.stream` only here."""
+    if override.handle is not None and inputs[0].is_cuda:
+        current = torch.cuda.current_stream(inputs[0].device).cuda_stream
+        if max(override.handle, 1) != max(current, 1):  # 0 and 1 both name the default stream
+            raise RuntimeError(f"{operation.name}: {_OWN_STREAM}")
+    return ADAPTER.launch(operation, inputs, outs, None)
 
 
 def _register_writing(operation: Operation) -> None:
-    def write_into(*arguments: Any) -> None:
-        ADAPTER.launch(operation, *_join(operation, arguments), None)
-
     outputs = [output.name for output in operation.outputs]
-    written = "".join(f", Tensor({name}!)? {name}" for name in outputs)
-    torch.library.custom_op(
-        f"_surekern::{operation.identifier}_into",
-        write_into,
-        mutates_args=[operation.names[position] for position in operation.updated] + outputs,
-        schema=f"({_parameters(operation)}{written}) -> ()",
-    ).register_fake(lambda *arguments: _check_while_compiling(operation))
+    written = [operation.names[position] for position in operation.updated] + outputs
+    schema = parameters(operation) + "".join(f", Tensor({name}!)? {name}" for name in outputs)
+
+    def write(*arguments: Any) -> None:
+        _launch(operation, *as_inputs(operation, with_views(arguments[:-1], arguments[-1])))
+
+    into_bases = torch.library.custom_op(
+        f"_surekern::{operation.identifier}_into_bases",
+        write,
+        mutates_args=written,
+        schema=f"({schema}, SymInt[] places) -> ()",
+    )
+    into_bases.register_fake(lambda *arguments: _check_while_compiling(operation))
+    positions = [i for i, each in enumerate(into_bases._opoverload._schema.arguments) if each.name in written]
+    _LIBRARY.impl(
+        _LIBRARY.define(f"{operation.identifier}_writing({schema}) -> ()"),
+        lambda *arguments: write_through_bases(into_bases, arguments, positions),
+        "CompositeImplicitAutograd",
+    )
 
 
 def _register_returning(operation: Operation) -> None:
     count = len(operation.outputs)
 
     def read(arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        inputs, models = _join(operation, arguments)
+        inputs, models = as_inputs(operation, arguments)
         return inputs, [
             None if model is None else torch.empty_like(model) for model in models or [None] * count
         ]
@@ -175,7 +170,7 @@ def _register_returning(operation: Operation) -> None:
         inputs, outs = read(arguments)
         pairs = zip(operation.kinds, inputs, strict=True)
         inputs = [BY_NUMBER[value] if kind is Kind.STATE else value for kind, value in pairs]
-        return returning(ADAPTER.launch(operation, inputs, outs, None), inputs[0])
+        return returning(_launch(operation, inputs, outs), inputs[0])
 
     def describe(*arguments: Any) -> Any:
         _check_while_compiling(operation)
@@ -183,10 +178,12 @@ def _register_returning(operation: Operation) -> None:
         return returning(ADAPTER.complete(operation, inputs, outs), inputs[0])
 
     def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        save(operation, ctx, _join(operation, inputs)[0], output if count > 1 else [output])
+        save(operation, ctx, as_inputs(operation, inputs)[0], output if count > 1 else [output])
 
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        found = differentiate(operation, context, gradients, _join(operation, context.needs_input_grad)[0])
+        found = differentiate(
+            operation, context, gradients, as_inputs(operation, context.needs_input_grad)[0]
+        )
         of_arguments: list[torch.Tensor | None] = []
         for kind, gradient in zip(operation.kinds, found, strict=True):
             of_arguments += [gradient, None] if kind in PER_ROW else [gradient]
@@ -198,7 +195,7 @@ def _register_returning(operation: Operation) -> None:
         f"_surekern::{operation.identifier}",
         compute,
         mutates_args=(),
-        schema=f"({_parameters(operation)}{models}) -> {returns}",
+        schema=f"({parameters(operation)}{models}) -> {returns}",
     )
     operator.register_fake(describe)
     operator.register_autograd(backward, setup_context=keep)

@@ -1,0 +1,132 @@
+"""From an operation's inputs to an operator's arguments, and back. Dynamo traces the first.
+
+An input that may be a number or a tensor is two arguments, of which one is None.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from surekern._frameworks.lists import as_signed, check_item
+from surekern._operation import OPTIONS, PER_ROW, Kind, Operation, Placeholder
+
+_SCHEMAS = {
+    Kind.ARRAY: "Tensor? {name}",
+    Kind.UPDATED_ARRAY: "Tensor({name}!) {name}",
+    Kind.INTEGERS: "Tensor? {name}, SymInt? {name}_number",
+    Kind.COUNTERS: "Tensor? {name}, SymInt? {name}_number",
+    Kind.REALS: "Tensor? {name}, Scalar? {name}_number",
+    Kind.INTEGER: "SymInt? {name}",
+    Kind.REAL: "Scalar? {name}",
+    Kind.FLAG: "bool {name}",
+    Kind.TEXT: "str? {name}",
+    Kind.STATE: "SymInt {name}",
+}
+_INTEGER = (int, torch.SymInt), "an integer"
+_REAL = (int, float, torch.SymInt, torch.SymFloat), "a number"
+_CONSTANTS: dict[Kind, tuple[tuple[type, ...], str]] = {
+    Kind.INTEGERS: _INTEGER,
+    Kind.COUNTERS: _INTEGER,
+    Kind.REALS: _REAL,
+    Kind.INTEGER: _INTEGER,
+    Kind.REAL: _REAL,
+    Kind.FLAG: ((int, torch.SymBool), "True or False"),
+    Kind.TEXT: ((str,), "None or a string"),
+}
+_LISTS = (list, tuple, range)
+_NUMPY = (np.ndarray, np.generic)  # Dynamo sees a NumPy scalar as an array
+_ARRAYS = (*_NUMPY, torch.Tensor)
+
+
+def parameters(operation: Operation) -> str:
+    """Their part of a schema."""
+    kinds = zip(operation.names, operation.kinds, strict=False)
+    return ", ".join(_SCHEMAS[kind].format(name=name) for name, kind in kinds)
+
+
+def as_arguments(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
+    arguments = []
+    for name, kind, value in zip(operation.names, operation.kinds, inputs, strict=False):
+        label = f"{operation.name}: {name}"
+        if isinstance(value, torch.Tensor) and value.requires_grad and not operation.differentiable:
+            value = value.detach()
+        if kind in PER_ROW:
+            arguments += _split(label, kind, value, inputs[0].device)
+        elif kind in OPTIONS:
+            arguments.append(_constant(label, kind, value))
+        else:
+            arguments.append(value.number if kind is Kind.STATE else value)
+    return arguments
+
+
+def as_inputs(operation: Operation, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The operation's inputs, and whatever follows them."""
+    rest, inputs = iter(arguments), []
+    for kind in operation.kinds:
+        value = next(rest)
+        number = next(rest) if kind in PER_ROW else None
+        inputs.append(number if value is None else value)
+    return inputs, list(rest)
+
+
+def _constant(label: str, kind: Kind, value: Any) -> Any:
+    """Checked here, because a schema would convert some of what an eager call refuses."""
+    if isinstance(value, _NUMPY):
+        value = torch.as_tensor(value).item()
+    types, wanted = _CONSTANTS[kind]
+    if not isinstance(value, types) and (value is not None or kind is Kind.FLAG):
+        raise TypeError(f"{label} is of type {type(value).__name__}, but must be {wanted}")
+    return value
+
+
+def _split(label: str, kind: Kind, value: Any, device: torch.device) -> list[Any]:
+    """As (tensor, number)."""
+    if value is Placeholder.FRESH_SEED:
+        return [torch.randint(2**63 - 1, (), device=device), None]
+    if value is None or isinstance(value, torch.Tensor):
+        return [value, None]
+    if isinstance(value, _NUMPY) and value.ndim > 0:
+        return [torch.as_tensor(value), None]
+    if isinstance(value, (*_LISTS, *_NUMPY)) or (kind is Kind.REALS and _changes(value)):
+        return [_as_tensor(label, kind, value, device), None]
+    return [None, _signed(kind, _constant(label, kind, value))]
+
+
+def _changes(value: Any) -> bool:
+    """Whether this is or holds what `torch.tensor` would refuse, or hold constant."""
+    if isinstance(value, _LISTS):
+        return any(_changes(item) for item in value)
+    return isinstance(value, _ARRAYS) or (isinstance(value, float) and not has_static_value(value))
+
+
+def _as_tensor(label: str, kind: Kind, value: Any, device: torch.device) -> Any:
+    dtype = torch.float32 if kind is Kind.REALS else torch.int64
+    if not _changes(value):
+        on_host = torch.tensor(_checked(label, kind, value), dtype=dtype, device="cpu")
+        return on_host.to(device, non_blocking=True)
+    if isinstance(value, _LISTS):
+        return torch.stack([_as_tensor(label, kind, item, device) for item in value])
+    if isinstance(value, _NUMPY) or (
+        isinstance(value, torch.Tensor) and value.ndim and not value.requires_grad
+    ):
+        value = torch.as_tensor(value)
+        check_item(label, kind, 0.0 if value.is_floating_point() else 0)
+        return value.to(device, dtype, non_blocking=True)
+    check_item(label, kind, value)
+    # Arithmetic is the one use of a float for which Dynamo does not compile each value anew.
+    return torch.ones((), dtype=dtype, device=device) * value
+
+
+def _checked(label: str, kind: Kind, value: Any) -> Any:
+    if isinstance(value, _LISTS):
+        return [_checked(label, kind, item) for item in value]
+    if not isinstance(value, (torch.SymInt, torch.SymFloat)):
+        check_item(label, kind, value)
+    return _signed(kind, value)
+
+
+def _signed(kind: Kind, value: Any) -> Any:
+    return as_signed(value) if kind is Kind.COUNTERS else value
