@@ -270,6 +270,22 @@ def test_refusals(to_jax, device):
         sk.causal_conv1d_update(x, x[..., None], x.T)
 
 
+def test_a_fresh_seed_is_not_shared_under_vmap(to_jax, device):
+    rows, sampler = to_jax(torch.zeros(6, 1000, device=device)), sk.Sampler(1, device)
+    for draw in (sk.sample, lambda _: sk.sample(rows[0]), jax.grad(lambda row: row[sk.sample(row)])):
+        with pytest.raises(ValueError, match=r"seed is None, .* jax\.vmap"):
+            jax.vmap(draw)(rows)
+    sampler.setup([0])
+    with pytest.raises(TypeError, match="a sampler changes its own state"):
+        jax.vmap(lambda _: sampler.sample(rows[:1]))(rows)
+    assert jax.grad(lambda row: row[sk.sample(row)])(rows[0]).sum() == 1
+
+
+def test_a_masked_array_is_refused():
+    with pytest.raises(TypeError, match="weight is a masked array"):
+        sk.rms_norm(jax.numpy.ones((2, 8)), np.ma.ones(8, np.float32))
+
+
 def test_a_sampler_works_eagerly_and_refuses_tracing(to_jax, device):
     logits = randn(2, 1000, device=device)
     array = to_jax(logits)
@@ -277,7 +293,7 @@ def test_a_sampler_works_eagerly_and_refuses_tracing(to_jax, device):
     for seed in (1, 2):
         sampler.setup([3, 1], seed=seed)
         for step in range(3):
-            expected = sk.sample(logits, seed=[seed] * 2, step=step)
+            expected = sk.sample(logits, seed=seed, step=step)
             assert sampler.sample(array, [3, 1]).tolist() == expected.tolist()
     with pytest.raises(TypeError, match=r"a sampler changes its own state, so only torch\.compile can"):
         jax.jit(lambda: sampler.sample(array, [3, 1]))()

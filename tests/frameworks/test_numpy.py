@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import surekern as sk
-from cases import convert_tensors, every_case
+from cases import array_arguments, convert_tensors, every_case
 from support import as_tuple, assert_holds_the_bits_of, to_numpy
 
 
@@ -55,6 +55,30 @@ def test_numpy_scalars_are_numbers_and_its_generator_seeds():
     first, second = sk.sample(logits), sk.sample(logits)
     np.random.seed(1)
     assert sk.sample(logits).tolist() == first.tolist() != second.tolist()
+
+
+MISREAD = {
+    "is a masked array": np.ma.masked_array,
+    "has its bytes in the other order": lambda array: array.byteswap().view(array.dtype.newbyteorder()),
+}
+
+
+@every_case
+@pytest.mark.parametrize("complaint", MISREAD)
+def test_an_array_that_would_be_misread_is_refused(case, complaint, dtype):
+    args, kwargs = case.arguments("cpu", dtype)
+    for _, key in array_arguments(args, kwargs):
+        arrays, keywords = convert_tensors(to_numpy, args, kwargs)
+        container = arrays if isinstance(key, int) else keywords
+        if container[key].itemsize > 1:
+            container[key] = MISREAD[complaint](container[key])
+            with pytest.raises(TypeError, match=complaint):
+                case.function(*arrays, **keywords)
+
+
+def test_so_is_a_masked_row_of_a_list():
+    with pytest.raises(TypeError, match="top_k holds a value of type MaskedArray"):
+        sk.sample(np.zeros((1, 2, 9), np.float32), top_k=[np.ma.masked_array([1, 2], [False, True])])
 
 
 def test_arrays_that_dlpack_cannot_describe():

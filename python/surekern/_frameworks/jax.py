@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import take_current_trace
 
 from surekern._frameworks.adapter import FROZEN_SEED, Adapter
 from surekern._frameworks.jax_callback import call
 from surekern._frameworks.jax_gradients import call_with_gradient
+from surekern._frameworks.numpy import check_readable
 from surekern._operation import Array, Kind, Operation, Placeholder
 
 
@@ -39,6 +41,8 @@ class JaxAdapter(Adapter):
     def _settle(self, operation: Operation, position: int, value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
+        if isinstance(value, np.ndarray):
+            check_readable(value, f"{operation.name}: {operation.names[position]}")
         if value is not Placeholder.FRESH_SEED:
             return value
         if _is_tracing():
@@ -47,8 +51,11 @@ class JaxAdapter(Adapter):
 
 
 def _is_tracing() -> bool:
-    """Under jit, even a computation on constants gives a tracer."""
-    return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
+    """Whether one call may stand for many, as under jit, vmap and shard_map, but not grad alone."""
+    with take_current_trace() as trace:
+        while type(trace).__name__ in ("JVPTrace", "LinearizeTrace"):
+            trace = trace.parent_trace
+        return type(trace).__name__ != "EvalTrace"
 
 
 def _immutable(label: str) -> str:

@@ -24,6 +24,17 @@ def _native_type(operation: Operation, name: str, first: Array) -> Any:
         ) from None
 
 
+def check_readable(array: Array, label: str) -> None:
+    """DLPack carries neither a mask nor a byte order. `label` begins an error."""
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{label} is a masked array, whose mask would be ignored; pass its filled() values")
+    if not array.dtype.isnative:
+        raise TypeError(
+            f"{label} cannot be passed through DLPack, because it has its bytes in the other order; "
+            "convert it with byteswap().view(dtype.newbyteorder())"
+        )
+
+
 class NumPyAdapter(Adapter):
     array_types: tuple[type, ...] = (np.ndarray,)
     library: Any = np
@@ -37,6 +48,7 @@ class NumPyAdapter(Adapter):
         return self.library.empty(first.shape if shape is None else shape, dtype=native)
 
     def export(self, array: Array, label: str, writes: bool) -> Any:
+        check_readable(array, label)
         # NumPy does not export the types of ml_dtypes.
         if array.dtype.isbuiltin != 1 and array.dtype.name in _EXTENSION_TYPES:
             return _core.Reinterpreted(array.view(f"u{array.itemsize}"), array.dtype.name)
