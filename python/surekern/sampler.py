@@ -76,8 +76,10 @@ class Sampler:
     ) -> None:
         """Start requests in these distinct slots. Settings left out are reset, and other slots keep running.
 
-        Each setting is one value for all the slots, or a list with one for each. `seed=None` draws one a
-        slot. After each token, a slot's `top_p` returns to its first value if the token is `top_p_reset_id`,
+        Each setting is one value for all the slots, or a list with one for each. One seed for all gives each
+        slot its own stream, as `sample` does each row, and `seed=None` draws one a slot.
+
+        After each token, a slot's `top_p` returns to its first value if the token is `top_p_reset_id`,
         and otherwise becomes `max(top_p * top_p_decay, min(top_p_min, its first value))`.
 
         It takes effect after the `sample` calls before it and before those after it, and does not wait.

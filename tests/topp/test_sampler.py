@@ -110,6 +110,17 @@ def test_a_step_without_requests(device):
     assert sampler.inspect([0, 1])["step"].tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("seed", [7, [7], [7] * 70], ids=["number", "list of one", "list"])
+def test_one_seed_gives_each_slot_a_stream_as_in_sample(seed, device):
+    logits, slots = torch.zeros(70, 100000, device=device), list(range(79, 9, -1))
+    sampler = sk.Sampler(80, device)
+    sampler.setup(slots, seed=seed)
+    for step in range(2):
+        tokens = sampler.sample(logits, slots)
+        assert_same_bits(tokens, sk.sample(logits, seed=seed, step=step))
+        assert (len(tokens.unique()) == 1) == (seed == [7] * 70)
+
+
 def test_no_seed_draws_one_a_slot(device):
     sampler, seeds = sk.Sampler(3, torch.device(device)), []
     for _ in range(2):
@@ -152,7 +163,7 @@ def test_a_refused_setup_changes_nothing(slots, settings, error, message, device
 )
 def test_a_slot_out_of_range(slot, message, device):
     sampler, logits = sk.Sampler(4, device), randn(2, 50, device=device)
-    sampler.setup([0, 1], seed=1)
+    sampler.setup([0, 1], seed=[1, 1])
     in_array = torch.tensor([1, slot], device=device)
     for slots in ([1, slot], in_array) if device == "cpu" else ([1, slot],):
         with pytest.raises(

@@ -62,7 +62,7 @@ struct SamplingProblem {
               state.top_k[slot],
               state.seed[slot],
               state.step[slot],
-              0,
+              state.stream[slot],
               slot};
     }
     return {real(kTemperature, offsets, numbers.temperature),

@@ -17,7 +17,8 @@ struct SetupArgs {
   PerRow<int64_t> top_k = 0;
   PerRow<float> top_p = 1.0f;
   PerRow<float> min_p = 0.0f;
-  PerRow<uint64_t> seed;  ///< Required.
+  PerRow<uint64_t>
+      seed;  ///< Required. With one seed for all, `slots[i]` gets the stream of `sample`'s row i.
   PerRow<uint64_t> step = 0;
   /// After each token, top_p returns to its first value if the token is `top_p_reset_id`. Otherwise it
   /// becomes max(top_p * top_p_decay, min(top_p_min, its first value)).
@@ -46,7 +47,7 @@ inline constexpr const char* kSampleSlotsName = "Sampler.sample";
 inline Status check_state(const SamplerState& state) {
   const bool is_whole = state.seed && state.step && state.top_k && state.top_p_reset_id &&
                         state.temperature && state.min_p && state.top_p && state.initial_top_p &&
-                        state.top_p_decay && state.top_p_min && state.is_set;
+                        state.top_p_decay && state.top_p_min && state.is_set && state.stream;
   return state.slots > 0 && is_whole ? Status{} : wrong_value("state has no slots, or a null array");
 }
 
@@ -70,10 +71,12 @@ struct SlotSetup {
   int64_t slot, top_k, top_p_reset_id;
   uint64_t seed, step;
   float temperature, top_p, min_p, top_p_decay, top_p_min;
+  uint32_t stream;
 
   SUREKERN_HOST_DEVICE void store(const SamplerState& state) const {
     state.seed[slot] = seed;
     state.step[slot] = step;
+    state.stream[slot] = stream;
     state.top_k[slot] = top_k;
     state.top_p_reset_id[slot] = top_p_reset_id;
     state.temperature[slot] = temperature;
@@ -97,11 +100,17 @@ Number value_for(const PerRow<Number>& setting, int64_t number) {
 }
 
 inline SlotSetup setup_of(const SetupArgs& args, int64_t number) {
-  return {Strided<1>(args.slots).integer(number), value_for(args.top_k, number),
-          value_for(args.top_p_reset_id, number), value_for(args.seed, number),
-          value_for(args.step, number),           value_for(args.temperature, number),
-          value_for(args.top_p, number),          value_for(args.min_p, number),
-          value_for(args.top_p_decay, number),    value_for(args.top_p_min, number)};
+  return {Strided<1>(args.slots).integer(number),
+          value_for(args.top_k, number),
+          value_for(args.top_p_reset_id, number),
+          value_for(args.seed, number),
+          value_for(args.step, number),
+          value_for(args.temperature, number),
+          value_for(args.top_p, number),
+          value_for(args.min_p, number),
+          value_for(args.top_p_decay, number),
+          value_for(args.top_p_min, number),
+          uint32_t(count_of(args.seed.array.shape) == 1 ? number : 0)};
 }
 
 inline Status check_setup(const SetupArgs& args) {

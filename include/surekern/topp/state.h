@@ -14,8 +14,10 @@ struct SamplerState {
   float *temperature = nullptr, *min_p = nullptr;
   float *top_p = nullptr, *initial_top_p = nullptr, *top_p_decay = nullptr, *top_p_min = nullptr;
   uint8_t* is_set = nullptr;
+  /// Which of a seed's streams of random numbers.
+  uint32_t* stream = nullptr;
 
-  static size_t bytes(int64_t slots) { return size_t(slots) * (4 * 8 + 6 * 4 + 1); }
+  static size_t bytes(int64_t slots) { return size_t(slots) * (4 * 8 + 7 * 4 + 1); }
 
   /// Lays the arrays out in `bytes(slots)` of zeroed memory, aligned to 8.
   static SamplerState in(void* memory, int64_t slots) {
@@ -33,7 +35,8 @@ struct SamplerState {
             reals + 3 * slots,
             reals + 4 * slots,
             reals + 5 * slots,
-            reinterpret_cast<uint8_t*>(reals + 6 * slots)};
+            reinterpret_cast<uint8_t*>(reals + 7 * slots),
+            reinterpret_cast<uint32_t*>(reals + 6 * slots)};
   }
 };
 
