@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surekern as sk
-from gradients import assert_accurate, check_gradients, our_gradients, random_like
+from gradients import assert_accurate, check_gradients, gradients, our_gradients, random_like
+from programs import run_python
 from support import FLOATS, LAYOUTS, assert_same_bits, either_order, randn
 
 CONV = "causal_conv1d"
@@ -160,3 +161,28 @@ def test_on_a_gpu_a_bad_slot_spoils_only_its_own_sequence(order, cuda):
     )
     assert bad[0][1].isnan().all()
     assert_same_bits((bad[0][::2], *bad[1:]), (padded[0][::2], *padded[1:]))
+
+
+def test_many_readers_of_one_row_are_summed_before_rounding(device, dtype):
+    sequences = 3000
+    x, state = randn(sequences, 8, 2, device=device, dtype=dtype), randn(5, 8, 3, device=device, dtype=dtype)
+    slots = torch.randint(-1, 4, (sequences,), device=device)
+    weight = torch.full((8, 4), 0.5, device=device)
+    found = gradients(sk.causal_conv1d, [x, weight], {"state": state, "slots": slots}, [torch.ones_like(x)])[
+        2
+    ]
+    readers = torch.bincount(slots + 1, minlength=6)[1:, None, None]
+    assert_same_bits(found, (readers * torch.tensor([0.5, 1, 1], device=device)).expand_as(state).to(dtype))
+
+
+def test_the_backward_pass_with_a_million_slots_finishes(device):
+    """A search for each row's readers would take over an hour."""
+    code = f"""
+        import torch, surekern as sk
+        x, state, change = torch.randn(3, 10**6, 8, 3, device="{device}")
+        slots, weight = torch.randperm(10**6, device=x.device), torch.randn(8, 4, device=x.device)
+        gathered = sk.causal_conv1d(x, weight, state=state.requires_grad_()[slots])
+        indexed = sk.causal_conv1d(x, weight, state=state, slots=slots)
+        print(torch.equal(*(torch.autograd.grad(y, state, change)[0] for y in (gathered, indexed))))
+    """
+    assert run_python(code) == "True"

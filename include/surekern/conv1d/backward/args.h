@@ -52,13 +52,17 @@ Status check_values(const Conv1dBackwardArgs<T>& args, OnHost on_host) {
 
 template <class T>
 ConvGradientProblem describe_gradients(const Conv1dBackwardArgs<T>& args) {
+  const Convolution call(args);
+  const bool links_readers = args.grad_state && call.written_slots();
   ConvGradientProblem problem{describe_problem(Convolution(forward_of(args))),
                               sequences_of(args.grad_out, bool(args.cu_seqlens)),
                               Strided<3>(args.grad_state),
                               filters_of(args.grad_weight),
                               Strided<1>(args.grad_bias),
                               Extent(args.grad_out),
-                              args.copies_other_rows};
+                              args.copies_other_rows,
+                              links_readers ? StateReaders::bytes(args.state.shape[0], call.sequences()) : 0,
+                              {}};
   if (!args.grad_state_out) problem.state_out = {};
   return problem;
 }

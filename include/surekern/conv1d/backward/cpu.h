@@ -164,9 +164,15 @@ Status find_body_gradients(const ConvGradientProblem& problem, Cpu cpu) {
 
 template <class T>
 Status convolve_backward(const Conv1dBackwardArgs<T>& args, Cpu cpu) {
-  return run_checked(args, cpu, [cpu](const ConvGradientProblem& problem, auto type, auto taps) -> Status {
+  return run_checked(args, cpu, [cpu](ConvGradientProblem problem, auto type, auto taps) -> Status {
     using Element = typename decltype(type)::type;
     if (problem.channels == 0) return {};
+    FloatBuffer scratch;
+    SUREKERN_TRY(scratch.allocate(int64_t(problem.reader_bytes / sizeof(float))));
+    if (problem.reader_bytes > 0) {
+      problem.readers = StateReaders(scratch.data(), problem.state_rows);
+      problem.readers.link(problem);
+    }
     SUREKERN_TRY(dispatch_flag(problem.walks_along_time(), [&](auto along_time) {
       return find_body_gradients<GradientTile<Element, decltype(taps)::value, decltype(along_time)::value>>(
           problem, cpu);

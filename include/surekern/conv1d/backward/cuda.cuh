@@ -4,6 +4,8 @@
 #include "surekern/conv1d/backward/across_channels.cuh"
 #include "surekern/conv1d/backward/along_time.cuh"
 #include "surekern/conv1d/backward/args.h"
+#include "surekern/conv1d/backward/readers.cuh"
+#include "surekern/cuda/bad_offsets.cuh"
 #include "surekern/cuda/part_sums.cuh"
 
 namespace surekern::detail {
@@ -17,9 +19,13 @@ __global__ void __launch_bounds__(kConvThreads, 4)
 }
 
 template <class T, int kTaps>
-Status launch_conv_gradients(const ConvGradientProblem& problem, void* scratch, Cuda cuda) {
+Status launch_conv_gradients(ConvGradientProblem problem, char* scratch, Cuda cuda) {
+  if (problem.reader_bytes > 0) {
+    problem.readers = StateReaders(scratch, problem.state_rows);
+    SUREKERN_TRY(link_readers(problem, cuda));
+  }
   const ConvGradientPlan plan = plan_conv_gradients(problem, kTaps);
-  const PartSums sums = problem.part_sums(plan.parts, scratch);
+  const PartSums sums = problem.part_sums(plan.parts, scratch + problem.reader_bytes);
   const bool is_wide = plan.walks_along_time ? plan.time.is_aligned : plan.channels.adjacent;
   SUREKERN_TRY(dispatch_flag(is_wide, [&](auto wide) {
     constexpr bool kWide = decltype(wide)::value && kTaps == 4;
@@ -35,9 +41,11 @@ Status launch_conv_gradients(const ConvGradientProblem& problem, void* scratch, 
 
 template <class T>
 Status convolve_backward(const Conv1dBackwardArgs<T>& args, Cuda cuda) {
-  return run_checked(args, cuda, [&](const ConvGradientProblem& problem, auto type, auto taps) {
-    return launch_conv_gradients<typename decltype(type)::type, decltype(taps)::value>(
-        problem, args.workspace.data, cuda);
+  return run_checked(args, cuda, [&](const ConvGradientProblem& problem, auto type, auto taps) -> Status {
+    SUREKERN_TRY(launch_conv_gradients<typename decltype(type)::type, decltype(taps)::value>(
+        problem, static_cast<char*>(args.workspace.data), cuda));
+    return spoil_if_bad(Offsets::of(args.cu_seqlens, problem.length), {}, cuda, args.grad_x, args.grad_weight,
+                        args.grad_bias, args.grad_state);
   });
 }
 

@@ -7,7 +7,7 @@
 
 #include <cmath>
 
-#include "surekern/conv1d/problem.h"
+#include "surekern/conv1d/backward/readers.h"
 #include "surekern/core/part_sums.h"
 
 namespace surekern::detail {
@@ -19,6 +19,9 @@ struct ConvGradientProblem : Conv1dProblem {
   Strided<1> grad_bias;
   Extent grad_out_extent;
   bool copies_other_rows;
+  /// The scratch that `readers` need, and then they themselves.
+  size_t reader_bytes;
+  StateReaders readers;
 
   /// Of all sequences, end to end.
   SUREKERN_HOST_DEVICE int64_t tokens() const { return batch * length; }
@@ -69,34 +72,30 @@ struct ConvGradientProblem : Conv1dProblem {
         for (int64_t entry = first; entry < stop; ++entry) visit(channel, entry);
       }
     };
-    const auto add = [](T* to, float term) { *to = from_float<T>(to_float(*to) + term); };
     if (owner < leaving_owners()) {
       const ConvSequence of = sequence(owner);
       const int64_t first = greater<int64_t>(of.length - state_length, 0);
       return for_each_entry(first, of.is_blank ? 0 : of.length, [&](int64_t channel, int64_t t) {
-        add(out.at<T>(of.index, channel, of.first + t), through_state<T>(of, channel, t));
+        T* const to = out.at<T>(of.index, channel, of.first + t);
+        *to = from_float<T>(to_float(*to) + through_state<T>(of, channel, t));
       });
     }
     // Several sequences may have read this row. Its owner adds their shares in order.
     const int64_t row = owner - leaving_owners();
-    for_each_entry(0, state_length,
-                   [&](int64_t channel, int64_t entry) { *grad_state.at<T>(row, channel, entry) = T{}; });
-    bool is_copied = copies_other_rows && state_out;
-    const bool may_be_any = slots || slots_out;  // false also for a batch of none, beside any rows
-    const int64_t end = may_be_any ? sequences : lesser(row + 1, sequences);
-    SUREKERN_KEEP_ROLLED
-    for (int64_t number = may_be_any ? 0 : row; number < end; ++number) {
-      const ConvSequence of = sequence(number);
-      if (!of.is_blank && of.row_out == row) is_copied = false;
-      if (of.is_blank || of.row != row) continue;
-      for_each_entry(0, of.kept, [&](int64_t channel, int64_t entry) {
+    const bool is_own = !readers && row < sequences && !sequence(row).is_blank;
+    const StateReaders::Row use =
+        readers ? readers.rows[row] : StateReaders::Row{is_own ? row : StateReaders::kNone, is_own};
+    const bool is_copied = copies_other_rows && state_out && !use.is_written;
+    for_each_entry(0, state_length, [&](int64_t channel, int64_t entry) {
+      float sum = is_copied ? to_float(*state_out.at<const T>(row, channel, entry)) : 0.0f;
+      SUREKERN_KEEP_ROLLED
+      for (int64_t number = use.first_reader; number != StateReaders::kNone;
+           number = readers ? readers.next_readers[number] : StateReaders::kNone) {
+        const ConvSequence of = sequence(number);
         const int64_t t = entry - of.kept;
-        add(grad_state.at<T>(row, channel, entry),
-            through_outputs<T>(of, channel, t) + through_state<T>(of, channel, t));
-      });
-    }
-    for_each_entry(0, is_copied ? state_length : 0, [&](int64_t channel, int64_t entry) {
-      add(grad_state.at<T>(row, channel, entry), to_float(*state_out.at<const T>(row, channel, entry)));
+        if (t < 0) sum += through_outputs<T>(of, channel, t) + through_state<T>(of, channel, t);
+      }
+      *grad_state.at<T>(row, channel, entry) = from_float<T>(sum);
     });
   }
 

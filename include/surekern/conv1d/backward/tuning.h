@@ -68,9 +68,11 @@ inline ConvGradientPlan plan_conv_gradients(const ConvGradientProblem& problem, 
   return plan;
 }
 
+/// The readers, and then the part sums.
 inline size_t scratch_bytes(const ConvGradientProblem& problem) {
-  return sizeof(float) *
-         size_t(problem.part_sums(ceil_div(problem.tokens(), gradient_run_tokens(problem))).floats());
+  return problem.reader_bytes +
+         sizeof(float) *
+             size_t(problem.part_sums(ceil_div(problem.tokens(), gradient_run_tokens(problem))).floats());
 }
 
 }  // namespace surekern::detail
