@@ -110,6 +110,29 @@ def test_a_bad_page_or_length_raises_or_stores_nothing_of_its_sequence(table, le
     assert_same_bits(tuple(caches), tuple(expected))
 
 
+@pytest.mark.parametrize(
+    ("table", "lengths", "message"),
+    [
+        ([[0, 1], [0, 2]], [10, 10], r"page_table\[0, 0\] and page_table\[1, 0\] both .* slot 0 of page 0"),
+        ([[0, 1], [1, 2]], [20, 13], r"page_table\[0, 1\] and page_table\[1, 0\] both .* slot 3 of page 1"),
+    ],
+)
+def test_two_tokens_for_one_slot_are_refused(table, lengths, message, device):
+    k, caches = randn(2, 10, 2, 16, device=device), torch.zeros(2, 3, 16, 2, 16, device=device)
+    indices = [torch.tensor(values) if device == "cpu" else values for values in (table, lengths)]
+    with pytest.raises(ValueError, match=message):
+        sk.append_kv(k, k, *caches, *indices)
+    assert not caches.any()
+    sk.append_kv(k, k, *caches, [[0, 1], [1, 2]], [20, 14])  # one page, but other slots
+    assert_same_bits(caches[0, 1, :14], torch.cat([k[0, 6:], k[1]]))
+
+
+def test_a_sequence_may_not_append_to_one_slot_twice(device):
+    k, caches = randn(1, 6, 1, 8, device=device), torch.zeros(2, 1, 4, 1, 8, device=device)
+    with pytest.raises(ValueError, match=r"page_table\[0, 0\] and page_table\[0, 1\] both"):
+        sk.append_kv(k, k, *caches, [[0, 0]], [6])
+
+
 def test_a_batch_whose_tokens_would_overflow_the_grid(device):
     batch, k = 2**21, randn(1, 1024, 1, 1, device=device)
     caches, lengths = (

@@ -232,10 +232,18 @@ def test_a_length_out_of_range(name, length, device, dtype):
         assert_same_bits(out[::2], sk.attention(q, k, v)[::2])
 
 
+@pytest.mark.parametrize(("given", "other"), [("q_lens", "kv_lens"), ("kv_lens", "q_lens")])
+@pytest.mark.parametrize("option", [{"causal": True}, {"window": (2, 2)}, {"alibi_slopes": [0.1]}], ids=str)
+def test_one_kind_of_length_alone_is_ambiguous(given, other, option, device):
+    q, k, v = inputs(1, 8, 8, 1, 1, 16, device=device)
+    with pytest.raises(ValueError, match=f"{given} alone is ambiguous .* add {other}={given} for"):
+        sk.attention(q, k, v, **{given: [5]}, **option)
+    for remedy in ({other: [5]}, {"q_offset": 0}):
+        check_attention(q, k, v, **{given: [5]}, **option, **remedy)
+
+
 def test_refusals_name_the_cause(device):
     q, k, v = inputs(2, 8, 8, 4, 2, 16, device=device)
-    with pytest.raises(ValueError, match="kv_lens alone is ambiguous"):
-        sk.attention(q, k, v, causal=True, kv_lens=[8, 5])
     with pytest.raises(ValueError, match="k has 3 heads, but that must divide q's 4"):
         sk.attention(q, q[:, :, :3], q[:, :, :3])
     with pytest.raises(ValueError, match=r"head size must be from 1 to 512"):

@@ -125,10 +125,11 @@ Status check_padding(const AttentionArgs<T>& args) {
   const Array& offsets = args.q_offset.array;
   SUREKERN_TRY(offsets.rank() == 0 ? check_integer("q_offset", offsets)
                                    : check_integer_a_sequence("q_offset", offsets, q[0]));
-  if (positions_matter(args) && args.kv_lens && !args.q_lens && !args.q_offset.given && q[1] == k[1] &&
-      q[1] > 1) {
-    return wrong_value("kv_lens alone is ambiguous when positions matter and q and k have one length, ", q[1],
-                       "; add q_lens=kv_lens for a right-padded batch, or give q_offset");
+  if (positions_matter(args) && bool(args.q_lens) != bool(args.kv_lens) && !args.q_offset.given &&
+      q[1] == k[1] && q[1] > 1) {
+    const char *given = args.q_lens ? "q_lens" : "kv_lens", *other = args.q_lens ? "kv_lens" : "q_lens";
+    return wrong_value(given, " alone is ambiguous when positions matter and q and k have one length, ", q[1],
+                       "; add ", other, "=", given, " for a right-padded batch, or give q_offset");
   }
   return check_mask(args.mask, {q[0], q[2], q[1], k[1]});
 }

@@ -1,6 +1,10 @@
 // The arguments of append_kv, their checks, and the form in which kernels get them.
 #pragma once
 
+#include <algorithm>
+#include <tuple>
+#include <vector>
+
 #include "surekern/fmha/checks.h"
 #include "surekern/fmha/problem.h"
 
@@ -101,6 +105,32 @@ AppendProblem describe_problem(const AppendKvArgs<T>& args) {
           cache_of(args).capacity()};
 }
 
+/// No two new tokens go to one slot. The table, the lengths and the offsets are in host memory, and in range.
+inline Status check_slot_owners(const AppendProblem& problem) {
+  struct Run {
+    int64_t page, begin, end, number, place;
+  };
+  std::vector<Run> runs;
+  const int64_t size = problem.pages.page_size;
+  for (int64_t number = 0; number < problem.batch; ++number) {
+    const KeyRange<int64_t> keys = problem.tokens(number).keys;
+    for (int64_t place = keys.begin / size; !keys.empty() && place * size < keys.end; ++place) {
+      const KeyRange<int64_t> slots = keys.shifted(-place * size).within({0, size});
+      runs.push_back({problem.pages.entries.integer(number, place), slots.begin, slots.end, number, place});
+    }
+  }
+  std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) {
+    return std::tie(a.page, a.begin, a.number, a.place) < std::tie(b.page, b.begin, b.number, b.place);
+  });
+  const auto clash = std::adjacent_find(runs.begin(), runs.end(), [](const Run& a, const Run& b) {
+    return a.page == b.page && b.begin < a.end;
+  });
+  if (clash == runs.end()) return {};
+  return wrong_value("page_table[", clash[0].number, ", ", clash[0].place, "] and page_table[",
+                     clash[1].number, ", ", clash[1].place, "] both put a new token in slot ", clash[1].begin,
+                     " of page ", clash[1].page, ", but a slot that is written belongs to one token");
+}
+
 template <class T, class OnHost>
 Status check_values(const AppendKvArgs<T>& args, OnHost on_host) {
   SUREKERN_TRY(check_values(cache_of(args), on_host));
@@ -112,15 +142,16 @@ Status check_values(const AppendKvArgs<T>& args, OnHost on_host) {
   AppendProblem problem = describe_problem(args);
   problem.packing = Packing(offsets, problem.length);
   problem.kv_lens = Strided<1>(lengths);
+  if (table) problem.pages = PageTable(table, args.k_cache);
   for (int64_t number = 0; number < problem.batch; ++number) {
     const int64_t length = problem.kv_lens.integer(number);
     if (length != 0 && length < problem.count(number)) {
       return wrong_value("kv_lens[", number, "] is ", length, ", but must be 0 or count the ",
                          problem.count(number), " new tokens too");
     }
-    if (table) SUREKERN_TRY(check_pages(PageTable(table, args.k_cache), number, problem.tokens(number).keys));
+    if (table) SUREKERN_TRY(check_pages(problem.pages, number, problem.tokens(number).keys));
   }
-  return {};
+  return table ? check_slot_owners(problem) : Status{};
 }
 
 /// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{},
