@@ -79,7 +79,8 @@ def in_float64(args, kwargs):
 
 def assert_accurate(found, name, args, kwargs, of_results, any_size=False):
     """At most twice the error of plain PyTorch in the same types, plus one unit in the last place of the
-    largest value. With `any_size` there is room for arrays so small that plain PyTorch is right by luck."""
+    largest value. With `any_size` there is room for arrays so small that plain PyTorch is right by luck: 4
+    epsilons of that gradient's own largest value, and float32's rounding of what may have cancelled."""
     function = getattr(plain, name)
     doubles = in_float64(args, kwargs)
     exact, yardsticks = (
@@ -102,7 +103,7 @@ def assert_accurate(found, name, args, kwargs, of_results, any_size=False):
             # A query with one key has a gradient of 0, which on tensor cores is a difference of two sums.
             allowed += 2.0**-18 * scale
         if any_size:
-            allowed += max(4 * max(limits.eps, torch.finfo(args[0].dtype).eps), 2.0**-15) * scale
+            allowed += 4 * max(limits.eps, torch.finfo(args[0].dtype).eps) * largest + 2.0**-15 * scale
         assert error <= allowed, f"the gradient of argument {key}"
 
 

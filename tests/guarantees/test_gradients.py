@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import surekern as sk
+from calls import Call
 from cases import WITH_GRADIENTS, convert_tensors, every_case_with_gradients
 from gradients import (
     assert_accurate,
@@ -56,6 +57,20 @@ def test_any_layout_of_every_array(case, layout, device):
     with with_backward(moved):
         found = gradients(case.function, args, kwargs, changes)
     assert_accurate(found, case.name, args, kwargs, changes)
+
+
+@pytest.mark.parametrize("name", dict.fromkeys(case.name for case in WITH_GRADIENTS))
+def test_the_check_for_any_size_notices_a_gradient_that_is_a_tenth_too_large(name):
+    spoiled = 0
+    for seed in range(10):
+        call = Call.varied(name, seed, "cpu", dtype=torch.bfloat16)
+        found = call.run()
+        for number in range(len(call.changes), len(found)) if call.has_gradients else ():
+            if found[number].any():
+                with pytest.raises(AssertionError, match="the gradient of argument"):
+                    call.assert_right((*found[:number], found[number] * 1.1, *found[number + 1 :]))
+                spoiled += 1
+    assert spoiled >= 10
 
 
 @every_case_with_gradients
