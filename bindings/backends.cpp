@@ -52,6 +52,7 @@ void choose_backends() {
   const std::string check = setting("SUREKERN_CHECK");
   chosen.checks_gpu_values = !check.empty() && check != "0";
   set_attention_kernel(setting("SUREKERN_ATTENTION"));
+  compiled::act_as_smallest_gpu(setting("_SUREKERN_SMALLEST_GPU") == "1");
   set_thread_count(omp_get_max_threads());
   // A forked child would wait forever for the parent's pool of threads, so the pool ends before a fork.
   pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);

@@ -67,6 +67,7 @@ void bind_facts(nb::module_& module) {
   module.def("get_num_threads", thread_count);
   module.def("set_num_threads", set_thread_count, nb::arg("threads"));
   module.def("set_attention_kernel", set_attention_kernel, nb::arg("name"));
+  module.def("act_as_smallest_gpu", compiled::act_as_smallest_gpu, nb::arg("acts"));
   module.def("visible_gpus", [] {
     std::vector<std::tuple<std::string, int, int>> gpus;
     for (const auto& gpu : compiled::visible_gpus()) gpus.emplace_back(gpu.name, gpu.major, gpu.minor);

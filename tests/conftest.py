@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
 import surekern as sk
+from surekern import _core
+from surekern._cli.devices import why_not_gpu
 
 # JAX would otherwise take most of the GPU's memory from the other frameworks.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -28,6 +30,19 @@ settings.register_profile(
     "few", settings.get_profile("surekern"), max_examples=6, phases=[Phase.explicit, Phase.generate]
 )
 settings.load_profile("surekern")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail if the GPU tests would be skipped")
+
+
+def pytest_sessionstart(session):
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if session.config.getoption("--require-gpu") and not is_hidden and (reason := why_not_gpu(0)):
+        raise pytest.UsageError(
+            f"This machine has a GPU, but its tests cannot run: {reason}. "
+            "To test the CPU alone, set CUDA_VISIBLE_DEVICES to nothing."
+        )
 
 
 def pytest_configure(config):
@@ -67,6 +82,14 @@ def device(request):
 def cuda():
     require_cuda()
     return "cuda"
+
+
+@pytest.fixture
+def smallest_gpu(cuda):
+    """The GPU has the limits of the smallest. `_SUREKERN_SMALLEST_GPU=1` gives it them in every test."""
+    _core.act_as_smallest_gpu(True)
+    yield
+    _core.act_as_smallest_gpu(os.environ.get("_SUREKERN_SMALLEST_GPU") == "1")
 
 
 @pytest.fixture(scope="session", params=["float16", "bfloat16", "float32"])

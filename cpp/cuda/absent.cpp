@@ -14,6 +14,7 @@ Status no_cuda() {
 }  // namespace
 
 void fill_cuda(Kernels<Cuda>&) {}
+void act_as_smallest_gpu(bool) {}
 std::vector<GpuDescription> visible_gpus() { return {}; }
 Status switch_device(int, int&) { return no_cuda(); }
 Status is_capturing(Cuda, bool&) { return no_cuda(); }

@@ -5,15 +5,16 @@ namespace surekern::detail {
 #define BUILT_FOR(T)                                                               \
   extern template Status launch_general<T>(AttentionProblem, TileWorkspace, Cuda); \
   extern template Status launch_general_passes<T>(const GradientProblem&, Cuda)
-#define BUILT_WITH_TENSOR_CORES_FOR(T)                                                                  \
-  BUILT_FOR(T);                                                                                         \
-  extern template Status launch_decoding<T>(const AttentionProblem&, const DecodingShape&, void*, Cuda, \
-                                            bool&);                                                     \
-  extern template Status launch_hopper<T>(const AttentionProblem&, TileWorkspace, Cuda, bool&);         \
-  extern template Status launch_portable<T>(const AttentionProblem&, TileWorkspace, Cuda);              \
-  extern template Status launch_hopper_passes<T>(const GradientProblem&, const Strided<3>&, int*, Cuda, \
-                                                 bool&);                                                \
-  extern template Status launch_portable_passes<T>(const GradientProblem&, const Strided<3>&, Cuda)
+#define BUILT_WITH_TENSOR_CORES_FOR(T)                                                                      \
+  BUILT_FOR(T);                                                                                             \
+  extern template Status launch_decoding<T>(const AttentionProblem&, const DecodingShape&, void*,           \
+                                            const GpuFacts&, Cuda);                                         \
+  extern template Status launch_hopper<T>(const AttentionProblem&, TileWorkspace, const GpuFacts&, Cuda);   \
+  extern template Status launch_portable<T>(const AttentionProblem&, TileWorkspace, const GpuFacts&, Cuda); \
+  extern template Status launch_hopper_passes<T>(const GradientProblem&, const Strided<3>&, int*,           \
+                                                 const GpuFacts&, Cuda);                                    \
+  extern template Status launch_portable_passes<T>(const GradientProblem&, const Strided<3>&,               \
+                                                   const GpuFacts&, Cuda)
 BUILT_FOR(float);
 BUILT_WITH_TENSOR_CORES_FOR(Float16);
 BUILT_WITH_TENSOR_CORES_FOR(BFloat16);

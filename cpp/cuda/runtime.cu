@@ -7,6 +7,8 @@ using detail::cuda_status;
 
 void fill_cuda(Kernels<Cuda>& kernels) { fill(kernels); }
 
+void act_as_smallest_gpu(bool acts) { detail::acts_as_smallest_gpu = acts; }
+
 std::vector<GpuDescription> visible_gpus() {
   std::vector<GpuDescription> gpus;
   int count = 0;

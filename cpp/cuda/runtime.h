@@ -12,6 +12,9 @@ namespace surekern::compiled {
 
 void fill_cuda(Kernels<Cuda>& kernels);
 
+/// For tests: see `detail::acts_as_smallest_gpu`.
+void act_as_smallest_gpu(bool acts);
+
 struct GpuDescription {
   std::string name;
   int major, minor;

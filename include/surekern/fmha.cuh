@@ -35,7 +35,8 @@ Status attention(const AttentionArgs<T>& args, Device device) {
   return detail::attend(args, detail::kAttention, device);
 }
 
-/// For sequences packed end to end, which `cu_seqlens_q` divides. Tokens past its last offset give 0.
+/// For sequences packed end to end, which `cu_seqlens_q` divides. Tokens past its last offset give 0. On a
+/// GPU, a bad offset makes every result NaN.
 template <class T, class Device>
 Status varlen_attention(const AttentionArgs<T>& args, Device device) {
   return detail::attend(args, detail::kVarlenAttention, device);

@@ -1,8 +1,8 @@
 // What needs no GPU and has no Python face: launch plans, overlap at huge sizes, and random bits.
 #include <algorithm>
-#include <cstdio>
 #include <vector>
 
+#include "expect.h"
 #include "surekern/conv1d/backward/args.h"
 #include "surekern/core/philox.h"
 #include "surekern/fmha/backward/tuning.h"
@@ -14,17 +14,8 @@
 using namespace surekern;
 using namespace surekern::detail;
 
-static int failures = 0;
-#define EXPECT(...) \
-  (void)((__VA_ARGS__) || (std::printf("line %d: %s\n", __LINE__, #__VA_ARGS__), ++failures))
-
 constexpr GpuFacts kH100{132, 206 << 10, 50 << 20, true};
 constexpr GpuFacts kAda{128, 78 << 10, 72 << 20, false};
-
-/// Plans look at addresses and never through them. These are too far apart to overlap.
-static BFloat16* address(int array, int elements = 0) {
-  return reinterpret_cast<BFloat16*>((uintptr_t(array + 1) << 44) + 2 * elements);
-}
 
 static NormPlan norm_plan(int64_t rows, int64_t width, const GpuFacts& gpu, int misalignment = 0,
                           bool adds_floats = false) {
@@ -292,12 +283,13 @@ static void test_decoding_plans_fit_their_scratch() {
           EXPECT(check_shapes(args, kPagedAttention));
           const AttentionProblem problem = describe_problem(args);
           const DecodingShape shape(problem);
-          EXPECT(decoding_serves(problem, shape) && shape.bytes() < workspace_bytes(args, Cuda{}));
+          EXPECT(decoding_serves(problem, shape, kH100) && shape.bytes() < workspace_bytes(args, Cuda{}));
           EXPECT(shape.teams_per_head * shape.team_warps * 16 >= queries * heads / 2);
           EXPECT(shape.bytes() < 24 << 20 && shape.totals_offset() % 16 == 0 &&
                  shape.values_offset() % 16 == 0);
           for (const GpuFacts& gpu : {kH100, kAda}) {
-            const DecodingPlan plan = plan_decoding<DecodingTiles<BFloat16, 128, false>>(problem, shape, gpu);
+            const DecodingPlan plan =
+                plan_decoding<DecodingTiles<BFloat16, 128, true, true>>(problem, shape, gpu);
             EXPECT(plan.ranges >= 1 && plan.ranges <= shape.most_ranges);
             EXPECT(plan.blocks * kDecodingWarps >= plan.ranges * shape.teams * shape.team_warps);
           }

@@ -24,9 +24,10 @@ USER_PROGRAM_PRINTS = [
 ]
 
 
-def test_launch_plans_and_random_bits(tmp_path):
+@pytest.mark.parametrize("program", ["core_test.cpp", "cards_test.cpp"])
+def test_launch_plans_and_random_bits(program, tmp_path):
     flags = ["-std=c++17", "-fsanitize=address,undefined", "-fno-sanitize-recover", f"-I{sk.get_include()}"]
-    run_command("g++", *flags, HERE / "core_test.cpp", "-o", tmp_path / "test")
+    run_command("g++", *flags, HERE / program, "-o", tmp_path / "test")
     assert run_command(tmp_path / "test") == []
 
 
@@ -92,3 +93,10 @@ def test_a_cuda_program(target, tmp_path):
     flags = ["-std=c++17", "-x", "cu", target, "-Werror=all-warnings", f"-I{sk.get_include()}"]
     run_command("nvcc", *flags, HERE / "user_program.cpp", "-o", tmp_path / "program")
     assert run_command(tmp_path / "program") == USER_PROGRAM_PRINTS
+
+
+@pytest.mark.usefixtures("cuda")
+def test_a_call_runs_after_the_device_is_reset(tmp_path):
+    flags = ["-std=c++17", "-arch=native", f"-I{sk.get_include()}"]
+    run_command("nvcc", *flags, HERE / "after_reset.cu", "-o", tmp_path / "program")
+    assert run_command(tmp_path / "program") == ["777", "777"]

@@ -3,13 +3,15 @@ import pytest
 from surekern import _core
 
 
-@pytest.fixture(params=["cpu", "cuda", "cuda-portable", "cuda-general"])
+@pytest.fixture(params=["cpu", "cuda", "cuda-portable", "cuda-general", "cuda-smallest"])
 def device(request):
-    """Each device, and on a GPU each kernel. Unforced, a few queries take the decoding kernel."""
+    """Each device, and on a GPU each kernel. Unforced, a few queries take the decoding kernel, which
+    has other variants on the smallest GPUs.
+    """
     name, _, kernel = request.param.partition("-")
     if name == "cuda":
-        request.getfixturevalue("cuda")
-    _core.set_attention_kernel(kernel)
+        request.getfixturevalue("smallest_gpu" if kernel == "smallest" else "cuda")
+    _core.set_attention_kernel(kernel.removeprefix("smallest"))
     yield name
     _core.set_attention_kernel("")
 
@@ -17,6 +19,7 @@ def device(request):
 def pytest_collection_modifyitems(items):
     """float32 takes the general kernel unforced, and one 16-bit type shows that it converts."""
     repeats = {("cuda-portable", "float32"), ("cuda-general", "float32"), ("cuda-general", "float16")}
+    repeats |= {("cuda-smallest", "float32")}
     parameters = [item.callspec.params if hasattr(item, "callspec") else {} for item in items]
     items[:] = [
         item

@@ -1,5 +1,6 @@
 #include "surekern/fmha/hopper/kernel.cuh"
 
 namespace surekern::detail {
-template Status launch_hopper<SUREKERN_ELEMENT>(const AttentionProblem&, TileWorkspace, Cuda, bool&);
+template Status launch_hopper<SUREKERN_ELEMENT>(const AttentionProblem&, TileWorkspace, const GpuFacts&,
+                                                Cuda);
 }

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "surekern/conv1d/channels.cuh"
-#include "surekern/cuda/launch.cuh"
+#include "surekern/cuda/bad_offsets.cuh"
 #include "surekern/cuda/warp.cuh"
 
 namespace surekern::detail {
@@ -33,8 +33,8 @@ SUREKERN_DEVICE void write_state(const Conv1dProblem& problem, const ConvSequenc
 
 /// By a whole block. A blank sequence may be long, so its outputs after the first few are shared out.
 template <class T>
-SUREKERN_DEVICE void fill_blanks(const Conv1dProblem& problem, const EndsPlan& plan) {
-  const Division block = divide(blockIdx.x - plan.owner_blocks, plan.slices);
+SUREKERN_DEVICE void fill_blanks(const Conv1dProblem& problem, const EndsPlan& plan, int64_t number) {
+  const Division block = divide(number - plan.owner_blocks, plan.slices);
   const int64_t own = 32 * block.quotient + threadIdx.x % 32;
   const ConvSequence seen = problem.sequence(lesser(own, problem.sequence_count() - 1));
   const bool time_is_inner = problem.out.strides[Conv1dProblem::kTime] == 1;
@@ -54,14 +54,22 @@ SUREKERN_DEVICE void fill_blanks(const Conv1dProblem& problem, const EndsPlan& p
   }
 }
 
-template <class T, int kTaps, bool kAdjacent>
-__global__ void __launch_bounds__(kConvThreads, kTaps > 4 ? 2 : 4)
-    conv_ends_kernel(const __grid_constant__ Conv1dProblem problem, const __grid_constant__ EndsPlan plan) {
+/// By a whole grid, for bad offsets. A new state without slots is a result, and any other is the caller's.
+SUREKERN_DEVICE void spoil_results(const Conv1dProblem& problem) {
+  fill_with_nan(problem.out, {problem.batch, problem.channels, problem.length});
+  if (!problem.slots && !problem.slots_out && problem.state_out.data != problem.state.data)
+    fill_with_nan(problem.state_out, {problem.sequences, problem.channels, problem.state_length});
+}
+
+/// A block's work. It calls `wait()` before it touches global memory.
+template <class T, int kTaps, bool kAdjacent, class Wait>
+SUREKERN_DEVICE void put_ends_right(const Conv1dProblem& problem, const EndsPlan& plan, int64_t block,
+                                    Wait wait) {
   using Step = typename Channels<T, kAdjacent>::Step;
-  const Division place = divide(int64_t{blockIdx.x} * kConvThreads + threadIdx.x, plan.channels.threads);
+  const Division place = divide(block * kConvThreads + threadIdx.x, plan.channels.threads);
   const Channels<T, kAdjacent> channels(problem, place.remainder);
-  wait_for_earlier_kernels();
-  if (blockIdx.x >= plan.owner_blocks) return fill_blanks<T>(problem, plan);
+  wait();
+  if (block >= plan.owner_blocks) return fill_blanks<T>(problem, plan, block);
   if (place.quotient >= problem.sequence_count() || channels.empty()) return;
 
   const ConvSequence sequence = problem.sequence(place.quotient);
@@ -87,13 +95,29 @@ __global__ void __launch_bounds__(kConvThreads, kTaps > 4 ? 2 : 4)
                  });
 }
 
+template <class T, int kTaps, bool kAdjacent>
+__global__ void __launch_bounds__(kConvThreads, kTaps > 4 ? 2 : 4)
+    conv_ends_kernel(const __grid_constant__ Conv1dProblem problem, const __grid_constant__ EndsPlan plan) {
+  if (problem.offsets) {
+    wait_for_earlier_kernels();
+    if (Offsets{problem.offsets, problem.sequences, problem.length}.are_bad()) return spoil_results(problem);
+  }
+#pragma unroll 1
+  for (int64_t block = blockIdx.x; block < plan.blocks; block += gridDim.x) {
+    put_ends_right<T, kTaps, kAdjacent>(problem, plan, block, [&] {
+      if (!problem.offsets) wait_for_earlier_kernels();
+    });
+  }
+}
+
 template <class T, int kTaps>
 Status launch_ends(const Conv1dProblem& problem, Cuda cuda) {
   KernelFacts facts;
   SUREKERN_TRY(kernel_facts<conv_ends_kernel<T, kTaps, true>>(facts));
   const EndsPlan plan = plan_ends(problem, kTaps, facts.gpu);
+  const int64_t blocks = problem.offsets ? lesser(plan.blocks, kMostCheckingBlocks) : plan.blocks;
   return dispatch_flag(plan.channels.adjacent, [&](auto adjacent) {
-    return launch<conv_ends_kernel<T, kTaps, decltype(adjacent)::value>>({plan.blocks, kConvThreads}, cuda,
+    return launch<conv_ends_kernel<T, kTaps, decltype(adjacent)::value>>({blocks, kConvThreads}, cuda,
                                                                          problem, plan);
   });
 }

@@ -33,7 +33,12 @@ struct GpuFacts {
   int shared_bytes_per_block = 0;
   int64_t l2_bytes = 0;
   bool has_clusters = false;
+  /// Hopper's attention kernels can run. Only `gpu_facts` finds this out.
+  bool has_wgmma = false;
 };
+
+/// Of compute capabilities 8.6, 8.9 and 12.0. Every kernel has a variant that fits.
+inline constexpr int kLeastSharedBytes = 99 << 10;
 
 inline constexpr int64_t kMaxGridBlocks = 0x7fffffff;
 

@@ -49,14 +49,25 @@ class PerDevice {
 
 /// The current device as one kernel sees it: a feature counts only if the kernel was compiled with it.
 struct KernelFacts {
+  /// Its shared memory is what the kernel's static arrays leave.
   GpuFacts gpu;
-  int max_threads = 0;
+  int static_bytes = 0, max_threads = 0;
   bool overlaps_launch = false;
 };
 
+/// For tests: any GPU then has only the shared memory of the smallest, and neither clusters nor wgmma.
+inline std::atomic<bool> acts_as_smallest_gpu{false};
+
+/// To the most there is: setting it for each launch would race between threads.
+template <auto kKernel>
+cudaError_t raise_shared_limit(const KernelFacts& facts) {
+  return cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                              facts.gpu.shared_bytes_per_block);
+}
+
 /// Hidden, because each shared library has its own copy of a kernel, whose limit must be raised separately.
 template <auto kKernel>
-[[gnu::visibility("hidden")]] Status kernel_facts(KernelFacts& result) {
+[[gnu::visibility("hidden")]] Status true_kernel_facts(KernelFacts& result) {
   static PerDevice<KernelFacts> cache;
   return cache.get(result, [](int device, KernelFacts& facts) -> Status {
     const auto read = [device](cudaDeviceAttr attribute, int& value) {
@@ -69,14 +80,59 @@ template <auto kKernel>
     cudaFuncAttributes kernel;
     SUREKERN_TRY(cuda_status(cudaFuncGetAttributes(&kernel, kKernel), "loading a kernel for this GPU"));
     facts.gpu.l2_bytes = l2_bytes;
-    facts.gpu.shared_bytes_per_block = shared_bytes - int(kernel.sharedSizeBytes);
+    facts.static_bytes = int(kernel.sharedSizeBytes);
+    facts.gpu.shared_bytes_per_block = shared_bytes - facts.static_bytes;
     facts.gpu.has_clusters = facts.overlaps_launch = kernel.ptxVersion >= 90;
     facts.max_threads = kernel.maxThreadsPerBlock;
-    // Raised once to the most there is: setting it for each launch would race between threads.
-    return cuda_status(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            facts.gpu.shared_bytes_per_block),
-                       "allowing a kernel its shared memory");
+    return cuda_status(raise_shared_limit<kKernel>(facts), "allowing a kernel its shared memory");
   });
+}
+
+inline KernelFacts within_test_limits(KernelFacts facts) {
+  if (!acts_as_smallest_gpu.load(std::memory_order_relaxed)) return facts;
+  facts.gpu.shared_bytes_per_block = kLeastSharedBytes - facts.static_bytes;
+  facts.gpu.has_clusters = facts.gpu.has_wgmma = false;
+  return facts;
+}
+
+/// Makes a block take as large a share of a multiprocessor's shared memory as it would there.
+inline Status pad_as_on_smallest_gpu(const KernelFacts& facts, int& shared_bytes) {
+  if (facts.static_bytes + shared_bytes > kLeastSharedBytes)
+    return failure(Status::Code::cuda_failure, "a kernel needs more shared memory than the smallest GPU has");
+  const int fixed_bytes = facts.static_bytes + 1024;  // CUDA keeps 1 KiB for each block
+  const int blocks = (kLeastSharedBytes + 1024) / (fixed_bytes + shared_bytes);
+  const int one_too_many = (facts.gpu.shared_bytes_per_block + fixed_bytes) / (blocks + 1);
+  shared_bytes = greater(shared_bytes, one_too_many + 128 - fixed_bytes);
+  return {};
+}
+
+template <auto kKernel>
+Status kernel_facts(KernelFacts& facts) {
+  SUREKERN_TRY(true_kernel_facts<kKernel>(facts));
+  facts = within_test_limits(facts);
+  return {};
+}
+
+/// For any target but sm_90a a Hopper kernel is empty.
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+inline constexpr bool kBuildsHopper = false;
+#else
+inline constexpr bool kBuildsHopper = true;
+#endif
+
+/// Never launched. Its launch bound tells the host which target the GPU runs.
+template <class Caller>
+__global__ void __launch_bounds__(kBuildsHopper ? 32 : 1) target_probe_kernel() {}
+
+/// Before a kernel is chosen. `Caller` is a type of the caller's own, so that the probe is built with its
+/// kernels in a program whose units have different targets.
+template <class Caller>
+Status gpu_facts(GpuFacts& gpu) {
+  KernelFacts facts;
+  SUREKERN_TRY(true_kernel_facts<target_probe_kernel<Caller>>(facts));
+  facts.gpu.has_wgmma = facts.max_threads > 1;
+  gpu = within_test_limits(facts).gpu;
+  return {};
 }
 
 struct Grid {
@@ -143,11 +199,14 @@ Status launch(const Grid& grid, Cuda cuda, const Params&... params) {
   if (grid.blocks == 0) return {};
   if (grid.blocks > kMaxGridBlocks) return wrong_value("the arrays need ", grid.blocks, " blocks, too many");
   KernelFacts facts;
-  SUREKERN_TRY(kernel_facts<kKernel>(facts));
+  SUREKERN_TRY(true_kernel_facts<kKernel>(facts));
+  int shared_bytes = grid.shared_bytes;
+  if (acts_as_smallest_gpu.load(std::memory_order_relaxed))
+    SUREKERN_TRY(pad_as_on_smallest_gpu(facts, shared_bytes));
 
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{
-      dim3(unsigned(grid.blocks)), grid.threads, size_t(grid.shared_bytes), cuda.stream, attributes, 0};
+      dim3(unsigned(grid.blocks)), grid.threads, size_t(shared_bytes), cuda.stream, attributes, 0};
   if (facts.overlaps_launch) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -158,7 +217,14 @@ Status launch(const Grid& grid, Cuda cuda, const Params&... params) {
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {unsigned(grid.cluster_blocks), 1, 1};
   }
-  return cuda_status(cudaLaunchKernelEx(&config, kKernel, params...), "launching a kernel");
+  cudaError_t error = cudaLaunchKernelEx(&config, kKernel, params...);
+  if (error == cudaErrorInvalidValue) {
+    // The limit belongs to the context, which a reset replaces.
+    cudaGetLastError();
+    error = raise_shared_limit<kKernel>(facts);
+    if (error == cudaSuccess) error = cudaLaunchKernelEx(&config, kKernel, params...);
+  }
+  return cuda_status(error, "launching a kernel");
 }
 
 }  // namespace surekern::detail

@@ -5,13 +5,6 @@
 
 namespace surekern::detail {
 
-/// For any target but sm_90a a Hopper kernel is empty. Its launch bound of one thread tells the host so.
-#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
-inline constexpr bool kBuildsHopper = false;
-#else
-inline constexpr bool kBuildsHopper = true;
-#endif
-
 SUREKERN_DEVICE bool leads_warp() { return threadIdx.x % 32 == 0; }
 
 /// An mbarrier. A phase ends when all arrivals have come, and all expected bytes have landed.

@@ -32,6 +32,9 @@ class PortableBlock {
     start_keys(first_key);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) outputs_[block].clear();
+    const KeyRuns<T, Tiles> key_runs(work_);
+    typename Runs::Memory runs[kBlocks];
+    const Runs earlier_runs[] = {Runs(runs[0]), Runs(runs[kBlocks - 1])};
 #pragma unroll 1
     for (int tiles_left = work_.key_tiles; tiles_left > 0; --tiles_left, first_key -= Tiles::kKeys) {
       finish_copies();
@@ -51,17 +54,28 @@ class PortableBlock {
         softmax_[block].weigh(scores[block], params_.softmax_unit(), weights[block]).apply(outputs_[block]);
       }
       add_values(weights);
+      if (tiles_left == 1 || !key_runs.starts_at(tiles_left - 2)) continue;
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        softmax_[block].lead(earlier_runs[block], params_.softmax_unit());
+        earlier_runs[block].take(outputs_[block], key_runs.is_in_first(tiles_left - 1));
+      }
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const float unit = params_.softmax_unit();
-      RowTotal totals[] = {softmax_[block].total(0, unit), softmax_[block].total(1, unit)};
-      store_results<T, Tiles::kOptions>(params_, work_, first_row(block), totals, outputs_[block]);
+      if (key_runs.are_several()) {
+        softmax_[block].lead(earlier_runs[block], params_.softmax_unit());
+        earlier_runs[block].give_back(outputs_[block]);
+      }
+      const RowEnds ends(softmax_[block], params_.softmax_unit(), params_, work_);
+      store_results<T, Tiles::kOptions>(params_, work_, first_row(block), ends, outputs_[block]);
     }
   }
 
  private:
   static constexpr int kBlocks = Tiles::kRowBlocks;
+  static_assert(kBlocks <= 2);
+  using Runs = EarlierRuns<Accumulator<Tiles::kValueSize>>;
   using Scores = Accumulator<Tiles::kKeys>;
   using Weights = Operand16<T, Tiles::kKeys>;
 
@@ -168,23 +182,20 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
 }
 
 template <class T, class Tiles>
-Status launch_portable_tiles(const AttentionProblem& problem, TileWorkspace workspace, Cuda cuda) {
-  constexpr auto kKernel = attention_portable_kernel<T, Tiles>;
-  KernelFacts facts;
-  SUREKERN_TRY(kernel_facts<kKernel>(facts));
-  TensorCoreParams params{problem,
-                          order_items(problem, Tiles::kQueries, facts.gpu),
-                          {},
-                          portable_access(problem),
-                          folds_unit(problem)};
+Status launch_portable_tiles(const AttentionProblem& problem, TileWorkspace workspace, const GpuFacts& gpu,
+                             Cuda cuda) {
+  TensorCoreParams params{
+      problem, order_items(problem, Tiles::kQueries, gpu), {}, portable_access(problem), folds_unit(problem)};
   SUREKERN_TRY(fill_workspace(params.problem, workspace, Tiles::kQueries, false, cuda, params.scratch));
-  return launch<kKernel>({params.order.items, Tiles::kThreads, sizeof(PortableShared<Tiles>)}, cuda, params);
+  return launch<attention_portable_kernel<T, Tiles>>(
+      {params.order.items, Tiles::kThreads, sizeof(PortableShared<Tiles>)}, cuda, params);
 }
 
 template <class T>
-Status launch_portable(const AttentionProblem& problem, TileWorkspace workspace, Cuda cuda) {
+Status launch_portable(const AttentionProblem& problem, TileWorkspace workspace, const GpuFacts& gpu,
+                       Cuda cuda) {
   const auto launch_tiles = [&](auto tiles) {
-    return launch_portable_tiles<T, typename decltype(tiles)::type>(problem, workspace, cuda);
+    return launch_portable_tiles<T, typename decltype(tiles)::type>(problem, workspace, gpu, cuda);
   };
   return problem.pages || needs_options(problem, portable_access(problem))
              ? dispatch_portable_tiles<true>(problem, launch_tiles)

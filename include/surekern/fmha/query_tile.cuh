@@ -1,6 +1,7 @@
 // A tile of queries for one head: the unit of work of the Hopper and portable kernels.
 #pragma once
 
+#include "surekern/cuda/long_sum.cuh"
 #include "surekern/cuda/tile.cuh"
 #include "surekern/fmha/tuning.h"
 #include "surekern/fmha/workspace.cuh"
@@ -32,6 +33,7 @@ struct alignas(16) QueryTile {
   int index, head, kv_head, first_row;
   int rows, queries;  ///< From here to the end of the sequence.
   int last_tile_key, key_tiles;
+  int skipped_tiles;  ///< Between the sequence's first key and these.
   KeyRange<int> keys, reach;
   KeyRange<int> clear;  ///< For these keys the mask need not be read.
   int64_t position;
@@ -110,7 +112,32 @@ SUREKERN_DEVICE QueryTile describe_item(const TensorCoreParams& params, int numb
   }
   tile.last_tile_key = int(sequence.tile_start(seen.end - 1, Tiles::kKeys));
   tile.key_tiles = seen.empty() ? 0 : ceil_div(tile.last_tile_key - seen.begin + Tiles::kKeys, Tiles::kKeys);
+  tile.skipped_tiles = Tiles::kOptions ? unsigned(seen.begin - int(sequence.origin)) / Tiles::kKeys : 0;
   return tile;
 }
+
+/// How an item's key tiles fall into the runs of long_sum.cuh. A tile is named by the number of tiles that
+/// come after it. With options, the runs count from the sequence's first key, as invariance requires.
+template <class T, class Tiles>
+class KeyRuns {
+ public:
+  SUREKERN_DEVICE explicit KeyRuns(const QueryTile& work) : work_(work) {}
+
+  /// Not to be asked of the item's first tile.
+  SUREKERN_DEVICE bool starts_at(int tile) const { return (place_of(tile) + 1) % kTiles == 0; }
+  SUREKERN_DEVICE bool is_in_first(int tile) const {
+    return place_of(tile) / kTiles == place_of(work_.key_tiles - 1) / kTiles;
+  }
+  SUREKERN_DEVICE bool are_several() const { return !is_in_first(0); }
+
+ private:
+  static constexpr unsigned kTiles = kTermsInARun<T> / (Tiles::kKeys > 64 ? 128 : Tiles::kKeys);
+
+  SUREKERN_DEVICE unsigned place_of(int tile) const {
+    return tile + (Tiles::kOptions ? work_.skipped_tiles : 0);
+  }
+
+  const QueryTile& work_;
+};
 
 }  // namespace surekern::detail

@@ -6,6 +6,7 @@
 // Whether a row's reference is raised depends on that row alone, so its bits do not depend on its neighbours.
 #pragma once
 
+#include "surekern/cuda/long_sum.cuh"
 #include "surekern/cuda/math.cuh"
 #include "surekern/cuda/mma.cuh"
 #include "surekern/cuda/warp.cuh"
@@ -64,6 +65,13 @@ class RunningSoftmax {
     return true;
   }
 
+  /// Brings the `earlier` runs of the outputs' sum to the present references.
+  template <class Outputs>
+  SUREKERN_DEVICE void lead(const EarlierRuns<Outputs>& earlier, float unit) const {
+    earlier.follow(references_,
+                   [unit](float old, float present) { return factor_between(old, present, unit * kLog2E); });
+  }
+
   SUREKERN_DEVICE RowTotal total(int half, float unit) const {
     return {__fmul_rn(references_[half], unit), warp_sum(sums_[half], 4)};
   }
@@ -74,6 +82,10 @@ class RunningSoftmax {
   /// One fused instruction scales a score and subtracts the reference, but leaves the rounding error of the
   /// offset in the exponent. Past this size the error would show, so the reference is subtracted first.
   static constexpr float kLargestOffset = 512;
+
+  static SUREKERN_DEVICE float factor_between(float old, float reference, float log2_unit) {
+    return reference == old ? 1.0f : fast_exp2((old - reference) * log2_unit);
+  }
 
   /// Such a row has no reference yet, or one too large for an offset, and `raise` must see each of its tiles.
   SUREKERN_DEVICE bool is_unsettled(int half, float log2_unit) const {
@@ -108,7 +120,7 @@ class RunningSoftmax {
     for (int half = 0; half < 2; ++half) {
       const float top = warp_max(fmaxf(tops[2 * half], tops[2 * half + 1]), 4), old = references_[half];
       const float reference = references_[half] = raises[half] ? fmaxf(old, top) : old;
-      const float factor = reference == old ? 1.0f : fast_exp2((old - reference) * log2_unit);
+      const float factor = factor_between(old, reference, log2_unit);
       const bool has_offset = !is_unsettled(half, log2_unit);
       offsets_[half] = has_offset ? -reference * log2_unit : 0;
       if (raises[half] && !has_offset && reference != -kInfinity) subtracted[half] = reference;

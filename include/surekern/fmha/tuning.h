@@ -5,6 +5,9 @@
 
 namespace surekern::detail {
 
+/// The kernels that work through tiles of queries, or of keys.
+enum class TileKernel { none, hopper, portable, general };
+
 /// The general kernel's block: 64 queries against tiles of 64 keys, for up to 128 columns of the output.
 inline constexpr int kGeneralThreads = 256;
 inline constexpr int kGeneralTile = 64;

@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import surekern
+from surekern import _core
 from surekern._bench.fmha import sdpa
 from surekern._bench.workload import (
     Contender,
@@ -110,6 +111,15 @@ def _on_pages_of(page: int) -> Variant:
     return Variant(surekern.paged_attention, prepare=prepare)
 
 
+def _within_99_kb(*inputs: Any) -> Any:
+    """As on the GPUs with the least shared memory."""
+    _core.act_as_smallest_gpu(True)
+    try:
+        return surekern.paged_attention(*inputs)
+    finally:
+        _core.act_as_smallest_gpu(False)
+
+
 def decoding(batch: int, keys: int, device: torch.device) -> Workload:
     step = _paged("decoding", label(batch, keys), (batch, 1), [keys] * batch, device)
     name, backend = ("cuDNN", SDPBackend.CUDNN_ATTENTION) if device.type == "cuda" else ("SDPA", None)
@@ -118,6 +128,7 @@ def decoding(batch: int, keys: int, device: torch.device) -> Workload:
         "float8": Variant(step.ours, prepare=_in_float8),
         "pages of 1": _on_pages_of(1),
         "wide table": Variant(step.ours, prepare=_with_wide_table),
+        "99 KB": Variant(_within_99_kb),
         "invariant": Variant(partial(surekern.paged_attention, batch_invariant=True)),
     }
     return replace(step, peers={name: _unpaged(partial(sdpa, backend=backend))}, variants=variants)
@@ -139,7 +150,8 @@ def _uneven(device: torch.device) -> Workload:
 
 def _drafts(queries: int, device: torch.device) -> Workload:
     batch, keys = SERVED
-    return _paged(f"{queries} queries", label(batch, keys), (batch, queries), [keys] * batch, device)
+    drafts = _paged(f"{queries} queries", label(batch, keys), (batch, queries), [keys] * batch, device)
+    return replace(drafts, variants={"99 KB": Variant(_within_99_kb)})
 
 
 def _mixed(device: torch.device) -> Workload:

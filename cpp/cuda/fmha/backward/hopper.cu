@@ -1,6 +1,6 @@
 #include "surekern/fmha/backward/hopper.cuh"
 
 namespace surekern::detail {
-template Status launch_hopper_passes<SUREKERN_ELEMENT>(const GradientProblem&, const Strided<3>&, int*, Cuda,
-                                                       bool&);
+template Status launch_hopper_passes<SUREKERN_ELEMENT>(const GradientProblem&, const Strided<3>&, int*,
+                                                       const GpuFacts&, Cuda);
 }

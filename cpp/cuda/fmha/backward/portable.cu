@@ -1,5 +1,6 @@
 #include "surekern/fmha/backward/portable.cuh"
 
 namespace surekern::detail {
-template Status launch_portable_passes<SUREKERN_ELEMENT>(const GradientProblem&, const Strided<3>&, Cuda);
+template Status launch_portable_passes<SUREKERN_ELEMENT>(const GradientProblem&, const Strided<3>&,
+                                                         const GpuFacts&, Cuda);
 }

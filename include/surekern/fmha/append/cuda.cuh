@@ -1,7 +1,7 @@
 // append_kv on a GPU: a block takes a few tokens of one sequence.
 #pragma once
 
-#include "surekern/cuda/launch.cuh"
+#include "surekern/cuda/bad_offsets.cuh"
 #include "surekern/cuda/pack.cuh"
 #include "surekern/fmha/append/args.h"
 
@@ -9,12 +9,10 @@ namespace surekern::detail {
 
 inline constexpr int kAppendThreads = 256;
 
-/// Each access is `kCount` elements. Half the block takes the keys, and half the values.
+/// By a whole block. Each access is `kCount` elements. Half the block takes the keys, and half the values.
 template <class T, class Stored, int kCount>
-__global__ void __launch_bounds__(kAppendThreads, kCount == 1 ? 2 : 4)
-    append_kernel(const __grid_constant__ AppendProblem problem, int tile_rows) {
-  wait_for_earlier_kernels();
-  const Packing::Place place = problem.place(blockIdx.x, tile_rows);
+SUREKERN_DEVICE void append_tile(const AppendProblem& problem, int64_t tile, int tile_rows) {
+  const Packing::Place place = problem.place(tile, tile_rows);
   if (place.number == problem.batch) return;
   const AppendProblem::Tokens tokens = problem.tokens(place.number);
   const int64_t first = place.tile * tile_rows,
@@ -48,6 +46,16 @@ __global__ void __launch_bounds__(kAppendThreads, kCount == 1 ? 2 : 4)
   }
 }
 
+template <class T, class Stored, int kCount>
+__global__ void __launch_bounds__(kAppendThreads, kCount == 1 ? 2 : 4)
+    append_kernel(const __grid_constant__ AppendProblem problem, int64_t tiles, int tile_rows) {
+  wait_for_earlier_kernels();
+  if (Offsets{problem.packing.offsets, problem.batch, problem.length}.are_bad()) return;
+#pragma unroll 1
+  for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x)
+    append_tile<T, Stored, kCount>(problem, tile, tile_rows);
+}
+
 template <class T>
 Status append_tokens(const AppendKvArgs<T>& args, Cuda cuda) {
   return run_checked(args, cuda, [cuda](const AppendProblem& problem, auto type, auto stored) {
@@ -64,9 +72,10 @@ Status append_tokens(const AppendKvArgs<T>& args, Cuda cuda) {
     const int64_t blocks_per_sequence =
         lesser(kMostBlocksPerSequence, ceil_div(kEnoughBlocks, greater<int64_t>(problem.batch, 1)));
     const int tile_rows = int(lesser<int64_t>(ceil_div(problem.length, blocks_per_sequence), INT32_MAX));
-    const Grid grid{problem.tiles(tile_rows), kAppendThreads};
-    return is_wide ? launch<append_kernel<Element, Stored, kCount>>(grid, cuda, problem, tile_rows)
-                   : launch<append_kernel<Element, Stored, 1>>(grid, cuda, problem, tile_rows);
+    const int64_t tiles = problem.tiles(tile_rows);
+    const Grid grid{lesser(tiles, problem.packing ? kMostCheckingBlocks : kMaxGridBlocks), kAppendThreads};
+    return is_wide ? launch<append_kernel<Element, Stored, kCount>>(grid, cuda, problem, tiles, tile_rows)
+                   : launch<append_kernel<Element, Stored, 1>>(grid, cuda, problem, tiles, tile_rows);
   });
 }
 

@@ -6,21 +6,24 @@
 #include "surekern/fmha/backward/portable.cuh"
 #include "surekern/fmha/backward/rows.cuh"
 #include "surekern/fmha/backward/sinks.cuh"
+#include "surekern/fmha/offsets.cuh"
 
 namespace surekern::detail {
 
 template <class T>
-Status launch_passes(GradientProblem& problem, AttentionKernel kernel, void* workspace, Cuda cuda) {
+Status launch_passes(GradientProblem& problem, AttentionKernel allowed, void* workspace, Cuda cuda) {
   if constexpr (sizeof(T) == 2) {
-    if (kernel != AttentionKernel::general && tensor_cores_serve_gradients(problem)) {
+    GpuFacts gpu;
+    SUREKERN_TRY(gpu_facts<AttentionBackwardArgs<T>>(gpu));
+    if (const TileKernel kernel = choose_gradient_kernel(problem, allowed, gpu);
+        kernel != TileKernel::general) {
       int* const counters = static_cast<int*>(workspace);
       SUREKERN_TRY(find_row_terms<T>(problem, counters, cuda));
       AttentionScratch scratch;
       SUREKERN_TRY(fill_workspace(problem, {workspace, 0}, 0, false, cuda, scratch));
-      bool served = false;
-      if (kernel == AttentionKernel::any && hopper_serves_gradients(problem))
-        SUREKERN_TRY(launch_hopper_passes<T>(problem, scratch.spans, counters, cuda, served));
-      return served ? Status{} : launch_portable_passes<T>(problem, scratch.spans, cuda);
+      return kernel == TileKernel::hopper
+                 ? launch_hopper_passes<T>(problem, scratch.spans, counters, gpu, cuda)
+                 : launch_portable_passes<T>(problem, scratch.spans, gpu, cuda);
     }
   }
   return launch_general_passes<T>(problem, cuda);
@@ -33,7 +36,9 @@ Status attend_backward(const AttentionBackwardArgs<T>& args, AttentionKind kind,
     void* const workspace = args.workspace.data;
     problem.terms = reinterpret_cast<RowTerms*>(static_cast<char*>(workspace) + terms_offset(args, problem));
     SUREKERN_TRY(launch_passes<Element>(problem, args.kernel, workspace, cuda));
-    return find_sink_gradients(problem, cuda);
+    SUREKERN_TRY(find_sink_gradients(problem, cuda));
+    return spoil_if_offsets_are_bad(args, problem, cuda, args.grad_q, args.grad_k, args.grad_v,
+                                    args.grad_sinks);
   });
 }
 

@@ -151,8 +151,9 @@ SUREKERN_DEVICE void multiply_bands(const PassParams& params, HopperPassShared<T
   Cursor<Tiles::kOwnStages> own_slot;
   Cursor<Tiles::kStages> slot;
   const Turns<Tiles::kTakesTurns ? kPassConsumers : 1> turns(consumer);
+  typename Warp::RunsMemory runs;
   shared.for_each_band([&](const Band<int>& band) {
-    Warp warp(params, band, first_row);
+    Warp warp(params, band, first_row, runs);
     auto& own = shared.own[own_slot.stage][consumer];
     Steps<Tiles> step(uniform(band.met), uniform(band.heads));
     if (step.any_left()) shared.own_rings[consumer].wait_until_full(own_slot);
@@ -187,6 +188,7 @@ SUREKERN_DEVICE void multiply_bands(const PassParams& params, HopperPassShared<T
       if constexpr (Tiles::kFindsFirst) pin(warp.first_sums), pin(gradients);
       if (Tiles::kOwnsKeys || threadIdx.x % 32 == 0) shared.other_ring.release(slot);
       slot.advance();
+      warp.end_step();
     }
     warp.template store<false>();
   });
@@ -194,7 +196,7 @@ SUREKERN_DEVICE void multiply_bands(const PassParams& params, HopperPassShared<T
 }
 
 template <class T, class Tiles>
-__global__ void __launch_bounds__(kBuildsHopper ? kHopperPassThreads : 1, 1)
+__global__ void __launch_bounds__(kHopperPassThreads, 1)
     attention_hopper_pass_kernel([[maybe_unused]] const __grid_constant__ HopperPassParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   auto& shared = aligned_shared<HopperPassShared<Tiles>>();
@@ -217,24 +219,17 @@ __global__ void __launch_bounds__(kBuildsHopper ? kHopperPassThreads : 1, 1)
 #endif
 }
 
-/// `counters` are zeros. Does nothing, and leaves `served` false, on other GPUs and in programs that were not
-/// built for sm_90a.
+/// `counters` are zeros.
 template <class T>
-Status launch_hopper_passes(const GradientProblem& problem, const Strided<3>& spans, int* counters, Cuda cuda,
-                            bool& served) {
+Status launch_hopper_passes(const GradientProblem& problem, const Strided<3>& spans, int* counters,
+                            const GpuFacts& gpu, Cuda cuda) {
   return for_each_hopper_pass(problem, [&](auto tiles) -> Status {
     using Tiles = typename decltype(tiles)::type;
     constexpr auto kKernel = attention_hopper_pass_kernel<T, Tiles>;
-    KernelFacts facts;
-    SUREKERN_TRY(kernel_facts<kKernel>(facts));
-    served = facts.max_threads >= kHopperPassThreads;
-    if (!served) return {};
-
-    HopperPassParams params{
-        {},
-        {},
-        {problem, order_bands(problem, Tiles::kOwnsKeys, Tiles::kRows, facts.gpu), spans, {}},
-        counters + int(Tiles::kPass)};
+    HopperPassParams params{{},
+                            {},
+                            {problem, order_bands(problem, Tiles::kOwnsKeys, Tiles::kRows, gpu), spans, {}},
+                            counters + int(Tiles::kPass)};
     for (int member = 0; member < 2; ++member) {
       const auto describe = [&](CUtensorMap& map, bool of_keys, int rows) {
         const Dims shape{problem.batch, problem.length(of_keys), problem.head_count(of_keys),
@@ -244,7 +239,7 @@ Status launch_hopper_passes(const GradientProblem& problem, const Strided<3>& sp
       SUREKERN_TRY(describe(params.own_maps[member], Tiles::kOwnsKeys, 64));
       SUREKERN_TRY(describe(params.other_maps[member], !Tiles::kOwnsKeys, Tiles::kOthers));
     }
-    const int blocks = lesser(params.common.order.items(), facts.gpu.multiprocessors);
+    const int blocks = lesser(params.common.order.items(), gpu.multiprocessors);
     return launch<kKernel>({blocks, kHopperPassThreads, aligned_shared_bytes<HopperPassShared<Tiles>>()},
                            cuda, params);
   });

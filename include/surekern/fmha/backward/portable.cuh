@@ -86,7 +86,8 @@ __global__ void __launch_bounds__(kPortablePassThreads, 2)
     start_loading_pair<T>(shared.own, params, kOwnsKeys, band.index, kOwnsKeys ? band.kv_head : band.head,
                           band.first_row, band.live.shifted(band.first_row));
   }
-  GradientWarp<T, Tiles> warp(params, band, threadIdx.x / 32 * 16);
+  typename GradientWarp<T, Tiles>::RunsMemory runs;
+  GradientWarp<T, Tiles> warp(params, band, threadIdx.x / 32 * 16, runs);
 #pragma unroll 1
   for (; step.any_left(); step.advance()) {
     start_loading_pair<T>(shared.others, params, !kOwnsKeys, band.index,
@@ -105,18 +106,18 @@ __global__ void __launch_bounds__(kPortablePassThreads, 2)
                      shared.others[0]);
     if constexpr (Tiles::kFindsValues) add_product<T>(warp.value_sums, weights, shared.others[1]);
     __syncthreads();  // and have been read
+    warp.end_step();
   }
   warp.template store<true>();
 }
 
 template <class T>
-Status launch_portable_passes(const GradientProblem& problem, const Strided<3>& spans, Cuda cuda) {
+Status launch_portable_passes(const GradientProblem& problem, const Strided<3>& spans, const GpuFacts& gpu,
+                              Cuda cuda) {
   return for_each_portable_pass(problem, [&](auto tiles) -> Status {
     using Tiles = typename decltype(tiles)::type;
     constexpr auto kKernel = attention_portable_pass_kernel<T, Tiles>;
-    KernelFacts facts;
-    SUREKERN_TRY(kernel_facts<kKernel>(facts));
-    const PassParams params{problem, order_bands(problem, Tiles::kOwnsKeys, Tiles::kRows, facts.gpu), spans,
+    const PassParams params{problem, order_bands(problem, Tiles::kOwnsKeys, Tiles::kRows, gpu), spans,
                             gradient_access(problem)};
     return launch<kKernel>({params.order.items(), kPortablePassThreads, sizeof(PortablePassShared<Tiles>)},
                            cuda, params);

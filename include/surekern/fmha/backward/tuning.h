@@ -98,6 +98,15 @@ inline bool hopper_serves_gradients(const GradientProblem& problem) {
   return true;
 }
 
+inline TileKernel choose_gradient_kernel(const GradientProblem& problem, AttentionKernel allowed,
+                                         const GpuFacts& gpu) {
+  if (allowed == AttentionKernel::general || !tensor_cores_serve_gradients(problem))
+    return TileKernel::general;
+  const bool takes_hopper =
+      allowed == AttentionKernel::any && gpu.has_wgmma && hopper_serves_gradients(problem);
+  return takes_hopper ? TileKernel::hopper : TileKernel::portable;
+}
+
 /// As `ItemOrder`, but the last section has enough items to keep the GPU busy beside its longest.
 struct BandOrder {
   ItemOrder early, last;

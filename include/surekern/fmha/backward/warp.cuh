@@ -14,14 +14,18 @@ class GradientWarp {
   using Scores = Accumulator<Tiles::kOthers>;
   using Operand = Operand16<T, Tiles::kOthers>;
   using Terms = StepTerms<Tiles::kOthers>;
+  using Runs = EarlierRuns<Accumulator<Tiles::kSize>>;
+  using RunsMemory = typename Runs::Memory[Tiles::kFindsFirst + Tiles::kFindsValues];
 
   /// `row` is the warp's first in the band.
-  SUREKERN_DEVICE GradientWarp(const PassParams& params, const Band<int>& band, int row)
+  SUREKERN_DEVICE GradientWarp(const PassParams& params, const Band<int>& band, int row, RunsMemory& runs)
       : params_(params),
         problem_(params.problem),
         band_(band),
         row_(row),
-        open_(uniform(band.visible_to_all(row, 16))) {
+        open_(uniform(band.visible_to_all(row, 16))),
+        first_runs_(runs[0]),
+        value_runs_(runs[Tiles::kFindsFirst && Tiles::kFindsValues]) {
     if constexpr (Tiles::kFindsFirst) first_sums.clear();
     if constexpr (Tiles::kFindsValues) value_sums.clear();
 #pragma unroll
@@ -67,8 +71,19 @@ class GradientWarp {
     });
   }
 
+  /// Once its products are in the sums.
+  SUREKERN_DEVICE void end_step() {
+    if (++steps_ % kRunSteps != 0) return;
+    if constexpr (Tiles::kFindsFirst) first_runs_.take(first_sums, steps_ == kRunSteps);
+    if constexpr (Tiles::kFindsValues) value_runs_.take(value_sums, steps_ == kRunSteps);
+  }
+
   template <bool kAnyLayout>
   SUREKERN_DEVICE void store() {
+    if (steps_ >= kRunSteps) {
+      if constexpr (Tiles::kFindsFirst) first_runs_.give_back(first_sums);
+      if constexpr (Tiles::kFindsValues) value_runs_.give_back(value_sums);
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float share = 1;
@@ -89,6 +104,7 @@ class GradientWarp {
  private:
   /// Without a mask, the lse has lost no more to rounding than the scores have.
   static constexpr bool kFindsShares = Tiles::kOptions && !Tiles::kOwnsKeys;
+  static constexpr unsigned kRunSteps = kTermsInARun<T> / Tiles::kOthers;
 
   template <class Visit>
   static SUREKERN_DEVICE void for_each_value(Visit visit) {
@@ -159,6 +175,8 @@ class GradientWarp {
   const Band<int>& band_;
   int row_;
   KeyRange<int> open_;  // all of the warp's rows meet these
+  Runs first_runs_, value_runs_;
+  unsigned steps_ = 0;
   RowTerms own_terms_[2];
   float weight_sums_[2] = {0, 0};
 };

@@ -9,6 +9,7 @@
 #include "surekern/fmha/decode/loader.cuh"
 #include "surekern/fmha/decode/merge.cuh"
 #include "surekern/fmha/decode/products.cuh"
+#include "surekern/fmha/means.cuh"
 #include "surekern/fmha/softmax.cuh"
 
 namespace surekern::detail {
@@ -21,15 +22,17 @@ class DecodingWarp {
 
  public:
   using Stages = KeysAndValues<typename Products::Tile>[Tiles::kStages];
+  using Runs = EarlierRuns<typename Products::Outputs>;
 
   SUREKERN_DEVICE DecodingWarp(const DecodingParams& params, const Sequence& sequence, int kv_head,
-                               int first_row)
+                               int first_row, typename Runs::Memory& runs)
       : params_(params),
         problem_(params.problem),
         shape_(params.plan.shape),
         sequence_(sequence),
         kv_head_(kv_head),
-        first_row_(first_row) {}
+        first_row_(first_row),
+        earlier_runs_(runs) {}
 
   /// Brings 32 of the first keys and values into L2. A step is left out between tiles, so that memory is not
   /// idle while they are copied.
@@ -49,7 +52,8 @@ class DecodingWarp {
     }
   }
 
-  SUREKERN_DEVICE void attend(Stages* stages, int first_key, int steps) {
+  /// `steps` stays in shared memory, to spare a register.
+  SUREKERN_DEVICE void attend(Stages* stages, int first_key, const int& steps) {
     const int step_keys = shape_.team_warps * Tiles::kKeys, warp = threadIdx.x / 32;
     Loader loader = loader_from(first_key);
     load_queries();  // while the first table entries come
@@ -65,18 +69,30 @@ class DecodingWarp {
     int stage = 0, free_stage = Tiles::kStages - 1;
 #pragma unroll 1
     for (int left = steps; left > 0; --left, first_key += step_keys) {
-      finish_copy_groups<Tiles::kStages - 2>();
-      for_any_of_team(false);  // this step's tiles are whole, and the last one's have been read
+      if constexpr (Tiles::kStages > 1) finish_copy_groups<Tiles::kStages - 2>();
+      for_any_of_team(false);  // the last step's tiles have been read, and this one's are whole if begun
       if (left >= Tiles::kStages) loader.start_next(stages[warp][free_stage]);
       end_copy_group();
+      if constexpr (Tiles::kStages == 1) {
+        finish_copies();
+        for_any_of_team(false);  // they are whole
+      }
 #pragma unroll 1
       for (int other = 0, key = first_key;
            has_queries && other < shape_.team_warps && key < int(sequence_.keys.end);
            ++other, key += Tiles::kKeys) {
         add_tile(stages[warp - member() + other][stage], key);
       }
+      if (unsigned(left) % kRunSteps == 0) {
+        softmax_.lead(earlier_runs_, 1);
+        earlier_runs_.take(outputs_, left + kRunSteps > steps);
+      }
       free_stage = stage;
       stage = stage + 1 == Tiles::kStages ? 0 : stage + 1;
+    }
+    if (steps >= kRunSteps) {
+      softmax_.lead(earlier_runs_, 1);
+      earlier_runs_.give_back(outputs_);
     }
     is_valid_ = !for_any_of_team(loader.met_bad_page()) && sequence_.valid;  // and the stages are free again
   }
@@ -90,8 +106,7 @@ class DecodingWarp {
       const int64_t stride = problem_.out.strides[3];
       Products::for_each_output(
           outputs_, half, problem_.value_size, [&](int column, float first, float second) {
-            const auto pair =
-                Pack<T, 2>::of([&](int i) { return factor == 0 ? 0 : (i ? second : first) * factor; });
+            const Pack<T, 2> pair{{factor == 0 ? 0 : pack_means<T>(first * factor, second * factor)}};
             if constexpr (!Tiles::kOptions) return pair.store(out + column);
             out[column * stride] = pair.element(0);
             out[(column + 1) * stride] = pair.element(1);
@@ -115,6 +130,9 @@ class DecodingWarp {
 
  private:
   using Loader = DecodingLoader<Tiles, typename Products::Tile>;
+
+  /// A step has a tile for each warp of the team.
+  static constexpr int kRunSteps = kTermsInARun<T> / (kDecodingWarps * Tiles::kKeys);
 
   struct Row {
     int query, head;
@@ -253,6 +271,7 @@ class DecodingWarp {
   bool is_valid_;
   Products products_;
   typename Products::Outputs outputs_;
+  Runs earlier_runs_;
   RunningSoftmax softmax_;
 };
 
@@ -262,6 +281,8 @@ __global__ void __launch_bounds__(kDecodingThreads, 2)
   using Warp = DecodingWarp<T, Tiles>;
   alignas(1024) extern __shared__ unsigned char decoding_memory[];
   __shared__ Piece pieces[kDecodingWarps];
+  static_assert(sizeof pieces <= 1024);
+  typename Warp::Runs::Memory runs;
   const DecodingShape& shape = params.plan.shape;
   const unsigned warp = uniform(threadIdx.x / 32);
   const unsigned team = (blockIdx.x * kDecodingWarps + warp) / unsigned(shape.team_warps),
@@ -277,10 +298,11 @@ __global__ void __launch_bounds__(kDecodingThreads, 2)
 #pragma unroll 1
   for (bool rehearses = kOverlapsLaunches && !Tiles::kOptions && params.plan.rehearses;; rehearses = false) {
     if (!rehearses) wait_for_earlier_kernels();
-    Range range = find_range<Tiles>(params, number, !rehearses);
+    Range range =
+        find_range<Tiles>(params, number, !rehearses, *reinterpret_cast<StepSums*>(decoding_memory));
     for (bool is_first = true; take_piece<Tiles>(params, range, is_first, number, piece);
          range = piece.rest, is_first = false) {
-      Warp work(params, piece.sequence, kv_head, first_row);
+      Warp work(params, piece.sequence, kv_head, first_row, runs);
       if (rehearses) {
         work.prefetch(piece.first_key, piece.steps);
         break;
@@ -293,26 +315,20 @@ __global__ void __launch_bounds__(kDecodingThreads, 2)
   }
 }
 
-/// Does nothing, and leaves `served` false, on a GPU with too little shared memory.
 template <class T>
-Status launch_decoding(const AttentionProblem& problem, const DecodingShape& shape, void* scratch, Cuda cuda,
-                       bool& served) {
-  return dispatch_decoding_tiles<T>(problem, [&](auto tiles) -> Status {
+Status launch_decoding(const AttentionProblem& problem, const DecodingShape& shape, void* scratch,
+                       const GpuFacts& gpu, Cuda cuda) {
+  return dispatch_decoding_tiles<T>(problem, shape, gpu, [&](auto tiles) -> Status {
     using Tiles = typename decltype(tiles)::type;
     constexpr auto kKernel = attention_decoding_kernel<T, Tiles>;
-    KernelFacts facts;
-    SUREKERN_TRY(kernel_facts<kKernel>(facts));
-    served = facts.gpu.shared_bytes_per_block >= Tiles::kSharedBytes;
-    if (!served) return {};
     char* const memory = static_cast<char*>(scratch);
-    DecodingParams params{problem, plan_decoding<Tiles>(problem, shape, facts.gpu), nullptr, nullptr,
-                          nullptr};
+    DecodingParams params{problem, plan_decoding<Tiles>(problem, shape, gpu), nullptr, nullptr, nullptr};
     if (params.plan.ranges > 1) {
       params.splits = reinterpret_cast<SplitSequence*>(memory);
       params.part_totals = reinterpret_cast<float2*>(memory + shape.totals_offset());
       params.part_values = reinterpret_cast<float*>(memory + shape.values_offset());
     }
-    SUREKERN_TRY(launch<kKernel>({params.plan.blocks, kDecodingThreads, Tiles::kSharedBytes}, cuda, params));
+    SUREKERN_TRY(launch<kKernel>({params.plan.blocks, kDecodingThreads, Tiles::kStageBytes}, cuda, params));
     if (!params.splits) return {};
     const Grid grid{params.plan.merge_blocks, kPartsMergeThreads};
     return params.plan.has_many_parts ? launch<merge_parts_kernel<T, kManyPartsInFlight>>(grid, cuda, params)

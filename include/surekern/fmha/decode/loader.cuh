@@ -54,7 +54,7 @@ class DecodingLoader {
 
  private:
   using Stored = typename Tiles::Stored;
-  static constexpr int kAhead = Tiles::kStages - 1;
+  static constexpr int kAhead = Tiles::kEntriesAhead;
 
   /// The thread's own, as 64 bits.
   static SUREKERN_DEVICE uint2& entry_at(int turn) {

@@ -6,6 +6,7 @@
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/math.cuh"
 #include "surekern/fmha/decode/ranges.cuh"
+#include "surekern/fmha/means.cuh"
 
 namespace surekern::detail {
 
@@ -120,7 +121,7 @@ __global__ void __launch_bounds__(kPartsMergeThreads, 4)
       T* out = problem.out.at<T>(split.index, split.first_row + item.query, item.head, item.column);
 #pragma unroll
       for (int i = 0; i < 4; ++i, out += problem.out.strides[3])
-        *out = from_float<T>(factor == 0 ? 0 : values[i] * factor);
+        out->bits = uint16_t(factor == 0 ? 0 : pack_means<T>(values[i] * factor, 0));
       if (problem.lse && item.column == 0)
         *problem.lse.at<float>(split.index, split.first_row + item.query, item.head) = total.lse();
     }

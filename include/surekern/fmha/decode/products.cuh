@@ -106,11 +106,10 @@ class DecodingProducts {
  private:
   /// The thread's share of 16 columns of the queries.
   using QueryStep = Pack<Operand, 8>;
-  /// Beside the outputs of the widest heads, registers cannot hold them all. The rest lie in shared memory.
-  static constexpr int kSteps = kSize / 16, kHeldSteps = lesser(kSteps, 11);
+  static constexpr int kHeldSteps = Tiles::kHeldSteps;
 
   static SUREKERN_DEVICE QueryStep& shelved(int step) {
-    __shared__ QueryStep shelf[greater(kSteps - kHeldSteps, 1)][kDecodingThreads];
+    __shared__ QueryStep shelf[greater(Tiles::kShelvedSteps, 1)][kDecodingThreads];
     return shelf[step - kHeldSteps][threadIdx.x];
   }
   SUREKERN_DEVICE QueryStep queries(int step) const {

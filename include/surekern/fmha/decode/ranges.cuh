@@ -72,15 +72,20 @@ struct Range {
   int number, length;
 };
 
-/// By the whole block, each warp for its own range. With `tells_merge`, the last block, whose range is the
-/// shortest, also writes down which sequences are split.
+/// A thread sums the steps of a run of sequences.
+struct StepSums {
+  int4 of_warps;
+  /// The steps of the warp's earlier runs, and the length of this run's first sequence.
+  int2 runs[kDecodingThreads];
+};
+
+/// By the whole block, each warp for its own range. `shared` is free again on return. With `tells_merge`, the
+/// last block, whose range is the shortest, also writes down which sequences are split.
 template <class Tiles>
-SUREKERN_DEVICE Range find_range(const DecodingParams& params, int range, bool tells_merge) {
+SUREKERN_DEVICE Range find_range(const DecodingParams& params, int range, bool tells_merge,
+                                 StepSums& shared) {
   using Stepped = SteppedSequence<Tiles>;
-  // A thread sums a run of sequences. One set for each kind of call, which may overlap.
-  __shared__ int2 all_runs[2][kDecodingThreads];
-  __shared__ int4 all_sums[2];
-  int2* const runs = all_runs[tells_merge];
+  int2* const runs = shared.runs;
   const int sequences = params.plan.shape.sequences, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int run = ceil_div(sequences, kDecodingThreads), first = threadIdx.x * run,
             end = lesser(first + run, sequences);
@@ -92,13 +97,24 @@ SUREKERN_DEVICE Range find_range(const DecodingParams& params, int range, bool t
   }
   const int in_warp = warp_inclusive_sum(steps, lane);
   runs[threadIdx.x] = {in_warp - steps, first_length};
-  if (lane == 31) (&all_sums[tells_merge].x)[warp] = in_warp;
+  if (lane == 31) (&shared.of_warps.x)[warp] = in_warp;
   __syncthreads();  // every run's and every warp's sum is written
   static_assert(kDecodingWarps == 4);
-  const int4 sums = all_sums[tells_merge];
+  const int4 sums = shared.of_warps;
   const int before[] = {0, sums.x, sums.x + sums.y, sums.x + sums.y + sums.z}, total = before[3] + sums.w;
   const unsigned length =
       greater<unsigned>(params.plan.by_ranges.quotient(total + params.plan.ranges - 1), kFewestSteps);
+
+  const int begin = int(lesser<unsigned>(range * length, total));
+  const int own_warp = (before[1] <= begin) + (before[2] <= begin) + (before[3] <= begin);
+  const int base = before[3] <= begin   ? before[3]
+                   : before[2] <= begin ? before[2]
+                   : before[1] <= begin ? before[1]
+                                        : 0;
+  const int own_run =
+      32 * own_warp + __popc(__ballot_sync(kWholeWarp, base + runs[32 * own_warp + lane].x <= begin)) - 1;
+  const int2 found = runs[own_run];
+  __syncthreads();  // and read
 
   if (tells_merge && blockIdx.x == gridDim.x - 1 && params.splits) {
     unsigned start = in_warp - steps +
@@ -120,16 +136,7 @@ SUREKERN_DEVICE Range find_range(const DecodingParams& params, int range, bool t
     }
     __syncwarp();
   }
-
-  const int begin = int(lesser<unsigned>(range * length, total));
-  const int own_warp = (before[1] <= begin) + (before[2] <= begin) + (before[3] <= begin);
-  const int base = before[3] <= begin   ? before[3]
-                   : before[2] <= begin ? before[2]
-                   : before[1] <= begin ? before[1]
-                                        : 0;
-  const int own_run =
-      32 * own_warp + __popc(__ballot_sync(kWholeWarp, base + runs[32 * own_warp + lane].x <= begin)) - 1;
-  return {begin, lesser(begin + int(length), total), base + runs[own_run].x, own_run * run, runs[own_run].y};
+  return {begin, lesser(begin + int(length), total), base + found.x, own_run * run, found.y};
 }
 
 /// The steps of one sequence that lie in a range. In shared memory, to spare the registers.

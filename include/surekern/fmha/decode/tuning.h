@@ -8,16 +8,26 @@ namespace surekern::detail {
 
 /// A warp's tiles of K and V. Three of 8 KiB let eight warps share an H100's multiprocessor, and keep far
 /// more in flight than its share of the bandwidth needs, so that others make up for one that changes
-/// sequence.
-template <class StoredType, int kSize, bool kWithOptions>
+/// sequence. With heads up to 128, a block is exactly the 99 KiB of the smallest GPUs. The variants with
+/// `kOneStage` are for those too.
+template <class StoredType, int kSize, bool kWithOptions, bool kOneStage = false>
 struct DecodingTiles {
   static constexpr bool kOptions = kWithOptions;
   using Stored = StoredType;
   static constexpr int kHeadSize = kSize;
   static constexpr int kRowBytes = kSize * sizeof(Stored);
   static constexpr int kKeys = kRowBytes <= 128 ? 32 : 16;
-  static constexpr int kStages = kRowBytes <= 256 ? 3 : 2;
-  static constexpr int kSharedBytes = kDecodingWarps * kStages * 2 * kKeys * kRowBytes;
+  static constexpr int kStages = kOneStage ? 1 : kRowBytes <= 256 ? 3 : 2;
+  static constexpr int kStageBytes = kDecodingWarps * kStages * 2 * kKeys * kRowBytes;
+
+  /// The tiles whose table entries are on their way.
+  static constexpr int kEntriesAhead = greater(kStages - 1, 1);
+  /// Of 16 columns of the queries. Beside the outputs of the widest heads, registers cannot hold them all,
+  /// and the rest are shelved in shared memory.
+  static constexpr int kHeldSteps = lesser(kSize / 16, 11), kShelvedSteps = kSize / 16 - kHeldSteps;
+  /// With the static arrays: the entries, the shelf, and under 1 KiB of `Piece`s.
+  static constexpr int kSharedBytes =
+      kStageBytes + kDecodingThreads * (8 * kEntriesAhead + 16 * kShelvedSteps) + 1024;
 };
 
 /// The usual call: the last query sees its whole sequence, and the scores and the rows need no special care.
@@ -30,27 +40,49 @@ inline bool is_plain_decoding(const AttentionProblem& problem) {
          problem.out.has_aligned_runs(3, 8);
 }
 
-/// Calls `body(Type<Tiles>{})`.
-template <class T, class Body>
-auto dispatch_decoding_tiles(const AttentionProblem& problem, Body body) {
-  const int size = greater(problem.head_size, problem.value_size);
-  const bool is_plain = is_plain_decoding(problem);
-  if (problem.is_quantised()) {
-    if (is_plain && size == 128) return body(Type<DecodingTiles<Float8, 128, false>>{});
-    return size <= 128 ? body(Type<DecodingTiles<Float8, 128, true>>{})
-                       : body(Type<DecodingTiles<Float8, 256, true>>{});
-  }
-  if (is_plain && size == 64) return body(Type<DecodingTiles<T, 64, false>>{});
-  if (is_plain && size == 128) return body(Type<DecodingTiles<T, 128, false>>{});
-  return dispatch_size<64, 128, 256>(
-      size, [&](auto rounded) { return body(Type<DecodingTiles<T, decltype(rounded)::value, true>>{}); });
+/// On a multiprocessor. Registers allow two. CUDA keeps 1 KiB for each, of which `gpu` has left out one.
+template <class Tiles>
+int resident_decoding_blocks(const GpuFacts& gpu) {
+  return lesser((gpu.shared_bytes_per_block + 1024) / (Tiles::kSharedBytes + 1024), 2);
 }
 
-inline bool decoding_serves(const AttentionProblem& problem, const DecodingShape& shape) {
+/// Calls `body(Type<Tiles>{})`.
+template <class T, class Body>
+auto dispatch_decoding_tiles(const AttentionProblem& problem, const DecodingShape& shape, const GpuFacts& gpu,
+                             Body body) {
+  const int size = greater(problem.head_size, problem.value_size);
+  // Widening float8, or several warps' products on each tile, needs eight warps more than it needs stages.
+  const bool needs_warps = problem.is_quantised() || shape.team_warps > 1;
+  const auto with_size = [&](auto stored, auto rounded) {
+    using Stored = typename decltype(stored)::type;
+    constexpr int kSize = decltype(rounded)::value;
+    using Usual = DecodingTiles<Stored, kSize, true>;
+    using Small = DecodingTiles<Stored, kSize, true, true>;
+    const int blocks = resident_decoding_blocks<Usual>(gpu);
+    if (blocks == 0 || (needs_warps && blocks < resident_decoding_blocks<Small>(gpu)))
+      return body(Type<Small>{});
+    if constexpr (kSize <= 128) {
+      if (size == kSize && is_plain_decoding(problem))
+        return body(Type<DecodingTiles<Stored, kSize, false>>{});
+    }
+    return body(Type<Usual>{});
+  };
+  if (problem.is_quantised())
+    return dispatch_size<128, 256>(size, [&](auto rounded) { return with_size(Type<Float8>{}, rounded); });
+  return dispatch_size<64, 128, 256>(size, [&](auto rounded) { return with_size(Type<T>{}, rounded); });
+}
+
+inline bool decoding_serves(const AttentionProblem& problem, const DecodingShape& shape,
+                            const GpuFacts& gpu) {
+  if (shape.queries == 0) return false;
   const bool counts_in_32_bits = double(shape.sequences) * double(problem.k_length / 16 + 2) < 0x1p30;
-  return shape.queries > 0 && tensor_cores_serve(problem) && counts_in_32_bits &&
+  const auto fits = [&](auto tiles) {
+    return decltype(tiles)::type::kSharedBytes <= gpu.shared_bytes_per_block;
+  };
+  return tensor_cores_serve(problem) && counts_in_32_bits &&
          has_whole_accesses(problem.k, problem.head_size, 16) &&
-         has_whole_accesses(problem.v, problem.value_size, 16);
+         has_whole_accesses(problem.v, problem.value_size, 16) &&
+         dispatch_decoding_tiles<Float16>(problem, shape, gpu, fits);
 }
 
 inline constexpr int kPartsMergeThreads = 128;
@@ -77,10 +109,7 @@ inline constexpr int kFewPartsInFlight = 4, kManyPartsInFlight = 10;
 
 template <class Tiles>
 DecodingPlan plan_decoding(const AttentionProblem& problem, const DecodingShape& shape, const GpuFacts& gpu) {
-  // Registers allow two blocks. `gpu` has counted the static shared memory of one.
-  constexpr int kMostStaticBytes = 17 << 10;
-  const int resident_blocks =
-      2 * Tiles::kSharedBytes + kMostStaticBytes <= gpu.shared_bytes_per_block ? 2 : 1;
+  const int resident_blocks = resident_decoding_blocks<Tiles>(gpu);
   const int range_warps = shape.teams * shape.team_warps;
   DecodingPlan plan{};
   plan.shape = shape;

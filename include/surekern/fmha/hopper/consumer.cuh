@@ -15,15 +15,20 @@ namespace surekern::detail {
 template <class T, class Tiles>
 class HopperConsumer {
  public:
-  SUREKERN_DEVICE HopperConsumer(const HopperParams& params, HopperShared<Tiles>& shared, int number)
+  using Runs = EarlierRuns<Accumulator<Tiles::kValueSize>>;
+
+  SUREKERN_DEVICE HopperConsumer(const HopperParams& params, HopperShared<Tiles>& shared, int number,
+                                 typename Runs::Memory& runs)
       : params_(params.common),
         cap_series_(params.cap_series),
         shared_(shared),
         number_(number),
         first_row_(uniform(64 * number + int(threadIdx.x) % 128 / 32 * 16)),
-        turns_(number) {}
+        turns_(number),
+        earlier_runs_(runs) {}
 
   SUREKERN_DEVICE void run() {
+    outputs_.clear();  // or ptxas before CUDA 12.9 serialises the products
     if (begin_item()) work_through_items();
     turns_.finish();
   }
@@ -39,7 +44,7 @@ class HopperConsumer {
     weigh(weights_);
 
     WorkSlot finished;
-    RowTotal totals[2];
+    RowEnds ends;
     bool has_outputs = false;
     while (true) {
       const bool ends_item = tiles_left_ == 0;
@@ -51,7 +56,7 @@ class HopperConsumer {
       start_scores();
       start_outputs(has_outputs);
       turns_.pass();
-      if (ends_item) end_softmax(totals);
+      if (ends_item) ends = end_softmax(finished);
       take_scores<1>();
       Rescale rescale;
       if constexpr (Tiles::kOverlapsSoftmax) {
@@ -65,15 +70,15 @@ class HopperConsumer {
       }
       has_outputs = !ends_item;
       if (ends_item) {
-        end_item(finished, totals);
+        end_item(finished, ends);
       } else {
-        rescale.apply(outputs_);
+        prepare_outputs(rescale);
       }
     }
     start_outputs(has_outputs);
-    end_softmax(totals);
+    ends = end_softmax(finished);
     take_outputs();
-    end_item(finished, totals);
+    end_item(finished, ends);
   }
 
   /// False if there is none left.
@@ -121,6 +126,22 @@ class HopperConsumer {
     return softmax_.weigh(scores_, unit(), weights);
   }
 
+  /// For the tile that has just been weighed.
+  SUREKERN_DEVICE void prepare_outputs(Rescale rescale) {
+    const KeyRuns<T, Tiles> runs(shared_.work[work_slot_.stage]);
+    const bool starts_run = runs.starts_at(tiles_left_);
+    rescale.is_needed |= starts_run;  // so that one branch skips both
+    if (!rescale.is_needed) return;
+    rescale.apply(outputs_);
+    if (!starts_run) return;
+    softmax_.lead(earlier_runs_, unit());
+    earlier_runs_.take(outputs_, runs.is_in_first(tiles_left_ + 1));
+  }
+
+  SUREKERN_DEVICE bool has_earlier_runs(WorkSlot slot) const {
+    return KeyRuns<T, Tiles>(shared_.work[slot.stage]).are_several();
+  }
+
   SUREKERN_DEVICE void start_outputs(bool adds) {
     shared_.v_ring.wait_until_full(v_slot_);
     start_product<T>(outputs_, weights_, shared_.v[v_slot_.stage], adds);
@@ -133,14 +154,16 @@ class HopperConsumer {
     shared_.v_ring.release_for_warp(v_slot_);
   }
 
-  SUREKERN_DEVICE void end_softmax(RowTotal (&totals)[2]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) totals[half] = softmax_.total(half, unit());
+  SUREKERN_DEVICE RowEnds end_softmax(WorkSlot slot) {
+    const RowEnds ends(softmax_, unit(), params_, shared_.work[slot.stage]);
+    if (has_earlier_runs(slot)) softmax_.lead(earlier_runs_, unit());
     softmax_ = {};
+    return ends;
   }
 
-  SUREKERN_DEVICE void end_item(WorkSlot slot, RowTotal (&totals)[2]) {
-    store_results<T, Tiles::kOptions>(params_, shared_.work[slot.stage], first_row_, totals, outputs_);
+  SUREKERN_DEVICE void end_item(WorkSlot slot, RowEnds ends) {
+    if (has_earlier_runs(slot)) earlier_runs_.give_back(outputs_);
+    store_results<T, Tiles::kOptions>(params_, shared_.work[slot.stage], first_row_, ends, outputs_);
     shared_.work_ring.release(slot);
   }
 
@@ -165,6 +188,7 @@ class HopperConsumer {
   Accumulator<Tiles::kKeys> scores_;
   Weights weights_;
   Accumulator<Tiles::kValueSize> outputs_;
+  Runs earlier_runs_;
   RunningSoftmax softmax_;
 };
 

@@ -11,7 +11,7 @@
 namespace surekern::detail {
 
 template <class T, class Tiles>
-__global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
+__global__ void __launch_bounds__(Tiles::kThreads, 1)
     attention_hopper_kernel([[maybe_unused]] const __grid_constant__ HopperParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   auto& shared = aligned_shared<HopperShared<Tiles>>();
@@ -30,23 +30,17 @@ __global__ void __launch_bounds__(kBuildsHopper ? Tiles::kThreads : 1, 1)
     HopperLoader<T, Tiles>(params, shared).run(warp);
   } else {
     take_registers<Tiles::kConsumerRegisters>();
-    HopperConsumer<T, Tiles>(params, shared, warp / 4 - 1).run();
+    typename HopperConsumer<T, Tiles>::Runs::Memory runs;
+    HopperConsumer<T, Tiles>(params, shared, warp / 4 - 1, runs).run();
   }
 #endif
 }
 
-/// Does nothing, and leaves `served` false, on other GPUs and in programs that were not built for sm_90a.
 template <class T, class Tiles>
-Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace workspace, Cuda cuda,
-                           bool& served) {
-  constexpr auto kKernel = attention_hopper_kernel<T, Tiles>;
-  KernelFacts facts;
-  SUREKERN_TRY(kernel_facts<kKernel>(facts));
-  served = facts.max_threads >= Tiles::kThreads;
-  if (!served) return {};
-
+Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace workspace, const GpuFacts& gpu,
+                           Cuda cuda) {
   const WideAccess wide = hopper_access(problem);
-  const ItemOrder order = order_items(problem, Tiles::kQueries, facts.gpu);
+  const ItemOrder order = order_items(problem, Tiles::kQueries, gpu);
   const CacheLoading loading = !wide.k || !wide.v       ? CacheLoading::copied
                                : problem.is_quantised() ? CacheLoading::widened
                                                         : CacheLoading::mapped;
@@ -69,17 +63,18 @@ Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace worksp
     SUREKERN_TRY(make_tensor_map(params.v_map, problem.v, cache_shape(problem, problem.value_size),
                                  params.piece_keys));
   }
-  const int blocks = lesser(order.items, facts.gpu.multiprocessors);
+  const int blocks = lesser(order.items, gpu.multiprocessors);
   SUREKERN_TRY(fill_workspace(params.common.problem, workspace, Tiles::kQueries, order.items > blocks, cuda,
                               params.common.scratch));
-  return launch<kKernel>({blocks, Tiles::kThreads, aligned_shared_bytes<HopperShared<Tiles>>()}, cuda,
-                         params);
+  return launch<attention_hopper_kernel<T, Tiles>>(
+      {blocks, Tiles::kThreads, aligned_shared_bytes<HopperShared<Tiles>>()}, cuda, params);
 }
 
 template <class T>
-Status launch_hopper(const AttentionProblem& problem, TileWorkspace workspace, Cuda cuda, bool& served) {
+Status launch_hopper(const AttentionProblem& problem, TileWorkspace workspace, const GpuFacts& gpu,
+                     Cuda cuda) {
   const auto launch_tiles = [&](auto tiles) {
-    return launch_hopper_tiles<T, typename decltype(tiles)::type>(problem, workspace, cuda, served);
+    return launch_hopper_tiles<T, typename decltype(tiles)::type>(problem, workspace, gpu, cuda);
   };
   return needs_options(problem, hopper_access(problem)) ? dispatch_hopper_tiles<true>(problem, launch_tiles)
                                                         : dispatch_hopper_tiles<false>(problem, launch_tiles);

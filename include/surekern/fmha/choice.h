@@ -1,0 +1,25 @@
+// Which of attention's kernels serve a call on a given GPU.
+#pragma once
+
+#include "surekern/fmha/decode/tuning.h"
+
+namespace surekern::detail {
+
+struct AttentionChoice {
+  /// The decoding kernel goes first. In a packed batch it leaves the long sequences to `rest`.
+  bool decodes;
+  TileKernel rest;
+};
+
+inline AttentionChoice choose_kernels(const AttentionProblem& problem, const DecodingShape& shape,
+                                      AttentionKernel allowed, bool has_decoding_scratch,
+                                      const GpuFacts& gpu) {
+  if (allowed == AttentionKernel::general || !tensor_cores_serve(problem))
+    return {false, TileKernel::general};
+  if (allowed == AttentionKernel::portable) return {false, TileKernel::portable};
+  const bool decodes = has_decoding_scratch && decoding_serves(problem, shape, gpu);
+  if (decodes && problem.q_length <= shape.queries) return {true, TileKernel::none};
+  return {decodes, gpu.has_wgmma && prefers_hopper(problem) ? TileKernel::hopper : TileKernel::portable};
+}
+
+}  // namespace surekern::detail

@@ -1,0 +1,153 @@
+// On each kind of GPU, common calls get the kernels that docs/attention.md and docs/building.md name, and
+// every plan fits. It needs no GPU.
+#include "expect.h"
+#include "surekern/fmha/backward/tuning.h"
+#include "surekern/fmha/choice.h"
+#include "surekern/norm/backward/args.h"
+#include "surekern/topp/tuning.h"
+
+using namespace surekern;
+using namespace surekern::detail;
+
+struct Card {
+  const char* name;
+  GpuFacts gpu;
+};
+
+// From 10.0 on, a card has clusters only if the kernels were built for it, and not from sm_80's PTX.
+constexpr Card kCards[] = {
+    {"8.0, A100", {108, 163 << 10, 40 << 20, false, false}},
+    {"8.6, A10", {72, 99 << 10, 6 << 20, false, false}},
+    {"8.9, L4", {58, 99 << 10, 48 << 20, false, false}},
+    {"9.0, H100", {132, 227 << 10, 50 << 20, true, true}},
+    {"9.0 from PTX", {132, 227 << 10, 50 << 20, false, false}},
+    {"10.0, B200", {148, 227 << 10, 126 << 20, true, false}},
+    {"10.0 from PTX", {148, 227 << 10, 126 << 20, false, false}},
+    {"12.0, RTX 5090", {170, 99 << 10, 96 << 20, true, false}},
+    {"12.0 from PTX", {170, 99 << 10, 96 << 20, false, false}},
+};
+
+static AttentionArgs<> dense(int64_t queries, int64_t keys, int size, DType type = DType::bfloat16) {
+  AttentionArgs<> args;
+  args.q = {address(0), type, {4, queries, 32, size}};
+  args.k = {address(1), type, {4, keys, 8, size}};
+  args.v = {address(2), type, {4, keys, 8, size}};
+  args.out = {address(3), type, args.q.shape};
+  args.causal = true;
+  return args;
+}
+
+/// With `tokens`, the queries are packed.
+static AttentionArgs<> paged(int64_t queries, int size, DType stored, int64_t tokens = 0) {
+  AttentionArgs<> args = dense(queries, 0, size);
+  args.k = args.v = {};
+  args.k_cache = {address(1), stored, {2048, 16, 8, size}};
+  args.v_cache = {address(2), stored, {2048, 16, 8, size}};
+  args.page_table = {address(4), DType::int32, {4, 512}};
+  args.kv_lens = {address(5), DType::int32, {4}};
+  if (tokens == 0) return args;
+  args.q = {address(0), {tokens, 32, size}};
+  args.out = {address(3), args.q.shape};
+  args.cu_seqlens_q = {address(6), DType::int32, {5}};
+  return args;
+}
+
+/// Whether the call gets these kernels, and if it decodes, whether that fits and splits the keys.
+static bool gets(const AttentionArgs<>& args, const GpuFacts& gpu, bool decodes, TileKernel rest) {
+  EXPECT(check_shapes(args, args.page_table ? kPagedAttention : kAttention));
+  const AttentionProblem problem = describe_problem(args);
+  const DecodingShape shape(problem);
+  const AttentionChoice choice = choose_kernels(problem, shape, AttentionKernel::any, true, gpu);
+  const auto fits_and_splits = [&](auto tiles) {
+    using Tiles = typename decltype(tiles)::type;
+    return Tiles::kSharedBytes <= gpu.shared_bytes_per_block &&
+           plan_decoding<Tiles>(problem, shape, gpu).ranges > 1;
+  };
+  return choice.decodes == decodes && choice.rest == rest &&
+         (!decodes || dispatch_decoding_tiles<BFloat16>(problem, shape, gpu, fits_and_splits));
+}
+
+static TileKernel gradient_kernel(const AttentionArgs<>& forward, const GpuFacts& gpu) {
+  AttentionBackwardArgs<> args(forward);
+  args.grad_out = args.grad_q = args.out;
+  args.grad_k = args.grad_v = {address(4), args.k.dtype, args.k.shape};
+  const GradientProblem problem = describe_gradients(args);
+  const TileKernel kernel = choose_gradient_kernel(problem, AttentionKernel::any, gpu);
+  const auto fits = [&](auto tiles) -> Status {
+    using Tiles = typename decltype(tiles)::type;
+    EXPECT(Tiles::kOwnBytes + Tiles::kStageBytes + 2048 <= gpu.shared_bytes_per_block);
+    return {};
+  };
+  if (kernel == TileKernel::portable) EXPECT(for_each_portable_pass(problem, fits));
+  return kernel;
+}
+
+static void test_attention(const GpuFacts& gpu) {
+  const TileKernel fastest = gpu.has_wgmma ? TileKernel::hopper : TileKernel::portable;
+  for (int size : {64, 80, 96, 128, 192, 256}) {
+    for (int64_t queries : {1, 4, 16}) EXPECT(gets(dense(queries, 8192, size), gpu, true, TileKernel::none));
+    for (DType stored : {DType::bfloat16, DType::float8_e4m3fn}) {
+      for (int64_t queries : {1, 4, 16}) {
+        AttentionArgs<> args = paged(queries, size, stored);
+        EXPECT(gets(args, gpu, true, TileKernel::none));
+        args.window = {1023, 0};
+        args.softcap = 50;
+        EXPECT(gets(args, gpu, true, TileKernel::none));
+        args.batch_invariant = true;
+        EXPECT(gets(args, gpu, false, fastest));
+      }
+      EXPECT(gets(paged(512, size, stored), gpu, false, fastest));
+      EXPECT(gets(paged(0, size, stored, 515), gpu, true, fastest));
+    }
+    EXPECT(gets(dense(4096, 4096, size), gpu, false, fastest));
+    EXPECT(gradient_kernel(dense(4096, 4096, size), gpu) == fastest);
+  }
+  EXPECT(gets(dense(32, 32, 64), gpu, false, TileKernel::portable));
+  EXPECT(gets(dense(4096, 4096, 60), gpu, false, TileKernel::portable));
+  for (const AttentionArgs<>& args : {dense(4096, 4096, 512), dense(1, 4096, 64, DType::float32)}) {
+    EXPECT(gets(args, gpu, false, TileKernel::general));
+    EXPECT(gradient_kernel(args, gpu) == TileKernel::general);
+  }
+}
+
+static void test_norms(const GpuFacts& gpu) {
+  for (int64_t width : {768, 4096, 4099, 16384, 65536, 1 << 20}) {
+    NormBackwardArgs<BFloat16> args;
+    args.x = args.grad_out = {address(0), {4096, width}};
+    args.out = args.grad_x = {address(1), {4096, width}};
+    const NormArgs<BFloat16>& forward = args;
+    EXPECT(run_checked(forward, kRmsNorm, Cuda{}, [&](const NormProblem& problem, auto) {
+      const NormPlan plan = plan_norm(problem, gpu);
+      EXPECT(plan.shared_bytes <= gpu.shared_bytes_per_block);
+      EXPECT((plan.blocks_per_row > 1) == (gpu.has_clusters && width >= 65536));
+      return Status{};
+    }));
+    const NormGradientProblem problem = describe_gradients(args, kRmsNormBackward);
+    const NormGradientPlan plan = plan_norm_gradients(problem, gpu);
+    EXPECT(table_bytes(problem, plan) <= gpu.shared_bytes_per_block);
+    EXPECT(plan.finds_rows_first() == (width > (gpu.has_clusters ? 65536 : 8192)));
+  }
+}
+
+static void test_sampling(GpuFacts gpu) {
+  gpu.shared_bytes_per_block -= 21 << 10;  // the kernel's static arrays
+  SamplingProblem problem{};
+  problem.state.slots = problem.rows.count = 1;
+  for (int32_t vocabulary : {32000, 151936, 262144}) {
+    problem.vocabulary = vocabulary;
+    const SamplingPlan plan = plan_sampling(problem, gpu);
+    EXPECT(plan.spare_arrays >= kShortlistArrays && plan.shared_bytes() <= gpu.shared_bytes_per_block);
+    EXPECT((plan.blocks_per_row > 1) == gpu.has_clusters);
+  }
+}
+
+int main() {
+  for (const Card& card : kCards) {
+    const int before = failures;
+    test_attention(card.gpu);
+    test_norms(card.gpu);
+    test_sampling(card.gpu);
+    if (failures > before) std::printf("on %s\n", card.name);
+  }
+  return failures != 0;
+}
