@@ -15,10 +15,12 @@ export PATH := $(tools_path)
 gpus := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | sort -u | \
           awk '/^[0-9]+$$/ && $$1 >= 80 { printf "%s%s%s-real", separator, $$1, $$1 == 90 ? "a" : ""; separator = ";" }')
 for_this_machine := $(if $(gpus),SUREKERN_CUDA_ARCHITECTURES="$(gpus)",SUREKERN_CUDA=OFF)
+# A GPU that cannot be used must not pass as one that is absent.
+require_gpu := $(if $(gpus),--require-gpu)
 pip_build = --verbose --no-deps --no-index --no-build-isolation --config-settings=build-dir=build/$(1)
 native_sources = $(shell find include cpp bindings tests -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test install wheel sanitize sanitize-cpu sanitize-gpu lint format
+.PHONY: demo test test-models install wheel sanitize sanitize-cpu sanitize-gpu lint format
 .NOTPARALLEL:
 
 demo: install
@@ -26,7 +28,10 @@ demo: install
 
 in_parallel = --numprocesses auto --maxprocesses 8 --dist loadfile
 test: install $(call environment,test)
-	$(PYTHON) -m pytest --quiet $(or $(PYTEST_FLAGS),$(in_parallel))
+	$(PYTHON) -m pytest --quiet $(require_gpu) $(or $(PYTEST_FLAGS),$(in_parallel))
+
+test-models: install $(call environment,test)
+	$(PYTHON) tests/models/compare.py $(MODELS)
 
 install: $(call environment,demo)
 	$(for_this_machine) $(PYTHON) -m pip install --force-reinstall $(call pip_build,local) . 2>&1 | $(progress)
@@ -55,7 +60,7 @@ sanitize-gpu: install $(call environment,test)
 	for tool in $(GPU_SANITIZERS); do \
 	  only_ours=$$([ $$tool = initcheck ] || echo --kernel-name kns=surekern); \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --launch-timeout 600 $$only_ours \
-	    $(sanitized_tests) -m "sanitize and needs_gpu" --hypothesis-profile=few || exit; \
+	    $(sanitized_tests) --require-gpu -m "sanitize and needs_gpu" --hypothesis-profile=few || exit; \
 	done
 
 # The type checker reads the stub that the build generates.
