@@ -21,6 +21,7 @@ endif()
 
 if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
   include(cmake/cuda.cmake)
+  include(cmake/selection.cmake)
   include(cmake/options.cmake)
   add_subdirectory(cpp)
   add_subdirectory(bindings)

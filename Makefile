@@ -31,7 +31,7 @@ test: install $(call environment,test)
 	$(PYTHON) -m pytest --quiet $(require_gpu) $(or $(PYTEST_FLAGS),$(in_parallel))
 
 test-models: install $(call environment,test)
-	$(PYTHON) tests/models/compare.py $(MODELS)
+	$(PYTHON) tests/compare_models.py $(MODELS)
 
 install: $(call environment,demo)
 	$(for_this_machine) $(PYTHON) -m pip install --force-reinstall $(call pip_build,local) . 2>&1 | $(progress)

@@ -12,8 +12,7 @@ if(NOT dlpack_folder)
 endif()
 
 nanobind_add_module(_core BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS
-  module.cpp backends.cpp call.cpp caster.cpp huge_pages.cpp shortcut.cpp
-  norm.cpp conv1d.cpp sampler.cpp topp.cpp fmha.cpp)
+  signatures.cpp module.cpp backends.cpp call.cpp caster.cpp function.cpp huge_pages.cpp sampler.cpp shortcut.cpp)
 target_include_directories(_core SYSTEM PRIVATE ${dlpack_folder})
 target_link_libraries(_core PRIVATE surekern_options surekern_kernels OpenMP::OpenMP_CXX)
 # The static CUDA runtime must not be confused with the one that a framework has loaded.
@@ -26,6 +25,9 @@ if(with_cuda)
 endif()
 set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS
   "SUREKERN_VERSION=\"${PROJECT_VERSION}\";SUREKERN_CUDA_ARCHITECTURES=\"${architectures}\"")
+
+list(TRANSFORM instruction_sets PREPEND SUREKERN_BUILDS_ OUTPUT_VARIABLE built)
+set_source_files_properties(backends.cpp PROPERTIES COMPILE_DEFINITIONS "${built}")
 
 nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
 install(TARGETS _core LIBRARY DESTINATION .)

@@ -22,33 +22,43 @@ std::string setting(const char* name) {
   return value ? value : "";
 }
 
+/// The widest that was built, that the processor has, and that SUREKERN_CPU allows.
 void choose_instruction_set() {
   const std::string cap = setting("SUREKERN_CPU");
   if (!cap.empty() && cap != "baseline" && cap != "avx2" && cap != "avx512") {
     throw std::invalid_argument("SUREKERN_CPU is '" + cap + "', but must be baseline, avx2 or avx512");
   }
-  auto fill = surekern_fill_baseline;
-  chosen.instruction_set = "baseline";
-#ifdef __x86_64__
-  // Every processor with these two also has F16C.
-  if (cap != "baseline" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    fill = surekern_fill_avx2;
-    chosen.instruction_set = "avx2";
-    if (cap != "avx2" && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      fill = surekern_fill_avx512;
-      chosen.instruction_set = "avx512";
-    }
-  }
+  const auto consider = [](const char* name, void (*fill)(compiled::Kernels&), bool is_usable) {
+    if (!is_usable || chosen.instruction_set) return;
+    chosen.instruction_set = name;
+    fill(chosen.kernels);
+  };
+#ifdef SUREKERN_BUILDS_avx512
+  consider("avx512", surekern_fill_avx512,
+           (cap.empty() || cap == "avx512") && __builtin_cpu_supports("avx512f") &&
+               __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+               __builtin_cpu_supports("avx512vl"));
 #endif
-  fill(chosen.cpu);
+#ifdef SUREKERN_BUILDS_avx2
+  // Every processor with these two also has F16C.
+  consider("avx2", surekern_fill_avx2,
+           cap != "baseline" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
+#endif
+#ifdef SUREKERN_BUILDS_baseline
+  consider("baseline", surekern_fill_baseline, true);
+#endif
+  if (chosen.instruction_set) return;
+  throw std::runtime_error(
+      "this build of surekern has no instruction set that the processor has and SUREKERN_CPU allows; install "
+      "it "
+      "again with SUREKERN_INSTRUCTION_SETS=all");
 }
 
 }  // namespace
 
 void choose_backends() {
   choose_instruction_set();
-  compiled::fill_cuda(chosen.cuda);
+  surekern_fill_cuda(chosen.kernels);
   const std::string check = setting("SUREKERN_CHECK");
   chosen.checks_gpu_values = !check.empty() && check != "0";
   set_attention_kernel(setting("SUREKERN_ATTENTION"));

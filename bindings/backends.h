@@ -6,8 +6,7 @@
 namespace surekern::binding {
 
 struct Backends {
-  compiled::Kernels<Cpu> cpu;
-  compiled::Kernels<Cuda> cuda;
+  compiled::Kernels kernels;
   const char* instruction_set;
   /// SUREKERN_CHECK: GPU calls wait, and check the contents of lengths and settings.
   bool checks_gpu_values;

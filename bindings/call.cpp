@@ -57,7 +57,7 @@ Imported Call::import_array(Argument argument, nb::handle array) {
   return imported;
 }
 
-AnyOutput Call::import(const char* name, nb::handle value, bool writes) {
+AnyOutput Call::array(const char* name, nb::handle value, bool writes) {
   const Argument argument{function_, name};
   const bool is_first = !first_;
   if (is_first) first_ = value;
@@ -100,14 +100,14 @@ nb::handle Call::unless_capturing(const char* name, nb::handle value) const {
 AnyInput Call::values(const char* name, nb::handle value) {
   if (value.is_none()) return {};
   const Argument argument{function_, name};
-  const nb::handle array = unless_capturing(name, value);
-  if (array.is(value) || device_of(argument, array) != kCpu) {
-    const AnyInput view = input(name, array);
+  const nb::handle plain = unless_capturing(name, value);
+  if (plain.is(value) || device_of(argument, plain) != kCpu) {
+    const AnyInput view = array(name, plain, false);
     if (view && !on_cpu() && !is_dry_ && waits_and_checks()) download(name, view);
     return view;
   }
 
-  Imported list = import_by_capsule(argument, array, {});
+  Imported list = import_by_capsule(argument, plain, {});
   kept_alive_.push_back(std::move(list.capsule));
   if (list.view.empty()) return list.view;
   AnyInput view = list.view;
@@ -147,49 +147,12 @@ void* Call::scratch(size_t bytes) {
     return memory;
   }
   kept_alive_.push_back(allocate_(first_, bytes));
-  return output("scratch memory", nb::handle(kept_alive_.back())).data;
+  return array("scratch memory", nb::handle(kept_alive_.back()), true).data;
 }
 
 Workspace Call::workspace(size_t bytes) {
   workspace_bytes_ = bytes;
   return {bytes == 0 || is_dry_ ? nullptr : scratch(bytes), bytes};
-}
-
-float Call::real(const char* name, nb::handle value) const {
-  if (!PyFloat_Check(value.ptr()) && !PyLong_Check(value.ptr()))
-    Argument{function_, name}.wrong_kind(value, "a number");
-  const double number = PyFloat_AsDouble(value.ptr());
-  if (number == -1 && PyErr_Occurred()) {
-    PyErr_Clear();
-    Argument{function_, name}.wrong_value(" is too large for a float");
-  }
-  return float(number);
-}
-
-std::optional<float> Call::optional_real(const char* name, nb::handle value) const {
-  return value.is_none() ? std::nullopt : std::optional(real(name, value));
-}
-
-uint64_t Call::integer(const char* name, nb::handle value, bool wraps) const {
-  if (!PyLong_Check(value.ptr())) Argument{function_, name}.wrong_kind(value, "an integer");
-  int overflow = 0;
-  const int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
-  if (overflow == 0) return uint64_t(number);
-  if (wraps && overflow > 0) {
-    const uint64_t large = PyLong_AsUnsignedLongLong(value.ptr());
-    if (!PyErr_Occurred()) return large;
-    PyErr_Clear();
-  }
-  Argument{function_, name}.wrong_value(" is ", nb::str(value).c_str(), ", but must fit in 64 bits");
-}
-
-std::optional<int64_t> Call::optional_integer(const char* name, nb::handle value) const {
-  return value.is_none() ? std::nullopt : std::optional(int64_t(integer(name, value, false)));
-}
-
-bool Call::flag(const char* name, nb::handle value) const {
-  if (!PyLong_Check(value.ptr())) Argument{function_, name}.wrong_kind(value, "True or False");
-  return PyObject_IsTrue(value.ptr()) == 1;
 }
 
 }  // namespace surekern::binding

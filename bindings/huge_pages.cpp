@@ -25,12 +25,9 @@ void advise(const DLTensor& tensor) {
 
 }  // namespace
 
-void prefer_huge_pages(nb::handle results, nb::handle outs) {
-  for (size_t i = 0, count = nb::len(outs); i < count; ++i) {
-    if (!outs[i].is_none() || results[i].is_none()) continue;
-    const std::optional<DLTensor> tensor = peek(nb::object(results[i]));
-    if (tensor && tensor->device.device_type == kDLCPU) advise(*tensor);
-  }
+void prefer_huge_pages(nb::handle result) {
+  const std::optional<DLTensor> tensor = peek(result);
+  if (tensor && tensor->device.device_type == kDLCPU) advise(*tensor);
 }
 
 }  // namespace surekern::binding

@@ -5,8 +5,8 @@
 
 namespace surekern::binding {
 
-/// For each of `results` that was just allocated, because its place in `outs` is None. The first touch of
-/// small pages takes several times as long as a norm. NumPy asks for huge ones itself; PyTorch does not.
-void prefer_huge_pages(nanobind::handle results, nanobind::handle outs);
+/// For a result that was just allocated. The first touch of small pages takes several times as long as a
+/// norm. NumPy asks for huge ones itself; PyTorch does not.
+void prefer_huge_pages(nanobind::handle result);
 
 }  // namespace surekern::binding

@@ -1,12 +1,14 @@
 // surekern._core: private. The public functions are in the Python package.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
 
-#include "bind.h"
+#include "function.h"
 #include "huge_pages.h"
+#include "sampler.h"
 
 namespace surekern::binding {
 namespace {
@@ -24,8 +26,8 @@ Spec describe(const char* function, const char* name, nb::handle array) {
 /// Between two arrays of one shape and type, without gaps.
 void copy_unless_same(const char* function, nb::handle stream, nb::handle from, nb::handle to) {
   Call call(function, stream, nb::handle(Py_None));
-  const AnyInput source = call.input("a state", from);
-  const AnyOutput target = call.output("its result", to);
+  const AnyInput source = call.array("a state", from, false);
+  const AnyOutput target = call.array("its result", to, true);
   if (source.data == target.data || source.empty()) return;
   const size_t bytes = size_t(detail::count_of(source.shape)) * detail::size_of(source.dtype);
   if (call.on_cpu()) {
@@ -55,8 +57,23 @@ void bind_arguments(nb::module_& module) {
           "array"_a, "dtype"_a);
   nb::class_<Frozen>(module, "Frozen").def(nb::init<nb::object, std::string>(), "value"_a, "complaint"_a);
   module.def("describe", describe, "function"_a, "name"_a, "array"_a.none());
-  module.def("prefer_huge_pages", prefer_huge_pages, "results"_a, "outs"_a);
+  module.def("prefer_huge_pages", prefer_huge_pages, "result"_a);
   module.def("copy_unless_same", copy_unless_same, "function"_a, "stream"_a.none(), "source"_a, "target"_a);
+}
+
+void bind_functions(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Function>(module, "Function")
+      .def(nb::init<const std::string&, const std::vector<std::string>&>(), "name"_a, "flags"_a)
+      .def_prop_ro("fields", &Function::fields)
+      .def("run", &Function::operator(), "stream"_a.none(), "allocate"_a.none(), "arguments"_a);
+  std::vector<std::string> names;
+  for (const Signature& signature : signatures()) names.push_back(signature.name);
+  module.attr("function_names") = names;
+  nb::class_<SamplerMemory>(module, "SamplerMemory")
+      .def(nb::init<int64_t, DeviceNumber>(), "slots"_a, "device"_a)
+      .def("inspect", &SamplerMemory::inspect, "slots"_a)
+      .def("wait", &SamplerMemory::wait, "function"_a);
 }
 
 void bind_facts(nb::module_& module) {
@@ -85,9 +102,6 @@ NB_MODULE(_core, module) {
   choose_backends();
   bind_arguments(module);
   bind_facts(module);
-  bind_norm(module);
-  bind_conv1d(module);
-  bind_topp(module);
-  bind_fmha(module);
+  bind_functions(module);
   bind_shortcut(module);
 }

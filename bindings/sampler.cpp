@@ -38,7 +38,7 @@ Status SamplerMemory::before_setup(Cuda cuda) {
 
 Status SamplerMemory::after_setup(const SetupArgs& args, Cuda cuda) {
   for (int64_t number = 0; number < args.slots.shape[0]; ++number)
-    is_set_[detail::setup_of(args, number).slot] = 1;
+    is_set_[detail::topp::setup_of(args, number).slot] = 1;
   if (device_ == kCpu) return {};
   last_draws_.clear();
   return last_setup_.record(cuda);
@@ -54,6 +54,26 @@ Status SamplerMemory::after_draws(Cuda cuda) {
 
 void SamplerMemory::wait(const char* function) const {
   if (device_ != kCpu) require(function, without_gil(device_, compiled::wait_for_device));
+}
+
+nb::dict SamplerMemory::inspect(nb::handle slots) const {
+  constexpr const char* kName = "Sampler.inspect";
+  Call host(kName, nb::none(), nb::none());
+  const AnyInput given = host.array("slots", slots, false);
+  host.require(detail::check_axes("slots", given, given.rank() == 1, "a list"));
+  const auto is_set = [&](int64_t slot) { return slot >= 0 && slot < state_.slots && is_set_[slot]; };
+  host.require(detail::check_each<int64_t>("slots", given, is_set, "a slot that has been set up"));
+
+  std::vector<uint64_t> words = snapshot(kName);
+  const SamplerState state = SamplerState::in(words.data(), state_.slots);
+  nb::dict arrays;
+  detail::topp::for_each_array_of_state(state, [&](const char* name, const auto* values) {
+    nb::list chosen;
+    for (int64_t number = 0; number < given.shape[0]; ++number)
+      chosen.append(values[detail::Strided<1>(given).integer(number)]);
+    arrays[name] = chosen;
+  });
+  return arrays;
 }
 
 std::vector<uint64_t> SamplerMemory::snapshot(const char* function) const {

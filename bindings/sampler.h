@@ -4,8 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "caster.h"
-#include "cuda/runtime.h"
+#include "call.h"
 
 namespace surekern::binding {
 
@@ -30,10 +29,12 @@ class SamplerMemory {
 
   /// For every earlier call, and for graph replays on streams unknown here.
   void wait(const char* function) const;
-  /// The state's bytes, after `wait`.
-  std::vector<uint64_t> snapshot(const char* function) const;
+  /// Each of the state's arrays in these slots, as a list, after `wait`.
+  nb::dict inspect(nb::handle slots) const;
 
  private:
+  std::vector<uint64_t> snapshot(const char* function) const;
+
   DeviceNumber device_;
   std::vector<uint64_t> on_host_;
   void* on_gpu_ = nullptr;

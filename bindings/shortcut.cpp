@@ -1,20 +1,15 @@
 // The whole eager call on plain PyTorch tensors, which in Python would take longer than the launch.
 //
 // It does what the PyTorch adapter would, through PyTorch's Python objects, and declines anything unusual.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "bind.h"
+#include "function.h"
 #include "huge_pages.h"
 
 namespace surekern::binding {
 namespace {
-
-nb::object checked(PyObject* result) {
-  if (!result) throw nb::python_error();
-  return nb::steal(result);
-}
 
 template <class... Handles>
 nb::object call(nb::handle function, Handles... arguments) {
@@ -36,7 +31,6 @@ struct Torch {
   explicit Torch(nb::handle hooks) : hooks_(nb::borrow(hooks)) {}
 
  private:
-  static nb::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
   nb::object hook(const char* name) const { return hooks_.attr(name); }
   nb::object hooks_;
 
@@ -47,7 +41,7 @@ struct Torch {
   const nb::object forward_ad = hook("forward_ad"), stream_override = hook("stream_override");
   const nb::object is_neg = hook("is_neg"), empty_like = hook("empty_like"),
                    increment_versions = hook("increment_versions");
-  const nb::object complete = hook("complete"), scratch = hook("scratch");
+  const nb::object allocate_missing = hook("allocate_missing"), scratch = hook("scratch");
   const nb::object requires_grad = interned("requires_grad"), level = interned("_current_level"),
                    handle = interned("handle");
 
@@ -65,61 +59,38 @@ bool is_plain_value(nb::handle value) {
          PyBool_Check(object) || PyUnicode_CheckExact(object);
 }
 
-using Tuple = nb::typed<nb::tuple, nb::any, nb::ellipsis>;
+/// A key of the arguments, or null.
+using Name = nb::object;
 
-class Shortcut {
+/// What the shortcut knows of an `Output`.
+struct Result {
+  Name name;
+  /// The input that it is `empty_like`, `unless` another is given. Otherwise the adapter allocates it.
+  Name like, unless;
+  Name wanted_if;
+  /// It keeps any memory order of `like`, and is left out with it.
+  bool keeps_memory_order;
+};
+
+/// Those of a call, which only they need be asked about.
+class Tensors {
  public:
-  /// Positions among the inputs, or -1: the one that a result is `empty_like`, one that rules that out if it
-  /// is given, and one that says whether the result is wanted. Then whether it may keep any memory order,
-  /// in which case it is left out with its input.
-  using Result = std::tuple<int, int, int, bool>;
-
-  Shortcut(const std::string& kernel, std::vector<Result> results, std::vector<int> updated, int state,
-           bool differentiable, bool autocasts)
-      : kernel_(kernels_by_name.at(kernel)),
-        results_(std::move(results)),
-        updated_(std::move(updated)),
-        state_(state),
-        differentiable_(differentiable),
-        autocasts_(autocasts) {}
-
-  /// The results, as the adapter returns them, or None.
-  nb::object run(nb::handle operation, const Tuple& inputs, const Tuple& outs) const {
-    if (!torch) return nb::none();
-    nb::handle arguments[kMostArguments] = {nb::handle(Py_None), torch->scratch};
-    nb::handle* const values = arguments + 2;
-    const size_t input_count = inputs.size(), count = input_count + results_.size();
-    if (count + 2 != kernel_.arity || outs.size() != results_.size())
-      throw nb::type_error("wrong number of arguments");
-    for (size_t i = 0; i < count; ++i) {
-      values[i] =
-          i < input_count ? PyTuple_GetItem(inputs.ptr(), i) : PyTuple_GetItem(outs.ptr(), i - input_count);
-      if (!torch->is_plain_tensor(values[i]) && (i == 0 || !(is_plain_value(values[i]) || int(i) == state_)))
-        return nb::none();
+  Tensors(const nb::dict& arguments, nb::handle state) {
+    PyObject *name, *value;
+    for (Py_ssize_t place = 0;
+         count_ < detail::kMostFields && PyDict_Next(arguments.ptr(), &place, &name, &value);) {
+      if (torch->is_plain_tensor(value)) {
+        tensors_[count_++] = value;
+      } else if (!is_plain_value(value) && !state.is(name)) {
+        is_beside_others = true;
+      }
     }
-    if (is_observed(values, count) || is_traced(values, count) ||
-        !attribute(torch->stream_override, torch->handle).is_none())
-      return nb::none();
-
-    nb::object results = allocate(operation, inputs, outs, values, values + input_count);
-    prefer_huge_pages(results, outs);
-    kernel_.run(kernel_.function, arguments);
-    for (int position : updated_) PyList_Append(results.ptr(), values[position].ptr());
-    mark_written(outs, values);
-    return results;
   }
 
-  template <bool (Shortcut::*kTest)(const nb::handle*, size_t) const>
-  bool holds_for(const Tuple& values) const {
-    std::vector<nb::handle> handles;
-    for (nb::handle value : values) handles.push_back(value);
-    return (this->*kTest)(handles.data(), handles.size());
-  }
-
-  /// Whether a call with these plain tensors must go through PyTorch's dispatcher.
-  bool is_traced(const nb::handle* values, size_t count) const {
-    for (size_t i = 0; i < count; ++i) {
-      if (torch->is_plain_tensor(values[i]) && holds(call(torch->is_neg, values[i]))) return true;
+  /// Whether the call must go through PyTorch's dispatcher.
+  bool are_traced() const {
+    for (int i = 0; i < count_; ++i) {
+      if (holds(call(torch->is_neg, tensors_[i]))) return true;
     }
     for (const nb::object& is_active : torch->tracers) {
       if (holds(call(is_active))) return true;
@@ -127,57 +98,99 @@ class Shortcut {
     return PyLong_AsLong(attribute(torch->forward_ad, torch->level).ptr()) >= 0;
   }
 
-  /// Whether autograd or autocast must see it.
-  bool is_observed(const nb::handle* values, size_t count) const {
-    const bool records_gradients = differentiable_ && holds(call(torch->is_grad_enabled));
-    for (size_t i = 0; records_gradients && i < count; ++i) {
-      if (torch->is_plain_tensor(values[i]) && holds(attribute(values[i], torch->requires_grad))) return true;
+  bool need_gradient() const {
+    if (!holds(call(torch->is_grad_enabled))) return false;
+    for (int i = 0; i < count_; ++i) {
+      if (holds(attribute(tensors_[i], torch->requires_grad))) return true;
     }
-    return autocasts_ && holds(call(torch->is_autocasting));
+    return false;
+  }
+
+  /// Lists, subclasses and other frameworks' arrays.
+  bool is_beside_others = false;
+
+ private:
+  nb::handle tensors_[detail::kMostFields];
+  int count_ = 0;
+};
+
+class Shortcut {
+ public:
+  Shortcut(const Function& function, std::vector<Result> results, bool differentiable, bool autocasts)
+      : function_(function),
+        first_(interned(function.fields()[0].first)),
+        results_(std::move(results)),
+        differentiable_(differentiable),
+        autocasts_(autocasts) {
+    for (const auto& [name, kind] : function.fields()) {
+      if (kind == "UPDATED_ARRAY" || kind == "OUTPUT") written_.push_back(interned(name));
+      if (kind == "STATE") state_ = interned(name);
+    }
+  }
+
+  /// Puts the new results into `arguments`. False if it declines, and has done nothing.
+  bool run(nb::handle operation, const nb::dict& arguments) const {
+    if (!torch || !torch->is_plain_tensor(at(arguments, first_))) return false;
+    const Tensors tensors(arguments, state_);
+    if (tensors.is_beside_others || is_observed(tensors) || tensors.are_traced() ||
+        !attribute(torch->stream_override, torch->handle).is_none())
+      return false;
+    const nb::object overwritten = given_to_write(arguments);
+    allocate(operation, arguments);
+    function_(nb::handle(Py_None), torch->scratch, arguments);
+    // Autograd must learn that a tensor which it saved has been overwritten.
+    if (overwritten) call(torch->increment_versions, overwritten);
+    return true;
+  }
+
+  /// Whether autograd or autocast must see the call.
+  bool is_observed(const Tensors& tensors) const {
+    return (differentiable_ && tensors.need_gradient()) || (autocasts_ && holds(call(torch->is_autocasting)));
   }
 
  private:
-  /// Fills in the wanted `results` that are None, and returns them all as a list.
-  nb::object allocate(nb::handle operation, nb::handle inputs, nb::handle outs, const nb::handle* values,
-                      nb::handle* results) const {
-    nb::object list = checked(PyList_New(results_.size()));
-    for (size_t i = 0; i < results_.size(); ++i) {
-      const auto [like, unless, wanted_if, keeps_order] = results_[i];
-      nb::object result = nb::borrow(results[i]);
-      if (result.is_none() && !(like >= 0 && keeps_order && values[like].is_none()) &&
-          (wanted_if < 0 || (is_plain_value(values[wanted_if]) && holds(nb::borrow(values[wanted_if]))))) {
-        const bool is_like = like >= 0 && (unless < 0 || values[unless].is_none()) &&
-                             torch->is_plain_tensor(values[like]) &&
-                             (keeps_order || is_row_major(values[like]));
-        if (!is_like) {
-          list = call(torch->complete, operation, inputs, outs);
-          break;
-        }
-        result = call(torch->empty_like, values[like]);
-      }
-      PyList_SetItem(list.ptr(), i, result.release().ptr());
+  /// None if it is missing, which the function goes on to refuse.
+  static nb::handle at(const nb::dict& arguments, const Name& name) {
+    PyObject* const value = name ? PyDict_GetItemWithError(arguments.ptr(), name.ptr()) : nullptr;
+    return value ? value : Py_None;
+  }
+
+  nb::object given_to_write(const nb::dict& arguments) const {
+    nb::object list;
+    for (const Name& name : written_) {
+      const nb::handle value = at(arguments, name);
+      if (value.is_none()) continue;
+      if (!list) list = nb::list();
+      PyList_Append(list.ptr(), value.ptr());
     }
-    for (size_t i = 0; i < results_.size(); ++i) results[i] = PyList_GetItem(list.ptr(), i);
     return list;
   }
 
-  /// Autograd must learn that a tensor which it saved has been overwritten.
-  void mark_written(const Tuple& outs, const nb::handle* values) const {
-    nb::object written;
-    const auto add = [&](nb::handle value) {
-      if (value.is_none()) return;
-      if (!written) written = nb::list();
-      PyList_Append(written.ptr(), value.ptr());
+  void allocate(nb::handle operation, const nb::dict& arguments) const {
+    const auto add = [&](nb::handle name, nb::handle result) {
+      prefer_huge_pages(result);
+      PyDict_SetItem(arguments.ptr(), name.ptr(), result.ptr());
     };
-    for (size_t i = 0; i < results_.size(); ++i) add(PyTuple_GetItem(outs.ptr(), i));
-    for (int position : updated_) add(values[position]);
-    if (written) call(torch->increment_versions, written);
+    for (const Result& result : results_) {
+      const nb::handle model = at(arguments, result.like), flag = at(arguments, result.wanted_if);
+      if (!at(arguments, result.name).is_none() ||
+          (result.like && result.keeps_memory_order && model.is_none()) ||
+          (result.wanted_if && !(is_plain_value(flag) && holds(nb::borrow(flag)))))
+        continue;
+      if (!torch->is_plain_tensor(model) || !at(arguments, result.unless).is_none() ||
+          !(result.keeps_memory_order || is_row_major(model))) {
+        const auto missing = nb::borrow<nb::dict>(call(torch->allocate_missing, operation, arguments));
+        for (const auto& [name, tensor] : missing) add(name, tensor);
+        return;
+      }
+      add(result.name, call(torch->empty_like, model));
+    }
   }
 
-  Kernel kernel_;
+  Function function_;
+  Name first_, state_;
+  std::vector<Name> written_;
   std::vector<Result> results_;
-  std::vector<int> updated_;
-  int state_;
   bool differentiable_, autocasts_;
 };
 
@@ -185,13 +198,23 @@ class Shortcut {
 
 void bind_shortcut(nb::module_& module) {
   using namespace nb::literals;
+  using Text = const std::optional<std::string>&;
   module.def("lend_torch", [](nb::handle hooks) { torch = new Torch(hooks); }, "hooks"_a);
+  module.def("are_traced", [](const nb::dict& arguments) { return Tensors(arguments, {}).are_traced(); });
+  nb::class_<Result>(module, "Result")
+      .def(
+          "__init__",
+          [](Result* self, Text name, Text like, Text unless, Text wanted_if, bool keeps_memory_order) {
+            const auto key = [](Text text) { return text ? interned(*text) : Name(); };
+            new (self) Result{key(name), key(like), key(unless), key(wanted_if), keeps_memory_order};
+          },
+          "name"_a, "like"_a.none(), "unless"_a.none(), "wanted_if"_a.none(), "keeps_memory_order"_a);
   nb::class_<Shortcut>(module, "Shortcut")
-      .def(nb::init<const std::string&, std::vector<Shortcut::Result>, std::vector<int>, int, bool, bool>(),
-           "kernel"_a, "results"_a, "updated"_a, "state"_a, "differentiable"_a, "autocasts"_a)
+      .def(nb::init<const Function&, std::vector<Result>, bool, bool>(), "function"_a, "results"_a,
+           "differentiable"_a, "autocasts"_a)
       .def("run", &Shortcut::run)
-      .def("is_traced", &Shortcut::holds_for<&Shortcut::is_traced>, "values"_a)
-      .def("is_observed", &Shortcut::holds_for<&Shortcut::is_observed>, "values"_a);
+      .def("is_observed",
+           [](const Shortcut& self, const nb::dict& arguments) { return self.is_observed({arguments, {}}); });
 }
 
 }  // namespace surekern::binding

@@ -1,4 +1,4 @@
-// The entry points of the headers as a table, which the module fills once for each device.
+// The entry points of the headers as a table, which the module fills for each device.
 #pragma once
 
 #include "surekern/conv1d/backward/args.h"
@@ -10,11 +10,17 @@
 
 namespace surekern::compiled {
 
-template <class Device>
-struct Kernels {
-  template <class Args>
-  using Entry = Status (*)(const Args&, Device);
+/// Null in a build without its family.
+template <class Args>
+struct Entry {
+  Status (*cpu)(const Args&, Cpu) = nullptr;
+  Status (*cuda)(const Args&, Cuda) = nullptr;
 
+  auto& on(Cpu) { return cpu; }
+  auto& on(Cuda) { return cuda; }
+};
+
+struct Kernels {
   Entry<NormArgs<>> rms_norm, layer_norm, add_rms_norm, add_layer_norm, gated_rms_norm;
   Entry<Conv1dArgs<>> causal_conv1d;
   Entry<Conv1dUpdateArgs<>> causal_conv1d_update;
@@ -35,28 +41,21 @@ struct Kernels {
 
 // Defined in families/. Each is a unit of its own for each device, so that they build in parallel.
 template <class Device>
-void fill_norm(Kernels<Device>& kernels);
+void fill_norm(Kernels& kernels);
 template <class Device>
-void fill_conv1d(Kernels<Device>& kernels);
+void fill_conv1d(Kernels& kernels);
 template <class Device>
-void fill_topp(Kernels<Device>& kernels);
+void fill_topp(Kernels& kernels);
 template <class Device>
-void fill_fmha(Kernels<Device>& kernels);
-
-template <class Device>
-void fill(Kernels<Device>& kernels) {
-  fill_norm(kernels);
-  fill_conv1d(kernels);
-  fill_topp(kernels);
-  fill_fmha(kernels);
-}
+void fill_fmha(Kernels& kernels);
 
 }  // namespace surekern::compiled
 
 // Each instruction set is a shared library that exports this one symbol. In one binary, the linker would
 // merge their copies of inline functions, and baseline code could end up calling an AVX-512 one.
 extern "C" {
-[[gnu::visibility("default")]] void surekern_fill_baseline(surekern::compiled::Kernels<surekern::Cpu>&);
-[[gnu::visibility("default")]] void surekern_fill_avx2(surekern::compiled::Kernels<surekern::Cpu>&);
-[[gnu::visibility("default")]] void surekern_fill_avx512(surekern::compiled::Kernels<surekern::Cpu>&);
+void surekern_fill_cuda(surekern::compiled::Kernels&);
+[[gnu::visibility("default")]] void surekern_fill_baseline(surekern::compiled::Kernels&);
+[[gnu::visibility("default")]] void surekern_fill_avx2(surekern::compiled::Kernels&);
+[[gnu::visibility("default")]] void surekern_fill_avx512(surekern::compiled::Kernels&);
 }

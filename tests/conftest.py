@@ -13,7 +13,7 @@ from surekern._cli.devices import why_not_gpu
 
 # JAX would otherwise take most of the GPU's memory from the other frameworks.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-pytest.register_assert_rewrite("support", "programs", "gradients")
+pytest.register_assert_rewrite("helpers")
 
 # Hypothesis mixes the constants of the modules imported so far into its draws, so a test's examples would
 # depend on the tests before it. It has no setting for this.

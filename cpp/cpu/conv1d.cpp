@@ -1,3 +1,3 @@
 #include "families/conv1d.h"
 
-template void surekern::compiled::fill_conv1d(Kernels<Cpu>&);
+template void surekern::compiled::fill_conv1d<surekern::Cpu>(Kernels&);

@@ -1,3 +1,3 @@
 #include "families/fmha.h"
 
-template void surekern::compiled::fill_fmha(Kernels<Cpu>&);
+template void surekern::compiled::fill_fmha<surekern::Cpu>(Kernels&);

@@ -1,3 +1,3 @@
 #include "families/norm.h"
 
-template void surekern::compiled::fill_norm(Kernels<Cpu>&);
+template void surekern::compiled::fill_norm<surekern::Cpu>(Kernels&);

@@ -1,3 +1,3 @@
 #include "families/topp.h"
 
-template void surekern::compiled::fill_topp(Kernels<Cpu>&);
+template void surekern::compiled::fill_topp<surekern::Cpu>(Kernels&);

@@ -1,5 +1,8 @@
 // Takes the place of the CUDA units in a CPU-only build. A call on a GPU stops at `switch_device`.
 #include "cuda/runtime.h"
+#include "kernels.h"
+
+void surekern_fill_cuda(surekern::compiled::Kernels&) {}
 
 namespace surekern::compiled {
 namespace {
@@ -13,7 +16,6 @@ Status no_cuda() {
 
 }  // namespace
 
-void fill_cuda(Kernels<Cuda>&) {}
 void act_as_smallest_gpu(bool) {}
 std::vector<GpuDescription> visible_gpus() { return {}; }
 Status switch_device(int, int&) { return no_cuda(); }

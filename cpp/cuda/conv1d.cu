@@ -1,7 +1,7 @@
 #include "families/conv1d.h"
 
 // The kernels are built in conv1d/.
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 #define BUILT_FOR_TAPS(T, taps)                                                       \
   extern template Status launch_along_time<T, taps>(const Conv1dProblem&, Cuda);      \
   extern template Status launch_across_channels<T, taps>(const Conv1dProblem&, Cuda); \
@@ -14,6 +14,6 @@ BUILT_FOR(float);
 BUILT_FOR(Float16);
 BUILT_FOR(BFloat16);
 extern template Status convolve_backward(const Conv1dBackwardArgs<>&, Cuda);
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d
 
-template void surekern::compiled::fill_conv1d(Kernels<Cuda>&);
+template void surekern::compiled::fill_conv1d<surekern::Cuda>(Kernels&);

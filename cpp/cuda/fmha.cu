@@ -1,7 +1,7 @@
 #include "families/fmha.h"
 
 // All but the smallest kernels are built in fmha/.
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 #define BUILT_FOR(T)                                                               \
   extern template Status launch_general<T>(AttentionProblem, TileWorkspace, Cuda); \
   extern template Status launch_general_passes<T>(const GradientProblem&, Cuda)
@@ -21,6 +21,6 @@ BUILT_WITH_TENSOR_CORES_FOR(BFloat16);
 extern template Status append_tokens(const AppendKvArgs<>&, Cuda);
 extern template Status merge(const MergeAttentionArgs<>&, Cuda);
 extern template Status merge_backward(const MergeAttentionBackwardArgs<>&, Cuda);
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha
 
-template void surekern::compiled::fill_fmha(Kernels<Cuda>&);
+template void surekern::compiled::fill_fmha<surekern::Cuda>(Kernels&);

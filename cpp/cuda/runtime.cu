@@ -5,8 +5,6 @@ namespace surekern::compiled {
 
 using detail::cuda_status;
 
-void fill_cuda(Kernels<Cuda>& kernels) { fill(kernels); }
-
 void act_as_smallest_gpu(bool acts) { detail::acts_as_smallest_gpu = acts; }
 
 std::vector<GpuDescription> visible_gpus() {

@@ -4,13 +4,12 @@
 #include <string>
 #include <vector>
 
-#include "kernels.h"
+#include "surekern/core/device.h"
+#include "surekern/core/status.h"
 
 struct CUevent_st;
 
 namespace surekern::compiled {
-
-void fill_cuda(Kernels<Cuda>& kernels);
 
 /// For tests: see `detail::acts_as_smallest_gpu`.
 void act_as_smallest_gpu(bool acts);

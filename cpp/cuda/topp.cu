@@ -1,3 +1,3 @@
 #include "families/topp.h"
 
-template void surekern::compiled::fill_topp(Kernels<Cuda>&);
+template void surekern::compiled::fill_topp<surekern::Cuda>(Kernels&);

@@ -4,9 +4,9 @@
 #include "surekern/topp.cuh"
 
 template <class Device>
-void surekern::compiled::fill_topp(Kernels<Device>& kernels) {
-  kernels.sample = sample;
-  kernels.filtered_probs = filtered_probs;
-  kernels.setup_slots = setup_slots;
-  kernels.sample_slots = sample_slots;
+void surekern::compiled::fill_topp(Kernels& kernels) {
+  kernels.sample.on(Device{}) = sample;
+  kernels.filtered_probs.on(Device{}) = filtered_probs;
+  kernels.setup_slots.on(Device{}) = setup_slots;
+  kernels.sample_slots.on(Device{}) = sample_slots;
 }

@@ -25,19 +25,19 @@ inline namespace SUREKERN_ISA {
 /// Convolves whole sequences, which continue from `state` if it is given.
 template <class T, class Device>
 Status causal_conv1d(const Conv1dArgs<T>& args, Device device) {
-  return detail::convolve<T>(detail::Convolution(args), device);
+  return detail::conv1d::convolve(args, detail::conv1d::kCausalConv1d, device);
 }
 
 /// Convolves one step or a few, and advances `state` in place.
 template <class T, class Device>
 Status causal_conv1d_update(const Conv1dUpdateArgs<T>& args, Device device) {
-  return detail::convolve<T>(detail::Convolution(args), device);
+  return detail::conv1d::convolve(args, detail::conv1d::kCausalConv1dUpdate, device);
 }
 
 /// The gradients of causal_conv1d, with the same bits in every run.
 template <class T, class Device>
 Status causal_conv1d_backward(const Conv1dBackwardArgs<T>& args, Device device) {
-  return detail::convolve_backward(args, device);
+  return detail::conv1d::convolve_backward(args, device);
 }
 
 }  // namespace SUREKERN_ISA

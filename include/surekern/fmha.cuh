@@ -32,51 +32,51 @@ inline namespace SUREKERN_ISA {
 /// NaN.
 template <class T, class Device>
 Status attention(const AttentionArgs<T>& args, Device device) {
-  return detail::attend(args, detail::kAttention, device);
+  return detail::fmha::attend(args, detail::fmha::kAttention, device);
 }
 
 /// For sequences packed end to end, which `cu_seqlens_q` divides. Tokens past its last offset give 0. On a
 /// GPU, a bad offset makes every result NaN.
 template <class T, class Device>
 Status varlen_attention(const AttentionArgs<T>& args, Device device) {
-  return detail::attend(args, detail::kVarlenAttention, device);
+  return detail::fmha::attend(args, detail::fmha::kVarlenAttention, device);
 }
 
 /// Over a paged cache, whose table and lengths stay on the device. Set `causal`, which is not the default
 /// here. A length of 0 gives 0. On a GPU, a sequence with a length or a used page out of range gives NaN.
 template <class T, class Device>
 Status paged_attention(const AttentionArgs<T>& args, Device device) {
-  return detail::attend(args, detail::kPagedAttention, device);
+  return detail::fmha::attend(args, detail::fmha::kPagedAttention, device);
 }
 
 /// Stores each sequence's new keys and values at its end in a paged cache. On a GPU, a sequence with a length
 /// or a used page out of range stores nothing.
 template <class T, class Device>
 Status append_kv(const AppendKvArgs<T>& args, Device device) {
-  return detail::append_tokens(args, device);
+  return detail::fmha::append_tokens(args, device);
 }
 
 /// Joins the results of the same queries over two disjoint sets of keys.
 template <class T, class Device>
 Status merge_attention(const MergeAttentionArgs<T>& args, Device device) {
-  return detail::merge(args, device);
+  return detail::fmha::merge(args, device);
 }
 
 // The gradients, with the same bits in every run. Padding, and keys that no query sees, get 0.
 
 template <class T, class Device>
 Status attention_backward(const AttentionBackwardArgs<T>& args, Device device) {
-  return detail::attend_backward(args, detail::kAttentionBackward, device);
+  return detail::fmha::attend_backward(args, detail::fmha::kAttentionBackward, device);
 }
 
 template <class T, class Device>
 Status varlen_attention_backward(const AttentionBackwardArgs<T>& args, Device device) {
-  return detail::attend_backward(args, detail::kVarlenAttentionBackward, device);
+  return detail::fmha::attend_backward(args, detail::fmha::kVarlenAttentionBackward, device);
 }
 
 template <class T, class Device>
 Status merge_attention_backward(const MergeAttentionBackwardArgs<T>& args, Device device) {
-  return detail::merge_backward(args, device);
+  return detail::fmha::merge_backward(args, device);
 }
 
 }  // namespace SUREKERN_ISA

@@ -22,58 +22,58 @@ inline namespace SUREKERN_ISA {
 /// Normalises to x / sqrt(mean(x^2) + eps).
 template <class T, class Device>
 Status rms_norm(const NormArgs<T>& args, Device device) {
-  return detail::norm(args, detail::kRmsNorm, device);
+  return detail::norm::normalise(args, detail::norm::kRmsNorm, device);
 }
 
 /// Normalises to (x - mean) / sqrt(variance + eps).
 template <class T, class Device>
 Status layer_norm(const NormArgs<T>& args, Device device) {
-  return detail::norm(args, detail::kLayerNorm, device);
+  return detail::norm::normalise(args, detail::norm::kLayerNorm, device);
 }
 
 /// Writes x + residual to residual_out, and the rms_norm of that rounded sum to out.
 template <class T, class Device>
 Status add_rms_norm(const NormArgs<T>& args, Device device) {
-  return detail::norm(args, detail::kAddRmsNorm, device);
+  return detail::norm::normalise(args, detail::norm::kAddRmsNorm, device);
 }
 
 /// Writes x + residual to residual_out, and the layer_norm of that rounded sum to out.
 template <class T, class Device>
 Status add_layer_norm(const NormArgs<T>& args, Device device) {
-  return detail::norm(args, detail::kAddLayerNorm, device);
+  return detail::norm::normalise(args, detail::norm::kAddLayerNorm, device);
 }
 
 /// The rms_norm of x * silu(gate), or with `norm_first` the rms_norm of x, times silu(gate).
 template <class T, class Device>
 Status gated_rms_norm(const NormArgs<T>& args, Device device) {
-  return detail::norm(args, detail::kGatedRmsNorm, device);
+  return detail::norm::normalise(args, detail::norm::kGatedRmsNorm, device);
 }
 
 // The gradients of each. They have the same bits in every run, and a row's also in any batch and layout.
 
 template <class T, class Device>
 Status rms_norm_backward(const NormBackwardArgs<T>& args, Device device) {
-  return detail::norm_backward(args, detail::kRmsNormBackward, device);
+  return detail::norm::normalise_backward(args, detail::norm::kRmsNormBackward, device);
 }
 
 template <class T, class Device>
 Status layer_norm_backward(const NormBackwardArgs<T>& args, Device device) {
-  return detail::norm_backward(args, detail::kLayerNormBackward, device);
+  return detail::norm::normalise_backward(args, detail::norm::kLayerNormBackward, device);
 }
 
 template <class T, class Device>
 Status add_rms_norm_backward(const NormBackwardArgs<T>& args, Device device) {
-  return detail::norm_backward(args, detail::kAddRmsNormBackward, device);
+  return detail::norm::normalise_backward(args, detail::norm::kAddRmsNormBackward, device);
 }
 
 template <class T, class Device>
 Status add_layer_norm_backward(const NormBackwardArgs<T>& args, Device device) {
-  return detail::norm_backward(args, detail::kAddLayerNormBackward, device);
+  return detail::norm::normalise_backward(args, detail::norm::kAddLayerNormBackward, device);
 }
 
 template <class T, class Device>
 Status gated_rms_norm_backward(const NormBackwardArgs<T>& args, Device device) {
-  return detail::norm_backward(args, detail::kGatedRmsNormBackward, device);
+  return detail::norm::normalise_backward(args, detail::norm::kGatedRmsNormBackward, device);
 }
 
 }  // namespace SUREKERN_ISA

@@ -24,13 +24,13 @@ inline namespace SUREKERN_ISA {
 /// Draws one token a row. With one seed a row, it depends only on that row, its settings, seed and step.
 template <class T, class Device>
 Status sample(const SampleArgs<T>& args, Device device) {
-  return detail::sample_rows<true>(args, device);
+  return detail::topp::sample_rows<true>(args, device);
 }
 
 /// Writes the distribution that `sample` draws from.
 template <class T, class Device>
 Status filtered_probs(const FilteredProbsArgs<T>& args, Device device) {
-  return detail::sample_rows<false>(args, device);
+  return detail::topp::sample_rows<false>(args, device);
 }
 
 /// Starts requests in some slots of a sampler's state, and leaves the others running. On a GPU it is ordered
@@ -43,15 +43,16 @@ Status filtered_probs(const FilteredProbsArgs<T>& args, Device device) {
 ///   setup.seed = {seeds, {3}};
 template <class Device>
 Status setup_slots(const SetupArgs& args, Device device) {
-  SUREKERN_TRY(detail::named(detail::kSetupName, detail::check_setup(args)));
-  return detail::named(detail::kSetupName, detail::store_setups(args, device));
+  // The settings are on the host, whatever the device.
+  return detail::if_accepted(args, detail::topp::kSetupSlots, Cpu{},
+                             [&] { return detail::topp::store_setups(args, device); });
 }
 
 /// Draws each row with its slot's settings, then advances the slot's step and top_p, all in one launch. A row
 /// without a token leaves its slot as it was.
 template <class T, class Device>
 Status sample_slots(const SampleSlotsArgs<T>& args, Device device) {
-  return detail::sample_rows<true>(args, device);
+  return detail::topp::sample_rows<true>(args, device);
 }
 
 }  // namespace SUREKERN_ISA

@@ -3,7 +3,7 @@
 from typing import Any
 
 from surekern._frameworks import run
-from surekern._operation import Operation, Output, output_pair
+from surekern._operation import Arguments, Operation, Output, output_pair
 
 DRAWS = (
     Output("out", lambda logits: logits[:-1], ("logits",), dtype="int64"),
@@ -11,11 +11,15 @@ DRAWS = (
 )
 
 
-def run_draws(operation: Operation, inputs: tuple[Any, ...], logprobs: Any, out: Any) -> Any:
+def run_draws(operation: Operation, arguments: Arguments, logprobs: Any, out: Any) -> Any:
+    arguments["logprobs_kind"] = logprobs
     if logprobs is None:
-        return run(operation, (*inputs, None), (out, None))[0]
+        arguments["out"], arguments["logprobs"] = out, None
+        return run(operation, arguments)["out"]
     if not isinstance(logprobs, str) or logprobs not in ("raw", "filtered"):
         error = ValueError if isinstance(logprobs, str) else TypeError
         raise error(f'{operation.name}: logprobs is {logprobs!r}, but must be None, "raw" or "filtered"')
-    outs = output_pair(operation.name, out, "with logprobs it must be (tokens, logprobs)")
-    return tuple(run(operation, (*inputs, logprobs), outs))
+    rule = "with logprobs it must be (tokens, logprobs)"
+    arguments["out"], arguments["logprobs"] = output_pair(operation.name, out, rule)
+    results = run(operation, arguments)
+    return results["out"], results["logprobs"]

@@ -12,6 +12,8 @@ Array: TypeAlias = Any
 Integers: TypeAlias = int | Sequence[int] | Array
 Reals: TypeAlias = float | Sequence[float] | Array
 Shape: TypeAlias = tuple[int, ...]
+Arguments: TypeAlias = dict[str, Any]
+"""All of an operation's inputs and outputs, by name. An output is an array to write, or None."""
 
 
 class Kind(Enum):
@@ -28,6 +30,7 @@ class Kind(Enum):
     TEXT = auto()
     # An object of the binding's that the call changes, which only torch.compile can trace:
     STATE = auto()
+    OUTPUT = auto()
 
 
 PER_ROW = (Kind.INTEGERS, Kind.COUNTERS, Kind.REALS)
@@ -67,10 +70,6 @@ def gradient_name(name: str) -> str:
     return f"grad_{name}"
 
 
-def gradients_of(*names: str) -> list[Output]:
-    return [Output(gradient_name(name), like=name) for name in names]
-
-
 def output_pair(function: str, out: Any, rule: str) -> tuple[Any, Any]:
     """`out=` for a function with two results. `rule` ends the error for anything else."""
     if out is None:
@@ -84,120 +83,133 @@ OPERATIONS: list["Operation"] = []
 
 
 class Operation:
-    """The binding of the same name takes a stream, an allocator, `inputs` and `outputs`, in that order.
+    """A function of the binding. Its arguments' names and kinds come from its `Args`' list of fields.
 
-    The inputs of its `backward` pass are named for this one's inputs and outputs and the outputs' gradients,
-    and its outputs for the inputs' gradients. The inputs named in `by_rows`, and all the outputs, share any
-    leading axes, along which nothing is mixed.
+    `outputs` says how to allocate the results. A backward pass needs that only for the `gradients` that are
+    not like their inputs. The inputs named in `by_rows`, and all the outputs, share any leading axes, along
+    which nothing is mixed.
     """
 
     def __init__(
         self,
         name: str,
-        inputs: dict[str, Kind],
-        outputs: Sequence[Output],
+        outputs: Sequence[Output] = (),
         *,
+        gradients: Sequence[Output] = (),
         autocast: tuple[str, ...] = (),
         by_rows: tuple[str, ...] = (),
         differentiable: bool = True,
-        backward: "Operation | None" = None,
     ) -> None:
-        self.name = name
-        self.identifier = name.replace(".", "_")
-        self.kernel: Callable[..., int] = getattr(_core, self.identifier)
-        self.kinds = tuple(inputs.values())
-        self.outputs = tuple(outputs)
-        self.names = (*inputs, *(output.name for output in outputs))
-        self.position = {name: position for position, name in enumerate(self.names)}
-        self.updated = tuple(i for i, kind in enumerate(self.kinds) if kind is Kind.UPDATED_ARRAY)
-        self.autocast = tuple(self.position[name] for name in autocast)
-        self.by_rows = tuple(self.position[name] for name in by_rows)
-        self.differentiable = differentiable
-        self.backward = backward
-        self.has_state = Kind.STATE in self.kinds
+        self.name, self.identifier = name, name.replace(".", "_")
+        self.autocast, self.by_rows, self.differentiable = autocast, by_rows, differentiable
+        self.function = _core.Function(name, [output.wanted_if for output in outputs if output.wanted_if])
+        self.kinds = {field: Kind[kind] for field, kind in self.function.fields}
+        self.inputs = {field: kind for field, kind in self.kinds.items() if kind is not Kind.OUTPUT}
+        self.first = next(iter(self.inputs))
+        self.updated = tuple(field for field, kind in self.kinds.items() if kind is Kind.UPDATED_ARRAY)
+        described = {output.name: output for output in outputs}
+        self.outputs = tuple(
+            described.get(field) or Output(field, like=field.removeprefix("grad_"))
+            for field, kind in self.kinds.items()
+            if kind is Kind.OUTPUT
+        )
+        self.written = (*(output.name for output in self.outputs), *self.updated)
+        self.has_state = Kind.STATE in self.kinds.values()
+        self._check_names(outputs)
+
+        has_backward = f"{name}_backward" in _core.function_names
+        self.backward = Operation(f"{name}_backward", gradients) if has_backward else None
+        # The inputs and outputs that the backward pass takes.
+        self.saved = tuple(field for field in self.kinds if self.backward and field in self.backward.inputs)
+        results = [self._for_shortcut(output) for output in self.outputs]
+        self.shortcut = _core.Shortcut(self.function, results, differentiable, bool(autocast))
         OPERATIONS.append(self)
-        self.shortcut = _core.Shortcut(
-            self.identifier,
-            [self._for_shortcut(output) for output in outputs],
-            self.updated,
-            self.kinds.index(Kind.STATE) if self.has_state else -1,
-            differentiable,
-            bool(autocast),
-        )
 
-    def _for_shortcut(self, output: Output) -> tuple[int, int, int, bool]:
-        if output.like:
-            return -1 if output.same_as else self.position[output.like], -1, -1, True
+    def _check_names(self, described: Sequence[Output]) -> None:
+        inputs = {*self.autocast, *self.by_rows}
+        for output in self.outputs:
+            inputs |= {*output.shape_from, *filter(None, [output.dtype_from, output.dtype_if, output.like])}
+        outputs = {output.name for output in described if output not in self.outputs}
+        if unknown := (inputs - self.inputs.keys()) | outputs:
+            raise ImportError(
+                f"{self.name}: its Outputs and its list of fields disagree on {sorted(unknown)}"
+            )
+
+    def _for_shortcut(self, output: Output) -> _core.Result:
         is_like_an_input = output.shape is None and (output.dtype is None or output.dtype_if is not None)
-        like = (output.dtype_from or self.names[0]) if is_like_an_input else None
-        like_at, unless, wanted_if = (
-            self.position[name] if name else -1 for name in (like, output.dtype_if, output.wanted_if)
+        like = (output.like or output.dtype_from or self.first) if is_like_an_input else None
+        return _core.Result(
+            name=output.name,
+            like=None if output.same_as else like,
+            unless=output.dtype_if,
+            wanted_if=output.wanted_if,
+            keeps_memory_order=output.keeps_memory_order or bool(output.like),
         )
-        return like_at, unless, wanted_if, output.keeps_memory_order
 
-    def wants(self, output: Output, inputs: Sequence[Any]) -> bool:
+    def wants(self, output: Output, arguments: Arguments) -> bool:
         if output.like:
-            model = inputs[self.position[output.like]]
-            return hasattr(model, "dtype") and not (output.same_as and model.dtype == inputs[0].dtype)
+            model = arguments[output.like]
+            return hasattr(model, "dtype") and not (
+                output.same_as and model.dtype == arguments[self.first].dtype
+            )
         if output.wanted_if is None:
             return True
-        flag = inputs[self.position[output.wanted_if]]
+        flag = arguments[output.wanted_if]
         return not getattr(flag, "ndim", 0) and bool(flag)  # the binding refuses an array by name
 
-    def only_wanted(self, results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    def only_wanted(self, results: Sequence[Any], arguments: Arguments) -> Arguments:
+        """From a value for each output, in order."""
         pairs = zip(self.outputs, results, strict=True)
-        return [result if self.wants(output, inputs) else None for output, result in pairs]
+        return {output.name: result if self.wants(output, arguments) else None for output, result in pairs}
 
-    def saved_names(self) -> list[str]:
-        """Of the inputs and outputs that the backward pass takes."""
-        return [name for name in self.names if self.backward and name in self.backward.position]
+    def writes_in_place(self, arguments: Arguments) -> bool:
+        return any(arguments[name] is not None for name in self.written)
 
-    def wanting_saved(self, inputs: Sequence[Any]) -> list[Any]:
-        """`inputs`, changed to ask for the optional outputs that the backward pass takes."""
-        inputs = list(inputs)
+    def wanting_saved(self, arguments: Arguments) -> Arguments:
+        """`arguments`, changed to ask for the optional outputs that the backward pass takes."""
+        flags = {each.wanted_if: True for each in self.outputs if each.wanted_if and each.name in self.saved}
+        return {**arguments, **flags}
+
+    def why_no_gradient(self, arguments: Arguments) -> str | None:
+        """What these arguments take from an operation that has a backward pass."""
         for output in self.outputs:
-            if output.wanted_if and self.backward and output.name in self.backward.position:
-                inputs[self.position[output.wanted_if]] = True
-        return inputs
-
-    def why_no_gradient(self, inputs: Sequence[Any]) -> str | None:
-        """What these inputs take from an operation that has a backward pass."""
-        for output in self.outputs:
-            if output.dtype_if and inputs[self.position[output.dtype_if]] is not None:
+            if output.dtype_if and arguments[output.dtype_if] is not None:
                 return f"a {output.dtype} result has none"
         return None
 
-    def shape_of(self, output: Output, inputs: Sequence[Any]) -> Shape | None:
+    def shape_of(self, output: Output, arguments: Arguments) -> Shape | None:
         """None for the shape of the first input."""
         if output.like:
-            return self._shape(output.like, inputs)
+            return self._shape(output.like, arguments)
         if output.shape is None:
             return None
-        return output.shape(*[self._shape(name, inputs) for name in output.shape_from])
+        return output.shape(*[self._shape(name, arguments) for name in output.shape_from])
 
-    def _shape(self, name: str, inputs: Sequence[Any]) -> Shape | None:
-        value = inputs[self.position[name]]
+    def _shape(self, name: str, arguments: Arguments) -> Shape | None:
+        value = arguments[name]
         shape = getattr(value, "shape", None)
         if shape is not None or value is None:
             return None if shape is None else tuple(shape)
-        if isinstance(value, (list, tuple, range)) and self.kinds[self.position[name]] in PER_ROW:
-            return (len(value),)
-        return tuple(self.described(name, inputs).shape)
+        return (len(value),) if self.is_list(name, value) else tuple(self.described(name, arguments).shape)
 
-    def dtype_of(self, output: Output, inputs: Sequence[Any]) -> str | None:
+    def dtype_of(self, output: Output, arguments: Arguments) -> str | None:
         """None for the type of the first input."""
-        if output.dtype_if and inputs[self.position[output.dtype_if]] is None:
+        if output.dtype_if and arguments[output.dtype_if] is None:
             return None
         model = output.like or output.dtype_from
-        source = self.described(model, inputs) if model else None
+        source = self.described(model, arguments) if model else None
         return output.dtype if source is None else dtype_name(source)
 
-    def described(self, name: str, inputs: Sequence[Any]) -> Any:
+    def described(self, name: str, arguments: Arguments) -> Any:
         """An input as something with a `shape` and a `dtype`, or None."""
-        value = inputs[self.position[name]]
+        value = arguments[name]
         if value is None or (hasattr(value, "shape") and hasattr(value, "dtype")):
             return value
         return _core.describe(self.name, name, value)
+
+    def is_list(self, name: str, value: Any) -> bool:
+        """Whether this argument is a list, in a place that takes one."""
+        return isinstance(value, (list, tuple, range)) and self.kinds[name] in PER_ROW
 
     def untraceable(self) -> TypeError:
         return TypeError(

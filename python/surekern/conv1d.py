@@ -5,11 +5,9 @@ from typing import Any
 
 from surekern._frameworks import run as _run
 from surekern._operation import Array
-from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
 from surekern._operation import Shape as _Shape
-from surekern._operation import gradients_of as _gradients_of
 
 __all__ = ["causal_conv1d", "causal_conv1d_update"]
 
@@ -21,47 +19,12 @@ def _state_shape(x: _Shape, weight: _Shape | None, cu_seqlens: _Shape | None, st
     return (*sequences, *x[1:2], min(max(weight[-1] - 1, 0), 8) if weight else 0)
 
 
-_FILTER = {"weight": _Kind.ARRAY, "bias": _Kind.ARRAY, "activation": _Kind.TEXT}
-_SEQUENCES = {
-    "x": _Kind.ARRAY,
-    **_FILTER,
-    "cu_seqlens": _Kind.INTEGERS,
-    "state": _Kind.ARRAY,
-    "has_state": _Kind.INTEGERS,
-    "slots": _Kind.INTEGERS,
-    "rewind": _Kind.INTEGERS,
-    "slots_out": _Kind.INTEGERS,
-}
-_CONV = _Operation(
-    "causal_conv1d",
-    {**_SEQUENCES, "return_state": _Kind.FLAG, "copies_other_rows": _Kind.FLAG},
-    [
-        _Output("out", keeps_memory_order=True),
-        _Output("state_out", _state_shape, ("x", "weight", "cu_seqlens", "state"), wanted_if="return_state"),
-    ],
-    autocast=("x", "state"),
-    backward=_Operation(
-        "causal_conv1d_backward",
-        {
-            "grad_out": _Kind.ARRAY,
-            "grad_state_out": _Kind.ARRAY,
-            **_SEQUENCES,
-            "copies_other_rows": _Kind.FLAG,
-        },
-        _gradients_of("x", "weight", "bias", "state"),
-    ),
+_OUT = _Output("out", keeps_memory_order=True)
+_NEW_STATE = _Output(
+    "state_out", _state_shape, ("x", "weight", "cu_seqlens", "state"), wanted_if="return_state"
 )
-_UPDATE = _Operation(
-    "causal_conv1d_update",
-    {
-        "x": _Kind.ARRAY,
-        "state": _Kind.UPDATED_ARRAY,
-        **_FILTER,
-        "slots": _Kind.INTEGERS,
-        "rewind": _Kind.INTEGERS,
-    },
-    [_Output("out", keeps_memory_order=True)],
-)
+_CONV = _Operation("causal_conv1d", [_OUT, _NEW_STATE], autocast=("x", "state"))
+_UPDATE = _Operation("causal_conv1d_update", [_OUT])
 
 
 def causal_conv1d(
@@ -101,11 +64,24 @@ def causal_conv1d(
     >>> y, state = sk.causal_conv1d(x, weight, bias, activation="silu", return_state=True)
     """
     copies = state_out is None and (slots is not None or slots_out is not None or rewind is not None)
-    sequences = cu_seqlens, state, has_state, slots, rewind, slots_out
-    y, new_state = _run(
-        _CONV, (x, weight, bias, activation, *sequences, return_state, copies), (out, state_out)
-    )
-    return (y, new_state) if return_state else y
+    arguments = {
+        "x": x,
+        "weight": weight,
+        "bias": bias,
+        "activation": activation,
+        "cu_seqlens": cu_seqlens,
+        "state": state,
+        "has_state": has_state,
+        "slots": slots,
+        "rewind": rewind,
+        "state_out": state_out,
+        "slots_out": slots_out,
+        "return_state": return_state,
+        "out": out,
+        "copies_other_rows": copies,
+    }
+    results = _run(_CONV, arguments)
+    return (results["out"], results["state_out"]) if return_state else results["out"]
 
 
 def causal_conv1d_update(
@@ -127,7 +103,18 @@ def causal_conv1d_update(
 
     >>> y = sk.causal_conv1d_update(x, state, weight, bias, activation="silu")
     """
-    y, new_state = _run(_UPDATE, (x, state, weight, bias, activation, slots, rewind), (out,))
+    arguments = {
+        "x": x,
+        "state": state,
+        "weight": weight,
+        "bias": bias,
+        "activation": activation,
+        "slots": slots,
+        "rewind": rewind,
+        "out": out,
+    }
+    results = _run(_UPDATE, arguments)
+    y, new_state = results["out"], results["state"]
     if return_state:
         return y, new_state
     if new_state is not state:

@@ -5,93 +5,29 @@ from numbers import Integral as _Integral
 from typing import Any
 
 from surekern._frameworks import run as _run
+from surekern._operation import Arguments as _Arguments
 from surekern._operation import Array, Integers, Reals
-from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
-from surekern._operation import gradients_of as _gradients_of
 from surekern._operation import output_pair as _pair
 
 __all__ = ["append_kv", "attention", "merge_attention", "paged_attention", "varlen_attention"]
 
 
-def _describe(name: str, sequences: dict[str, _Kind], paged: bool = False) -> _Operation:
-    k, v = ("k_cache", "v_cache") if paged else ("k", "v")
-    options = {
-        "causal": _Kind.FLAG,
-        "scale": _Kind.REAL,
-        "window_left": _Kind.INTEGER,
-        "window_right": _Kind.INTEGER,
-        "softcap": _Kind.REAL,
-        "alibi_slopes": _Kind.REALS,
-        "sinks": _Kind.REALS,
-    }
-    inputs = {"q": _Kind.ARRAY, k: _Kind.ARRAY, v: _Kind.ARRAY, **sequences, **options}
-    backward = None
-    if not paged:
-        results = dict.fromkeys(["out", "lse", "grad_out", "grad_lse"], _Kind.ARRAY)
-        backward = _Operation(
-            f"{name}_backward",
-            {**inputs, **results, "has_other_keys": _Kind.FLAG},
-            _gradients_of("q", "k", "v", "sinks"),
-        )
-    return _Operation(
-        name,
-        {**inputs, "batch_invariant": _Kind.FLAG, "return_lse": _Kind.FLAG},
-        [
-            _Output("out", lambda q, v: (*q[:-1], *(v or q)[-1:]), ("q", v)),
-            _Output("lse", lambda q: q[:-1], ("q",), dtype="float32", wanted_if="return_lse"),
-        ],
-        autocast=("q",) if paged else ("q", k, v),  # a cache is never copied
-        backward=backward,
-    )
+def _describe(name: str, values: str, autocast: tuple[str, ...]) -> _Operation:
+    out = _Output("out", lambda q, v: (*q[:-1], *(v or q)[-1:]), ("q", values))
+    lse = _Output("lse", lambda q: q[:-1], ("q",), dtype="float32", wanted_if="return_lse")
+    return _Operation(name, [out, lse], autocast=autocast)
 
 
-_ATTENTION = _describe(
-    "attention",
-    {
-        "q_lens": _Kind.INTEGERS,
-        "kv_lens": _Kind.INTEGERS,
-        "kv_starts": _Kind.INTEGERS,
-        "q_offset": _Kind.INTEGERS,
-        "mask": _Kind.ARRAY,
-    },
-)
-_VARLEN_ATTENTION = _describe(
-    "varlen_attention",
-    {"cu_seqlens_q": _Kind.INTEGERS, "cu_seqlens_k": _Kind.INTEGERS, "max_seqlen_q": _Kind.INTEGER},
-)
-_PAGES = {"page_table": _Kind.INTEGERS, "kv_lens": _Kind.INTEGERS}
-_SCALES = {"k_scale": _Kind.REALS, "v_scale": _Kind.REALS}
-_PAGED_ATTENTION = _describe(
-    "paged_attention",
-    {**_PAGES, "cu_seqlens_q": _Kind.INTEGERS, "max_seqlen_q": _Kind.INTEGER, **_SCALES},
-    paged=True,
-)
-_APPEND_KV = _Operation(
-    "append_kv",
-    {
-        "k": _Kind.ARRAY,
-        "v": _Kind.ARRAY,
-        "k_cache": _Kind.UPDATED_ARRAY,
-        "v_cache": _Kind.UPDATED_ARRAY,
-        **_PAGES,
-        "cu_seqlens": _Kind.INTEGERS,
-        **_SCALES,
-    },
-    [],
-)
-_PARTS = dict.fromkeys(["out_a", "lse_a", "out_b", "lse_b"], _Kind.ARRAY)
+_ATTENTION = _describe("attention", "v", autocast=("q", "k", "v"))
+_VARLEN_ATTENTION = _describe("varlen_attention", "v", autocast=("q", "k", "v"))
+_PAGED_ATTENTION = _describe("paged_attention", "v_cache", autocast=("q",))  # a cache is never copied
+_APPEND_KV = _Operation("append_kv")
 _MERGE_ATTENTION = _Operation(
     "merge_attention",
-    _PARTS,
     [_Output("out"), _Output("lse", lambda out: out[:-1], ("out_a",), dtype="float32")],
-    by_rows=tuple(_PARTS),
-    backward=_Operation(
-        "merge_attention_backward",
-        {"grad_out": _Kind.ARRAY, "grad_lse": _Kind.ARRAY, **_PARTS},
-        _gradients_of(*_PARTS),
-    ),
+    by_rows=("out_a", "lse_a", "out_b", "lse_b"),
 )
 
 
@@ -141,20 +77,24 @@ def attention(
 
     >>> o = sk.attention(q, k, v, causal=True)
     """
-    inputs = q, k, v, q_lens, kv_lens, kv_starts, q_offset, mask
-    return _attend(
-        _ATTENTION,
-        inputs,
-        causal,
-        scale,
-        window,
-        softcap,
-        alibi_slopes,
-        sinks,
-        batch_invariant,
-        return_lse,
-        out,
-    )
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "q_lens": q_lens,
+        "kv_lens": kv_lens,
+        "kv_starts": kv_starts,
+        "q_offset": q_offset,
+        "mask": mask,
+        "causal": causal,
+        "scale": scale,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "batch_invariant": batch_invariant,
+        "return_lse": return_lse,
+    }
+    return _attend(_ATTENTION, arguments, window, out)
 
 
 def varlen_attention(
@@ -189,20 +129,22 @@ def varlen_attention(
 
     >>> o = sk.varlen_attention(q, k, v, [0, 300, 512, 2048], causal=True)
     """
-    inputs = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q
-    return _attend(
-        _VARLEN_ATTENTION,
-        inputs,
-        causal,
-        scale,
-        window,
-        softcap,
-        alibi_slopes,
-        sinks,
-        batch_invariant,
-        return_lse,
-        out,
-    )
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "max_seqlen_q": max_seqlen_q,
+        "causal": causal,
+        "scale": scale,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "batch_invariant": batch_invariant,
+        "return_lse": return_lse,
+    }
+    return _attend(_VARLEN_ATTENTION, arguments, window, out)
 
 
 def paged_attention(
@@ -242,20 +184,25 @@ def paged_attention(
 
     >>> o = sk.paged_attention(q, k_cache, v_cache, page_table, kv_lens)
     """
-    inputs = q, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q, max_seqlen_q, k_scale, v_scale
-    return _attend(
-        _PAGED_ATTENTION,
-        inputs,
-        causal,
-        scale,
-        window,
-        softcap,
-        alibi_slopes,
-        sinks,
-        batch_invariant,
-        return_lse,
-        out,
-    )
+    arguments = {
+        "q": q,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "page_table": page_table,
+        "kv_lens": kv_lens,
+        "cu_seqlens_q": cu_seqlens_q,
+        "max_seqlen_q": max_seqlen_q,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "causal": causal,
+        "scale": scale,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "batch_invariant": batch_invariant,
+        "return_lse": return_lse,
+    }
+    return _attend(_PAGED_ATTENTION, arguments, window, out)
 
 
 def append_kv(
@@ -278,10 +225,19 @@ def append_kv(
 
     >>> k_cache, v_cache = sk.append_kv(k, v, k_cache, v_cache, page_table, kv_lens)
     """
-    new_k, new_v = _run(
-        _APPEND_KV, (k, v, k_cache, v_cache, page_table, kv_lens, cu_seqlens, k_scale, v_scale), ()
-    )
-    return new_k, new_v
+    arguments = {
+        "k": k,
+        "v": v,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "page_table": page_table,
+        "kv_lens": kv_lens,
+        "cu_seqlens": cu_seqlens,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+    }
+    results = _run(_APPEND_KV, arguments)
+    return results["k_cache"], results["v_cache"]
 
 
 def merge_attention(
@@ -298,18 +254,19 @@ def merge_attention(
 
     >>> o, lse = sk.merge_attention(*over_prefix, *over_suffix)
     """
-    outs = _pair("merge_attention", out, "it must be (out, lse)")
-    o, lse = _run(_MERGE_ATTENTION, (out_a, lse_a, out_b, lse_b), outs)
-    return o, lse
+    arguments = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
+    arguments["out"], arguments["lse"] = _pair("merge_attention", out, "it must be (out, lse)")
+    results = _run(_MERGE_ATTENTION, arguments)
+    return results["out"], results["lse"]
 
 
-def _attend(operation: _Operation, inputs: tuple[Any, ...], *options: Any) -> Any:
-    causal, scale, window, *others, return_lse, out = options
+def _attend(operation: _Operation, arguments: _Arguments, window: Any, out: Any) -> Any:
+    return_lse = arguments["return_lse"]
     outs = _pair(operation.name, out, "with return_lse it must be (out, lse)") if return_lse else (out, None)
-    o, lse = _run(
-        operation, (*inputs, causal, scale, *_sides(operation.name, window), *others, return_lse), outs
-    )
-    return (o, lse) if return_lse else o
+    arguments["out"], arguments["lse"] = outs
+    arguments["window[0]"], arguments["window[1]"] = _sides(operation.name, window)
+    results = _run(operation, arguments)
+    return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
 def _sides(function: str, window: Any) -> tuple[Any, Any]:

@@ -2,62 +2,23 @@
 
 from surekern._frameworks import run as _run
 from surekern._operation import Array
-from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
-from surekern._operation import gradients_of as _gradients_of
 
 __all__ = ["add_layer_norm", "add_rms_norm", "gated_rms_norm", "layer_norm", "rms_norm"]
 
-_SCALING = {"weight": _Kind.ARRAY, "bias": _Kind.ARRAY, "eps": _Kind.REAL, "weight_offset": _Kind.REAL}
 _OUT = _Output("out", dtype="float8_e4m3fn", dtype_if="out_scale")
-
-
-def _describe_plain(name: str) -> _Operation:
-    inputs = {"x": _Kind.ARRAY, **_SCALING}
-    backward = _Operation(
-        f"{name}_backward", {"grad_out": _Kind.ARRAY, **inputs}, _gradients_of("x", "weight", "bias")
+_RMS_NORM, _LAYER_NORM = (_Operation(name, [_OUT], by_rows=("x",)) for name in ("rms_norm", "layer_norm"))
+_ADD_RMS_NORM, _ADD_LAYER_NORM = (
+    _Operation(
+        name,
+        [_OUT, _Output("residual_out", dtype_from="residual")],
+        gradients=[_Output("grad_x"), _Output("grad_residual", like="residual_out", same_as="grad_x")],
+        by_rows=("x", "residual"),
     )
-    return _Operation(name, {**inputs, "out_scale": _Kind.REALS}, [_OUT], by_rows=("x",), backward=backward)
-
-
-def _describe_adding(name: str) -> _Operation:
-    """The backward pass needs only the total."""
-    backward = _Operation(
-        f"{name}_backward",
-        {"grad_out": _Kind.ARRAY, "grad_residual_out": _Kind.ARRAY, "residual_out": _Kind.ARRAY, **_SCALING},
-        [
-            _Output("grad_x"),
-            _Output("grad_residual", like="residual_out", same_as="grad_x"),
-            *_gradients_of("weight", "bias"),
-        ],
-    )
-    inputs = {"x": _Kind.ARRAY, "residual": _Kind.ARRAY, **_SCALING, "out_scale": _Kind.REALS}
-    outputs = [_OUT, _Output("residual_out", dtype_from="residual")]
-    return _Operation(name, inputs, outputs, by_rows=("x", "residual"), backward=backward)
-
-
-_RMS_NORM = _describe_plain("rms_norm")
-_LAYER_NORM = _describe_plain("layer_norm")
-_ADD_RMS_NORM = _describe_adding("add_rms_norm")
-_ADD_LAYER_NORM = _describe_adding("add_layer_norm")
-_GATED = {
-    "x": _Kind.ARRAY,
-    "gate": _Kind.ARRAY,
-    "weight": _Kind.ARRAY,
-    "eps": _Kind.REAL,
-    "norm_first": _Kind.FLAG,
-    "group_size": _Kind.INTEGER,
-}
-_GATED_RMS_NORM = _Operation(
-    "gated_rms_norm",
-    _GATED,
-    [_Output("out")],
-    by_rows=("x", "gate"),
-    backward=_Operation(
-        "gated_rms_norm_backward", {"grad_out": _Kind.ARRAY, **_GATED}, _gradients_of("x", "gate", "weight")
-    ),
+    for name in ("add_rms_norm", "add_layer_norm")
 )
+_GATED_RMS_NORM = _Operation("gated_rms_norm", [_Output("out")], by_rows=("x", "gate"))
 
 
 def rms_norm(
@@ -78,7 +39,16 @@ def rms_norm(
 
     >>> y = sk.rms_norm(x, weight)
     """
-    return _run(_RMS_NORM, (x, weight, bias, eps, weight_offset, out_scale), (out,))[0]
+    arguments = {
+        "x": x,
+        "weight": weight,
+        "bias": bias,
+        "eps": eps,
+        "weight_offset": weight_offset,
+        "out_scale": out_scale,
+        "out": out,
+    }
+    return _run(_RMS_NORM, arguments)["out"]
 
 
 def layer_norm(
@@ -95,7 +65,16 @@ def layer_norm(
 
     >>> y = sk.layer_norm(x, weight, bias)
     """
-    return _run(_LAYER_NORM, (x, weight, bias, eps, weight_offset, out_scale), (out,))[0]
+    arguments = {
+        "x": x,
+        "weight": weight,
+        "bias": bias,
+        "eps": eps,
+        "weight_offset": weight_offset,
+        "out_scale": out_scale,
+        "out": out,
+    }
+    return _run(_LAYER_NORM, arguments)["out"]
 
 
 def add_rms_norm(
@@ -116,10 +95,19 @@ def add_rms_norm(
 
     >>> y, residual = sk.add_rms_norm(x, residual, weight)
     """
-    y, total = _run(
-        _ADD_RMS_NORM, (x, residual, weight, bias, eps, weight_offset, out_scale), (out, residual_out)
-    )
-    return y, total
+    arguments = {
+        "x": x,
+        "residual": residual,
+        "weight": weight,
+        "bias": bias,
+        "eps": eps,
+        "weight_offset": weight_offset,
+        "out_scale": out_scale,
+        "out": out,
+        "residual_out": residual_out,
+    }
+    results = _run(_ADD_RMS_NORM, arguments)
+    return results["out"], results["residual_out"]
 
 
 def add_layer_norm(
@@ -138,10 +126,19 @@ def add_layer_norm(
 
     >>> y, residual = sk.add_layer_norm(x, residual, weight, bias)
     """
-    y, total = _run(
-        _ADD_LAYER_NORM, (x, residual, weight, bias, eps, weight_offset, out_scale), (out, residual_out)
-    )
-    return y, total
+    arguments = {
+        "x": x,
+        "residual": residual,
+        "weight": weight,
+        "bias": bias,
+        "eps": eps,
+        "weight_offset": weight_offset,
+        "out_scale": out_scale,
+        "out": out,
+        "residual_out": residual_out,
+    }
+    results = _run(_ADD_LAYER_NORM, arguments)
+    return results["out"], results["residual_out"]
 
 
 def gated_rms_norm(
@@ -161,4 +158,14 @@ def gated_rms_norm(
 
     >>> y = sk.gated_rms_norm(x, z, weight, group_size=512)
     """
-    return _run(_GATED_RMS_NORM, (x, gate, weight, eps, norm_first, group_size), (out,))[0]
+    arguments = {
+        "x": x,
+        "gate": gate,
+        "weight": weight,
+        "eps": eps,
+        "weight_offset": 0.0,
+        "norm_first": norm_first,
+        "group_size": group_size,
+        "out": out,
+    }
+    return _run(_GATED_RMS_NORM, arguments)["out"]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from surekern import _core
 from surekern._draws import DRAWS as _DRAWS
 from surekern._draws import run_draws as _run_draws
 from surekern._frameworks import ambient as _ambient
@@ -20,23 +21,9 @@ __all__ = ["Sampler"]
 
 _MOST_SLOTS = 2**24
 _HOST_DEVICES = (1, 3)  # DLPack's numbers for ordinary and pinned memory
-_SETTINGS = {
-    "temperature": _Kind.REALS,
-    "top_k": _Kind.INTEGERS,
-    "top_p": _Kind.REALS,
-    "min_p": _Kind.REALS,
-    "seed": _Kind.COUNTERS,
-    "step": _Kind.COUNTERS,
-    "top_p_decay": _Kind.REALS,
-    "top_p_min": _Kind.REALS,
-    "top_p_reset_id": _Kind.INTEGERS,
-}
-_SAMPLE = _Operation(
-    "Sampler.sample",
-    {"logits": _Kind.ARRAY, "memory": _Kind.STATE, "slots": _Kind.INTEGERS, "logprobs_kind": _Kind.TEXT},
-    _DRAWS,
-    differentiable=False,
-)
+_SETUP = _core.Function("Sampler.setup", [])
+_SETTINGS = {name: _Kind[kind] for name, kind in _SETUP.fields if name not in ("slots", "state")}
+_SAMPLE = _Operation("Sampler.sample", _DRAWS, differentiable=False)
 
 
 class Sampler:
@@ -86,14 +73,23 @@ class Sampler:
         """
         numbers = _on_host("Sampler.setup", "slots", _Kind.INTEGERS, slots)
         seed = _ambient.fresh_seeds(numbers.size) if seed is None else seed
-        given = temperature, top_k, top_p, min_p, seed, step, top_p_decay, top_p_min, top_p_reset_id
-        settings = {
-            name: _on_host("Sampler.setup", name, kind, values)
-            for (name, kind), values in zip(_SETTINGS.items(), given, strict=True)
+        given = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "seed": seed,
+            "step": step,
+            "top_p_decay": top_p_decay,
+            "top_p_min": top_p_min,
+            "top_p_reset_id": top_p_reset_id,
         }
-        # A number goes as a number, so that an error does not call it an element.
-        plain = {name: values if values.ndim else values.item() for name, values in settings.items()}
-        self._memory.setup(_ambient.current_stream(self._device), numbers, plain)
+        arguments = {"slots": numbers, "state": self._memory}
+        for name, setting in given.items():
+            values = _on_host("Sampler.setup", name, _SETTINGS[name], setting)
+            # A number goes as a number, so that an error does not call it an element.
+            arguments[name] = values if values.ndim else values.item()
+        _SETUP.run(_ambient.current_stream(self._device), None, arguments)
 
     def sample(
         self,
@@ -108,13 +104,13 @@ class Sampler:
         By default row i has slot i. A negative slot is padding, and gives token -1. No slot may appear twice.
         `logprobs` and `out` are as in `sample`. A captured graph draws anew at each replay.
         """
-        return _run_draws(_SAMPLE, (logits, self._memory, slots), logprobs, out)
+        return _run_draws(_SAMPLE, {"logits": logits, "state": self._memory, "slots": slots}, logprobs, out)
 
     def inspect(self, slots: Sequence[int]) -> dict[str, NDArray[Any]]:
         """Each setting's values in these slots, with the current `top_p` and `step`. Waits for the device."""
         types = {_Kind.REALS: np.float32, _Kind.INTEGERS: np.int64, _Kind.COUNTERS: np.uint64}
-        settings = self._memory.inspect(_on_host("Sampler.inspect", "slots", _Kind.INTEGERS, slots))
-        return {name: np.array(values, types[_SETTINGS[name]]) for name, values in settings.items()}
+        arrays = self._memory.inspect(_on_host("Sampler.inspect", "slots", _Kind.INTEGERS, slots))
+        return {name: np.array(arrays[name], types[kind]) for name, kind in _SETTINGS.items()}
 
 
 def _on_host(function: str, name: str, kind: _Kind, values: Any) -> NDArray[Any]:

@@ -6,27 +6,14 @@ from surekern._draws import DRAWS as _DRAWS
 from surekern._draws import run_draws as _run_draws
 from surekern._frameworks import run as _run
 from surekern._operation import Array, Integers, Reals
-from surekern._operation import Kind as _Kind
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
 from surekern._operation import Placeholder as _Placeholder
 
 __all__ = ["filtered_probs", "sample"]
 
-_FILTERS = {
-    "logits": _Kind.ARRAY,
-    "temperature": _Kind.REALS,
-    "top_k": _Kind.INTEGERS,
-    "top_p": _Kind.REALS,
-    "min_p": _Kind.REALS,
-}
-_SAMPLE = _Operation(
-    "sample",
-    {**_FILTERS, "seed": _Kind.COUNTERS, "step": _Kind.COUNTERS, "logprobs_kind": _Kind.TEXT},
-    _DRAWS,
-    differentiable=False,
-)
-_FILTERED_PROBS = _Operation("filtered_probs", _FILTERS, [_Output("out", dtype="float32")])
+_SAMPLE = _Operation("sample", _DRAWS, differentiable=False)
+_FILTERED_PROBS = _Operation("filtered_probs", [_Output("out", dtype="float32")])
 
 
 def sample(
@@ -58,7 +45,16 @@ def sample(
     if seed is None:
         greedy = _is(temperature, 0) or _is(top_p, 0) or _is(top_k, 1)
         seed = 0 if greedy else _Placeholder.FRESH_SEED
-    return _run_draws(_SAMPLE, (logits, temperature, top_k, top_p, min_p, seed, step), logprobs, out)
+    arguments = {
+        "logits": logits,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": seed,
+        "step": step,
+    }
+    return _run_draws(_SAMPLE, arguments, logprobs, out)
 
 
 def filtered_probs(
@@ -78,7 +74,15 @@ def filtered_probs(
 
     >>> probs = sk.filtered_probs(logits, top_k=50, top_p=0.9)
     """
-    return _run(_FILTERED_PROBS, (logits, temperature, top_k, top_p, min_p), (out,))[0]
+    arguments = {
+        "logits": logits,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "out": out,
+    }
+    return _run(_FILTERED_PROBS, arguments)["out"]
 
 
 def _is(setting: Reals, number: int) -> bool:

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surekern as sk
-from pages import CACHE_LAYOUTS, paged
-from support import FLOAT8, LAYOUTS, assert_same_bits, assert_within_one_unit, randn, reference
+from helpers.arrays import FLOAT8, LAYOUTS, randn
+from helpers.checks import assert_same_bits, assert_within_one_unit, reference
+from helpers.paged_caches import CACHE_LAYOUTS, paged
 
 
 def assert_same_values(actual, expected):

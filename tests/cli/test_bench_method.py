@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from programs import run_python
+from helpers.programs import run_python
 from surekern._bench import measure, scaling
 from surekern._bench.workload import Workload
 from surekern._cli.bench import _timed_together

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import surekern as sk
-from programs import run_python
-from support import as_tuple
+from helpers.arrays import as_tuple
+from helpers.programs import run_python
 from surekern._bench import backward, conv1d, decode, fmha, measure, model, norm, scaling, topp
 from surekern._cli import main
 

@@ -1,6 +1,6 @@
 """A GPU whose driver is too old for PyTorch, which still counts it."""
 
-from programs import ROOT, run_python
+from helpers.programs import ROOT, run_python
 
 WITH_OLD_DRIVER = """
     import sys, torch, surekern

@@ -7,20 +7,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 import surekern as sk
-from support import (
-    FLOATS,
-    LAYOUTS,
-    assert_close,
-    assert_same_bits,
-    assert_within_one_unit,
-    check,
-    either_order,
-    offset,
-    randn,
-    reference,
-    run,
-    transposed,
-)
+from helpers.arrays import FLOATS, LAYOUTS, either_order, offset, randn, transposed
+from helpers.checks import assert_close, assert_same_bits, assert_within_one_unit, check, reference, run
 
 
 def inputs(batch, channels, length, width, **where):

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surekern as sk
-from gradients import assert_accurate, check_gradients, gradients, our_gradients, random_like
-from programs import run_python
-from support import FLOATS, LAYOUTS, assert_same_bits, either_order, randn
+from helpers.arrays import FLOATS, LAYOUTS, either_order, randn
+from helpers.checks import assert_same_bits
+from helpers.gradients import assert_accurate, check_gradients, gradients, our_gradients, random_like
+from helpers.programs import run_python
 
 CONV = "causal_conv1d"
 

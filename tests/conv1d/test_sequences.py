@@ -8,18 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surekern as sk
-from support import (
-    LAYOUTS,
-    Poisoned,
-    assert_close,
-    assert_same_bits,
-    check,
-    either_order,
-    is_poison,
-    randn,
-    reference,
-    run,
-)
+from helpers.arrays import LAYOUTS, Poisoned, either_order, is_poison, randn
+from helpers.checks import assert_close, assert_same_bits, check, reference, run
 
 
 def integers(values, device, dtype=torch.int32):

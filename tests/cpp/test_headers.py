@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import surekern as sk
-from programs import run_command
+from helpers.programs import run_command
 
 HERE = Path(__file__).parent
 USER_PROGRAM_PRINTS = [

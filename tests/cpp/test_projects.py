@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import surekern as sk
-from programs import ROOT, code_blocks, run_command
+from helpers.programs import ROOT, code_blocks, run_command
 
 WARNINGS = "-Wall -Wextra -Wpedantic -Werror"
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from programs import code_blocks, run_command
+from helpers.programs import code_blocks, run_command
 
 EXAMPLES = code_blocks("frameworks.md", "python") + code_blocks("transformers.md", "python")
 

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import plain
 import surekern as sk
-from heads import SIZES, draw_mask, draw_options, inputs
-from support import reference
+from helpers import torch_definitions
+from helpers.attention_inputs import SIZES, draw_mask, draw_options, inputs
+from helpers.checks import reference
 
 
 @given(
@@ -28,7 +28,7 @@ def test_at_most_twice_the_error_of_plain_pytorch(q_length, k_length, sizes, spr
     expected = reference("attention", q, k, v, **options)
     ours, yardstick = (
         np.abs(attend(q, k, v, **options).double().cpu().numpy() - expected).max()
-        for attend in (sk.attention, plain.attention)
+        for attend in (sk.attention, torch_definitions.attention)
     )
     largest = np.abs(expected).max()
     assert yardstick <= 0.2 * max(largest, 1)  # the yardstick computes the same function

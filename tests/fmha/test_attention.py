@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import surekern as sk
-from heads import every_alignment, inputs, with_nan_past
-from homes import beside_unmapped_page, moved_to
-from programs import run_python
-from support import assert_close, assert_same_bits, check_attention, randn, reference
+from helpers.arrays import randn
+from helpers.attention_inputs import every_alignment, inputs, with_nan_past
+from helpers.checks import assert_close, assert_same_bits, check_attention, reference
+from helpers.programs import run_python
+from helpers.relocation import beside_unmapped_page, moved_to
 
 
 @every_alignment

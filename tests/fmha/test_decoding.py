@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import surekern as sk
-from heads import SIZES, draw_mask, draw_options, inputs, with_nan_before, with_nan_past
-from support import assert_same_bits, check_attention
+from helpers.attention_inputs import SIZES, draw_mask, draw_options, inputs, with_nan_before, with_nan_past
+from helpers.checks import assert_same_bits, check_attention
 
 
 @settings(max_examples=25)

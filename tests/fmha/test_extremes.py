@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import surekern as sk
-from gradients import gradients
-from heads import inputs
-from support import assert_close, assert_same_bits, randn
+from helpers.arrays import randn
+from helpers.attention_inputs import inputs
+from helpers.checks import assert_close, assert_same_bits
+from helpers.gradients import gradients
 
 LONG = 2**20
 

@@ -5,11 +5,27 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import plain
 import surekern as sk
-from gradients import assert_accurate, check_gradients, gradients, in_float64, our_gradients, random_like
-from heads import SIZES, draw_mask, draw_options, every_alignment, inputs, with_nan_before, with_nan_past
-from support import LAYOUTS, assert_same_bits, randn
+from helpers import torch_definitions
+from helpers.arrays import LAYOUTS, randn
+from helpers.attention_inputs import (
+    SIZES,
+    draw_mask,
+    draw_options,
+    every_alignment,
+    inputs,
+    with_nan_before,
+    with_nan_past,
+)
+from helpers.checks import assert_same_bits
+from helpers.gradients import (
+    assert_accurate,
+    check_gradients,
+    gradients,
+    in_float64,
+    our_gradients,
+    random_like,
+)
 from surekern import fmha
 from surekern._frameworks.gradients import input_gradients
 
@@ -131,7 +147,7 @@ def assert_sinks_are_exact(name, args, options):
     options = options | {"scale": 0.25, "return_lse": True}
     changes = random_like(getattr(sk, name)(*args, **options))
     found = our_gradients(name, args, options, changes)[-1]
-    exact = gradients(getattr(plain, name), *in_float64(args, options), changes)[-1]
+    exact = gradients(getattr(torch_definitions, name), *in_float64(args, options), changes)[-1]
     torch.testing.assert_close(found.double(), exact, rtol=2**-23, atol=1e-12)
 
 
@@ -170,10 +186,10 @@ def test_a_part_of_the_keys_gives_the_whole_gradient_of_the_sinks(device):
     options = {"sinks": randn(4, device=device), "return_lse": True}
     out, lse = sk.attention(q, k, v, **options)
     changes = random_like((out, lse))
-    saved = dict.fromkeys(fmha._ATTENTION.saved_names()) | {"causal": False, "has_other_keys": True}
+    saved = dict.fromkeys(fmha._ATTENTION.saved) | {"causal": False, "has_other_keys": True}
     saved |= {"q": q, "k": k[:, :30], "v": v[:, :30], "sinks": options["sinks"], "out": out, "lse": lse}
     found = input_gradients(fmha._ATTENTION, saved, changes)["sinks"]
-    exact = gradients(plain.attention, *in_float64((q, k, v), options), changes)[-1]
+    exact = gradients(torch_definitions.attention, *in_float64((q, k, v), options), changes)[-1]
     torch.testing.assert_close(found.double(), exact, rtol=1e-5, atol=1e-6)
 
 

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import surekern as sk
-from heads import SIZES, draw_options, inputs
-from support import LAYOUTS, assert_same_bits, randn
+from helpers.arrays import LAYOUTS, randn
+from helpers.attention_inputs import SIZES, draw_options, inputs
+from helpers.checks import assert_same_bits
 
 LENGTH = 450
 

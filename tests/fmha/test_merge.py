@@ -2,9 +2,10 @@ import pytest
 import torch
 
 import surekern as sk
-from gradients import assert_accurate, our_gradients, random_like
-from heads import inputs
-from support import assert_close, assert_same_bits, check, randn, reference
+from helpers.arrays import randn
+from helpers.attention_inputs import inputs
+from helpers.checks import assert_close, assert_same_bits, check, reference
+from helpers.gradients import assert_accurate, our_gradients, random_like
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 

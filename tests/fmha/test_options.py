@@ -7,8 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surekern as sk
-from heads import SIZES, draw_mask, draw_options, every_alignment, inputs, with_nan_before, with_nan_past
-from support import FLOATS, LAYOUTS, assert_close, assert_same_bits, check_attention, randn
+from helpers.arrays import FLOATS, LAYOUTS, randn
+from helpers.attention_inputs import (
+    SIZES,
+    draw_mask,
+    draw_options,
+    every_alignment,
+    inputs,
+    with_nan_before,
+    with_nan_past,
+)
+from helpers.checks import assert_close, assert_same_bits, check_attention
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])

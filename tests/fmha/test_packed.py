@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import surekern as sk
-from heads import SIZES, draw_options, every_alignment, inputs
-from support import Poisoned, assert_same_bits, check_attention
+from helpers.arrays import Poisoned
+from helpers.attention_inputs import SIZES, draw_options, every_alignment, inputs
+from helpers.checks import assert_same_bits, check_attention
 
 
 def packed(q_tokens, k_tokens, *heads, **where):

@@ -6,19 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import surekern as sk
-from heads import SIZES, draw_options
-from pages import CACHE_LAYOUTS, paged
-from support import (
-    FLOAT8,
-    LAYOUTS,
-    Poisoned,
-    assert_close,
-    assert_same_bits,
-    check_attention,
-    is_poison,
-    randn,
-    reference,
-)
+from helpers.arrays import FLOAT8, LAYOUTS, Poisoned, is_poison, randn
+from helpers.attention_inputs import SIZES, draw_options
+from helpers.checks import assert_close, assert_same_bits, check_attention, reference
+from helpers.paged_caches import CACHE_LAYOUTS, paged
 
 every_page_size = pytest.mark.parametrize("page_size", [1, 16, 48, 256])
 

@@ -9,10 +9,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import surekern as sk
-from cases import WITH_GRADIENTS, every_case, every_case_with_gradients, grown, of_arrays
-from gradients import gradients, random_like
-from programs import run_python
-from support import Poisoned, assert_same_bits, randn
+from helpers.arrays import Poisoned, randn
+from helpers.cases import WITH_GRADIENTS, every_case, every_case_with_gradients, grown, of_arrays
+from helpers.checks import assert_same_bits
+from helpers.gradients import gradients, random_like
+from helpers.programs import run_python
 
 with_and_without_out = pytest.mark.parametrize("with_out", [False, True], ids=["returned", "out"])
 

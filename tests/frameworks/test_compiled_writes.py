@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import surekern as sk
-from cases import array_arguments, every_case, grown
-from support import as_tuple, assert_same_bits, randn
-from surekern._frameworks.torch import ADAPTER
+from helpers.arrays import as_tuple, randn
+from helpers.cases import array_arguments, every_case, grown
+from helpers.checks import assert_same_bits
+from surekern._frameworks.torch_tensors import UNSEEN
 
 LAYERS = 3
 any_dynamic = pytest.mark.parametrize("dynamic", [None, False, True], ids=["automatic", "static", "dynamic"])
@@ -25,14 +26,14 @@ def _fresh_compiler():
 @contextmanager
 def storages_written():
     """The addresses of those that kernels write meanwhile."""
-    addresses, launch = set(), ADAPTER.launch
+    addresses, launch = set(), UNSEEN.launch
 
-    def recording(operation, inputs, outs, stream):
-        written = [*outs, *(inputs[position] for position in operation.updated)]
+    def recording(operation, arguments, stream):
+        written = [arguments[name] for name in operation.written]
         addresses.update(array.untyped_storage().data_ptr() for array in written if array is not None)
-        return launch(operation, inputs, outs, stream)
+        return launch(operation, arguments, stream)
 
-    with mock.patch.object(ADAPTER, "launch", recording):
+    with mock.patch.object(UNSEEN, "launch", recording):
         yield addresses
 
 

@@ -3,8 +3,9 @@ import pytest
 import torch
 
 import surekern as sk
-from cases import convert_tensors, every_case
-from support import as_tuple, assert_holds_the_bits_of, to_numpy
+from helpers.arrays import as_tuple, to_numpy
+from helpers.cases import convert_tensors, every_case
+from helpers.checks import assert_holds_the_bits_of
 
 cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
 pytestmark = pytest.mark.usefixtures("cuda")

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-import ranks
 import surekern as sk
-from gradients import assert_accurate, random_like
-from support import assert_close, randn, reference
+from helpers import distributed_ranks
+from helpers.arrays import randn
+from helpers.checks import assert_close, reference
+from helpers.gradients import assert_accurate, random_like
 from surekern._distributed import schedule
 from surekern.distributed import context_parallel_attention
 
@@ -19,13 +20,15 @@ from surekern.distributed import context_parallel_attention
 def on_ranks(tmp_path_factory):
     """Calls `function(rank, size, *arguments)` on each rank of a group, and returns the results."""
     context = multiprocessing.get_context("spawn")
-    workers = [ProcessPoolExecutor(1, context) for _ in range(ranks.RANKS)]
+    workers = [ProcessPoolExecutor(1, context) for _ in range(distributed_ranks.RANKS)]
     store = str(tmp_path_factory.mktemp("ranks") / "store")
-    for joining in [worker.submit(ranks.join, rank, store) for rank, worker in enumerate(workers)]:
+    for joining in [
+        worker.submit(distributed_ranks.join, rank, store) for rank, worker in enumerate(workers)
+    ]:
         joining.result(120)
 
     def call(size, function, *arguments):
-        members = [workers[rank] for rank in ranks.GROUPS[size] or range(ranks.RANKS)]
+        members = [workers[rank] for rank in distributed_ranks.GROUPS[size] or range(distributed_ranks.RANKS)]
         calls = [each.submit(function, rank, size, *arguments) for rank, each in enumerate(members)]
         return [each.result(120) for each in calls]
 
@@ -36,7 +39,7 @@ def on_ranks(tmp_path_factory):
 
 def check(on_ranks, size, heads, device, **options):
     (change,) = random_like(sk.attention(*heads))
-    parts = on_ranks(size, ranks.attend, [*heads, change], options, device)
+    parts = on_ranks(size, distributed_ranks.attend, [*heads, change], options, device)
     out, *found = (torch.cat(slices, 1) for slices in zip(*parts, strict=True))
     eps = torch.finfo(out.dtype).eps
     assert_close(out, reference("attention", *heads, **options), atol=max(eps, 4e-6))
@@ -85,7 +88,7 @@ def test_each_visible_pair_is_met_once_and_every_step_is_balanced(size, length):
 
 def test_each_transfer_is_under_way_while_a_step_is_computed(on_ranks):
     """s and w start and wait for keys, S and W for their gradients; c computes."""
-    assert on_ranks(3, ranks.order_of_events) == ["scwscwc scSwscWSwcWSW"] * 3
+    assert on_ranks(3, distributed_ranks.order_of_events) == ["scwscwc scSwscWSwcWSW"] * 3
 
 
 @pytest.mark.parametrize(
@@ -99,13 +102,13 @@ def test_each_transfer_is_under_way_while_a_step_is_computed(on_ranks):
     ],
 )
 def test_a_mistake_on_one_rank_raises_on_all(on_ranks, mistake, message):
-    first, second = on_ranks(2, ranks.refusal, mistake)
+    first, second = on_ranks(2, distributed_ranks.refusal, mistake)
     assert second.startswith(message)
     assert first in (second, "the arguments on rank 1 were refused; see its error")
 
 
 def test_autocast_compiling_and_a_second_derivative(on_ranks):
-    assert on_ranks(2, ranks.under_autocast_and_compiled) == [torch.bfloat16] * 2
+    assert on_ranks(2, distributed_ranks.under_autocast_and_compiled) == [torch.bfloat16] * 2
 
 
 def test_without_a_process_group_the_error_says_so():

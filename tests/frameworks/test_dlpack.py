@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import surekern as sk
-from cases import convert_tensors, every_case
-from descriptors import describe, int64s
-from support import Poisoned, assert_same_bits
+from helpers.arrays import Poisoned
+from helpers.cases import convert_tensors, every_case
+from helpers.checks import assert_same_bits
+from helpers.dlpack_descriptors import describe, int64s
 
 
 class Bare:

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-import plain
 import surekern as sk
-from cases import CASES, convert_tensors, every_case, every_case_with_gradients, of_arrays
-from gradients import gradients, leaves_of, random_like
-from programs import run_python
-from support import as_tuple, assert_holds_the_bits_of, randn, to_numpy
+from helpers import torch_definitions
+from helpers.arrays import as_tuple, randn, to_numpy
+from helpers.cases import CASES, convert_tensors, every_case, every_case_with_gradients, of_arrays
+from helpers.checks import assert_holds_the_bits_of
+from helpers.gradients import gradients, leaves_of, random_like
+from helpers.programs import run_python
 from surekern._operation import OPERATIONS
 
 jax = pytest.importorskip("jax", reason="the jax extra is not installed")
@@ -47,16 +48,16 @@ def of_leaves(function, args, kwargs, to_jax):
 
 def counting_launches(name):
     (operation,) = [each for each in OPERATIONS if each.name == name]
-    return mock.patch.object(operation, "kernel", Counted(operation.kernel))
+    return mock.patch.object(operation, "function", Counted(operation.function))
 
 
 class Counted:
-    def __init__(self, kernel):
-        self.kernel, self.launches = kernel, 0
+    def __init__(self, function):
+        self.function, self.launches = function, 0
 
-    def __call__(self, stream, allocate, *arguments):
+    def run(self, stream, allocate, arguments):
         self.launches += allocate is not None  # else it only checks shapes
-        return self.kernel(stream, allocate, *arguments)
+        return self.function.run(stream, allocate, arguments)
 
 
 def test_a_call_among_other_work_under_jit(to_jax, device, dtype):
@@ -173,7 +174,7 @@ def test_a_gradient_that_is_not_offered_raises(case, to_jax, device):
     gradient = jax.grad(lambda x: sum(result.astype(x.dtype).sum() ** 2 for result in function([x, *others])))
     if case.name == "sample":  # tokens have no gradient to lose
         assert not gradient(first).any()
-    elif hasattr(plain, case.name):
+    elif hasattr(torch_definitions, case.name):
         with pytest.raises(NotImplementedError, match=f"^{case.name}: .* no second derivative"):
             jax.grad(lambda x: gradient(x).sum())(first)
         with pytest.raises(TypeError, match="forward-mode"):

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import surekern as sk
-from cases import array_arguments, convert_tensors, every_case
-from support import as_tuple, assert_holds_the_bits_of, to_numpy
+from helpers.arrays import as_tuple, to_numpy
+from helpers.cases import array_arguments, convert_tensors, every_case
+from helpers.checks import assert_holds_the_bits_of
 
 
 def assert_as_with_torch(results, expected):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import surekern as sk
-from support import check, check_attention, record_calls, reference
+from helpers.checks import check, check_attention, record_calls, reference
 
 transformers = pytest.importorskip("transformers", reason="the transformers extra is not installed")
 

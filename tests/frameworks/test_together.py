@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from cases import CASES, of_arrays
-from support import assert_same_bits
+from helpers.cases import CASES, of_arrays
+from helpers.checks import assert_same_bits
 
 cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
 jax = pytest.importorskip("jax", reason="the jax extra is not installed")

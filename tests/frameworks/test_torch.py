@@ -7,10 +7,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 
-import plain
 import surekern as sk
-from cases import convert_tensors, every_case
-from support import as_tuple, assert_same_bits, randn
+from helpers import torch_definitions
+from helpers.arrays import as_tuple, randn
+from helpers.cases import convert_tensors, every_case
+from helpers.checks import assert_same_bits
 
 
 @every_case
@@ -23,7 +24,7 @@ def test_a_gradient_that_is_not_offered_raises(case, device):
     if case.name == "sample":
         assert_same_bits(case.call(args, kwargs), expected)  # tokens have no gradient to lose
         return
-    if not hasattr(plain, case.name):
+    if not hasattr(torch_definitions, case.name):
         with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
             case.call(args, kwargs)[0].sum().backward()
     with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-import plain
 import surekern as sk
+from helpers import torch_definitions
 
 VOCABULARY, WIDTH, LENGTH, STEPS = 16, 64, 40, 50
 
@@ -72,7 +72,7 @@ def train(block, kernels, device, reentrant=False):
 def test_the_loss_follows_plain_pytorch_and_the_weights_repeat(block, device):
     losses, weights = train(block, sk, device)
     assert losses[-1] < losses[0] / 2
-    torch.testing.assert_close(losses, train(block, plain, device)[0], rtol=0.03, atol=0)
+    torch.testing.assert_close(losses, train(block, torch_definitions, device)[0], rtol=0.03, atol=0)
     for reentrant in (False, True):
         again = train(block, sk, device, reentrant)[1]
         assert all(torch.equal(*pair) for pair in zip(weights, again, strict=True))

@@ -8,10 +8,11 @@ from hypothesis import given, note
 from hypothesis import strategies as st
 
 import surekern as sk
-from calls import Call, every_function
-from cases import every_case
-from homes import VAST_BYTES, beside_unmapped_page, moved_to, past_32_bits, scattered
-from support import assert_close, assert_same_bits, randn
+from helpers.arrays import randn
+from helpers.both_passes import Call, every_function
+from helpers.cases import every_case
+from helpers.checks import assert_close, assert_same_bits
+from helpers.relocation import VAST_BYTES, beside_unmapped_page, moved_to, past_32_bits, scattered
 
 
 @pytest.mark.sanitize
@@ -36,8 +37,10 @@ def test_a_sampler_draws_as_sample_does_at_any_size_and_layout(device, random):
     sampler = sk.Sampler(40, device)
     sampler.setup(slots, **filters)
     in_array = torch.tensor(slots, device=device, dtype=random.choice([torch.int32, torch.int64]))
-    for step, home in enumerate([scattered(random), beside_unmapped_page(False), beside_unmapped_page(True)]):
-        with moved_to(home):
+    for step, placement in enumerate(
+        [scattered(random), beside_unmapped_page(False), beside_unmapped_page(True)]
+    ):
+        with moved_to(placement):
             found = sampler.sample(logits, in_array, logprobs="filtered")
         assert_same_bits(found, sk.sample(logits, **filters, step=step, logprobs="filtered"))
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import surekern as sk
-from calls import Call
-from cases import CASES
-from homes import moved_to, scattered
-from support import assert_same_bits, randn
+from helpers.arrays import randn
+from helpers.both_passes import Call
+from helpers.cases import CASES
+from helpers.checks import assert_same_bits
+from helpers.relocation import moved_to, scattered
 
 PACKED = [
     pytest.param(case, name, id=f"{case.name}-{name}")

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import surekern as sk
-from cases import CASES, array_arguments, convert_tensors, every_case
-from support import LAYOUTS, Poisoned, as_tuple, assert_same_bits
-from varied import BUILDERS
+from helpers.arrays import LAYOUTS, Poisoned, as_tuple
+from helpers.cases import CASES, array_arguments, convert_tensors, every_case
+from helpers.checks import assert_same_bits
+from helpers.random_calls import BUILDERS
 
 OUTPUTS = {"out", "residual_out", "state_out"}
 NOT_KERNELS = {"get_cmake_dir", "get_include", "get_num_threads", "info", "set_num_threads", "stream"}

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import surekern as sk
-from calls import Call
-from cases import WITH_GRADIENTS, convert_tensors, every_case_with_gradients
-from gradients import (
+from helpers.arrays import LAYOUTS, Poisoned, as_tuple, is_poison, randn
+from helpers.both_passes import Call
+from helpers.cases import WITH_GRADIENTS, convert_tensors, every_case_with_gradients
+from helpers.gradients import (
     assert_accurate,
     assert_plain_is_the_reference,
     check_gradients,
@@ -15,8 +16,8 @@ from gradients import (
     random_like,
     requiring_gradients,
     with_backward,
+    written_by,
 )
-from support import LAYOUTS, Poisoned, as_tuple, is_poison, randn
 from surekern._frameworks import run
 from surekern._operation import OPERATIONS
 
@@ -45,13 +46,9 @@ def test_are_right(case, device, dtype):
 @every_case_with_gradients
 @pytest.mark.parametrize("layout", range(len(LAYOUTS)))
 def test_any_layout_of_every_array(case, layout, device):
-    def moved(operation, inputs, outs):
-        move = LAYOUTS[layout]
-        outs = [
-            result if result is None else move(Poisoned(result).array)
-            for result in run(operation, inputs, outs)
-        ]
-        return run(operation, tuple(convert_tensors(move, inputs, {})[0]), tuple(outs))
+    def moved(operation, arguments):
+        outs = {name: Poisoned(result).array for name, result in written_by(operation, arguments).items()}
+        return run(operation, convert_tensors(LAYOUTS[layout], [], arguments | outs)[1])
 
     args, kwargs, changes = call_and_changes(case, device)
     with with_backward(moved):
@@ -82,18 +79,15 @@ def test_a_broadcast_gradient(case, device):
 
 @every_case_with_gradients
 def test_a_wrong_array_is_refused_and_nothing_written(case, device):
-    def refusing(operation, inputs, outs):
-        results = run(operation, inputs, outs)
-        for position, name in enumerate(operation.names):
-            outs = [result if result is None else Poisoned(result).array for result in results]
-            arrays = [*inputs, *outs]
-            if not name.startswith("grad_") or arrays[position] is None:
-                continue
-            arrays[position] = arrays[position][1:]
-            with pytest.raises(ValueError, match=f"^{operation.name}: .*(shape|rows)"):
-                run(operation, tuple(arrays[: len(inputs)]), tuple(arrays[len(inputs) :]))
-            assert all(out is None or is_poison(out) for out in outs)
-        return results
+    def refusing(operation, arguments):
+        results = written_by(operation, arguments)
+        outs = {name: Poisoned(result).array for name, result in results.items()}
+        for name, array in (arguments | outs).items():
+            if name.startswith("grad_") and array is not None:
+                with pytest.raises(ValueError, match=f"^{operation.name}: .*(shape|rows)"):
+                    run(operation, arguments | outs | {name: array[1:]})
+                assert all(is_poison(out) for out in outs.values())
+        return arguments | results
 
     with with_backward(refusing):
         gradients(case.function, *call_and_changes(case, device))

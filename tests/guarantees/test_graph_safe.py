@@ -2,10 +2,10 @@
 
 import torch
 
-from calls import Call
-from cases import CASES, array_arguments, every_case
-from programs import run_python
-from support import assert_same_bits
+from helpers.both_passes import Call
+from helpers.cases import CASES, array_arguments, every_case
+from helpers.checks import assert_same_bits
+from helpers.programs import run_python
 
 
 @every_case
@@ -25,8 +25,8 @@ def test_a_graph_replays_with_new_contents(case, cuda, dtype):
 def test_capture_works_on_first_use(cuda):
     code = """
         import torch
-        from calls import Call
-        from cases import CASES, convert_tensors
+        from helpers.both_passes import Call
+        from helpers.cases import CASES, convert_tensors
         calls = [Call.of(case, "cpu") for case in CASES]  # which uses each function, but not the GPU
         for call in calls:
             call.args, call.kwargs = convert_tensors(torch.Tensor.cuda, call.args, call.kwargs)

@@ -8,12 +8,13 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 import surekern as sk
-from calls import Call, every_function
-from cases import CASES, array_arguments, every_case
-from descriptors import int64s
-from homes import beside_unmapped_page, moved_to, scattered
-from support import assert_same_bits, randn
-from unmapped import between_unmapped_pages, is_readable
+from helpers.arrays import randn
+from helpers.both_passes import Call, every_function
+from helpers.cases import CASES, array_arguments, every_case
+from helpers.checks import assert_same_bits
+from helpers.dlpack_descriptors import int64s
+from helpers.guard_pages import between_unmapped_pages, is_readable
+from helpers.relocation import beside_unmapped_page, moved_to, scattered
 
 both_ends = pytest.mark.parametrize("at_end", [False, True], ids=["start", "end"])
 GARBAGE = [
@@ -42,7 +43,9 @@ def test_the_pages_are_unmapped(device):
 
 
 def test_a_write_beside_an_array_is_noticed(device, monkeypatch):
-    monkeypatch.setattr("homes.int64s", lambda strides: int64s([stride + 1 for stride in strides]))
+    monkeypatch.setattr(
+        "helpers.relocation.int64s", lambda strides: int64s([stride + 1 for stride in strides])
+    )
     with (
         moved_to(beside_unmapped_page(False), poison=1),
         pytest.raises(AssertionError, match="beside an array"),
@@ -105,8 +108,10 @@ def test_garbage_in_index_arrays_stays_in_bounds(name, device, random):
     for container, key in index_arrays(call.args, call.kwargs):
         sound.append((container, key, container[key]))
         container[key] = with_garbage(container[key], random)
-        home = random.choice([beside_unmapped_page(True), beside_unmapped_page(False), scattered(random)])
-        with moved_to(home), refusal(device):
+        placement = random.choice(
+            [beside_unmapped_page(True), beside_unmapped_page(False), scattered(random)]
+        )
+        with moved_to(placement), refusal(device):
             call.run()
         container[key] = random.choice([sound[-1][2], container[key]])
     for container, key, indices in sound:

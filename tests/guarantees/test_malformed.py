@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surekern as sk
-from cases import array_arguments, convert_tensors, every_case
-from descriptors import describe, int64s
-from programs import run_python
-from support import assert_close, assert_same_bits, is_poison, output_keywords, randn
+from helpers.arrays import is_poison, randn
+from helpers.cases import array_arguments, convert_tensors, every_case
+from helpers.checks import assert_close, assert_same_bits, output_keywords
+from helpers.dlpack_descriptors import describe, int64s
+from helpers.programs import run_python
 
 INT32, INT64 = (st.integers(-(2**bits), 2**bits - 1) for bits in (31, 63))
 HUGE = st.integers(2**57, 2**61 - 1) | st.just(2**63 - 1)
@@ -155,7 +156,7 @@ def test_references_and_memory_stay_flat_over_a_million_calls():
     code = """
         import gc, sys
         import numpy as np, torch, surekern as sk
-        from descriptors import describe, int64s
+        from helpers.dlpack_descriptors import describe, int64s
 
         x, short, tensor = np.ones((2, 8), np.float32), np.ones(3, np.float32), torch.ones(2, 8)
         heads, row = np.ones((1, 1, 1, 8), np.float32), tensor[0]

@@ -6,7 +6,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import surekern as sk
-from support import assert_same_bits, randn
+from helpers.arrays import randn
+from helpers.checks import assert_same_bits
 
 
 def test_interleaved_views_are_fine(device):

@@ -5,8 +5,9 @@ import inspect
 import pytest
 import torch
 
-from cases import array_arguments, convert_tensors, every_case
-from support import Poisoned, assert_same_bits, is_poison
+from helpers.arrays import Poisoned, is_poison
+from helpers.cases import array_arguments, convert_tensors, every_case
+from helpers.checks import assert_same_bits
 
 
 def spoil_type(tensor):

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import surekern as sk
-from calls import Call, every_function
-from cases import WITH_GRADIENTS, every_case
-from gradients import gradients, random_like
-from homes import beside_unmapped_page, moved_to
-from support import assert_same_bits, bits_of, randn
+from helpers.arrays import bits_of, randn
+from helpers.both_passes import Call, every_function
+from helpers.cases import WITH_GRADIENTS, every_case
+from helpers.checks import assert_same_bits
+from helpers.gradients import gradients, random_like
+from helpers.relocation import beside_unmapped_page, moved_to
 
 
 @contextmanager

@@ -2,14 +2,16 @@
 
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import surekern as sk
-from programs import run_python
-from support import assert_same_bits
+from helpers.checks import assert_same_bits
+from helpers.programs import run_python
+from surekern import _core
 
 
 @pytest.mark.usefixtures("restore_threads")
@@ -84,8 +86,18 @@ def test_the_instruction_set_can_be_capped():
         return run_python("import surekern; print(surekern.info()['instruction_set'])", SUREKERN_CPU=cap)
 
     order = ["baseline", "avx2", "avx512"]
-    best = order.index(chosen(""))
-    assert [chosen(cap) for cap in order] == [order[min(number, best)] for number in range(3)]
+    libraries = Path(_core.__file__).parent / "lib"
+    usable = [
+        name
+        for name in order[: order.index(chosen("")) + 1]
+        if (libraries / f"libsurekern_{name}.so").exists()
+    ]
+    for number, cap in enumerate(order):
+        if allowed := [name for name in usable if name in order[: number + 1]]:
+            assert chosen(cap) == allowed[-1]
+        else:
+            with pytest.raises(AssertionError, match="install it again with SUREKERN_INSTRUCTION_SETS=all"):
+                chosen(cap)
     with pytest.raises(AssertionError, match="SUREKERN_CPU is 'sse9', but must be baseline, avx2 or avx512"):
         chosen("sse9")
 

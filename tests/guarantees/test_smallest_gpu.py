@@ -6,9 +6,10 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 import surekern as sk
-from calls import Call, every_function
-from pages import paged
-from support import FLOAT8, check_attention, randn
+from helpers.arrays import FLOAT8, randn
+from helpers.both_passes import Call, every_function
+from helpers.checks import check_attention
+from helpers.paged_caches import paged
 
 pytestmark = pytest.mark.usefixtures("smallest_gpu")
 

@@ -7,8 +7,8 @@ from threading import Barrier
 import pytest
 import torch
 
-from calls import Call, every_function
-from support import assert_same_bits
+from helpers.both_passes import Call, every_function
+from helpers.checks import assert_same_bits
 
 THREADS = 8
 

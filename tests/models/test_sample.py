@@ -1,4 +1,4 @@
-"""A fixed sample of what compare.py runs in full, and that it can fail."""
+"""A fixed sample of what compare_models.py runs in full, and that it can fail."""
 
 import sys
 
@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import surekern
-from programs import ROOT, run_command
+from helpers.programs import ROOT, run_command
 
 pytest.importorskip("transformers", reason="the transformers extra is not installed")
 
-import compare
-import comparison
+import compare_models
+from helpers import model_comparison
 
 ATTENTION, CONVOLUTION = {"attention"}, {"causal_conv1d", "causal_conv1d_update"}
 # With what each must be served by, beside its plain norms.
@@ -27,10 +27,10 @@ SAMPLE = {
 
 @pytest.mark.parametrize("model_type", SAMPLE)
 def test_a_patched_model_does_not_differ(model_type, device):
-    report = comparison.compare(model_type, device)
+    report = model_comparison.compare(model_type, device)
     assert (report.unbuilt, report.differences) == ("", [])
     assert report.served - {"rms_norm", "layer_norm"} == SAMPLE[model_type]
-    assert report.compared >= len(comparison.CHECKS) - 1
+    assert report.compared >= len(model_comparison.CHECKS) - 1
 
 
 def without(name):
@@ -58,18 +58,18 @@ def with_wrong_gradient(attend, q, *args, **options):
 def test_a_fault_is_found(fault, check, monkeypatch):
     attend = surekern.attention
     monkeypatch.setattr(surekern, "attention", lambda *args, **options: fault(attend, *args, **options))
-    found = comparison.compare("gemma3_text", "cpu").differences
+    found = model_comparison.compare("gemma3_text", "cpu").differences
     assert any(each.startswith(f"{check} (sdpa): ") and "is off by" in each for each in found)
 
 
 def test_a_missing_array_or_a_nan_is_a_difference():
     expected = {"logits": torch.ones(3)}
-    assert comparison.difference_between({}, expected) == "only one has logits"
-    assert comparison.difference_between({"logits": torch.tensor([1, torch.nan, 1])}, expected)
+    assert model_comparison.difference_between({}, expected) == "only one has logits"
+    assert model_comparison.difference_between({"logits": torch.tensor([1, torch.nan, 1])}, expected)
 
 
 def test_the_command_lists_what_was_served_and_left():
-    script = ROOT / "tests" / "models" / "compare.py"
+    script = ROOT / "tests" / "compare_models.py"
     lines = run_command(sys.executable, script, "--workers=1", "--device=cpu", "llama", "bloom")
     assert lines[0].split() == ["llama", "served", "attention", "rms_norm"]
     assert any("left BloomAttention alone" in line for line in lines)
@@ -77,10 +77,12 @@ def test_the_command_lists_what_was_served_and_left():
 
 
 def test_a_model_that_does_not_finish_fails_the_run(capsys):
-    assert compare.main(["--seconds=0.01", "--device=cpu", "llama"]) == 1
+    assert compare_models.main(["--seconds=0.01", "--device=cpu", "llama"]) == 1
     assert "it did not finish in 0.01 s" in capsys.readouterr().out
 
 
 def test_a_patch_that_does_nothing_is_found(monkeypatch):
-    monkeypatch.setattr(comparison, "patch", lambda model: {"transformer.ln_f": "layer_norm"})
-    assert comparison.compare("gpt2", "cpu").differences == ["patch reports layer_norm, but never calls it"]
+    monkeypatch.setattr(model_comparison, "patch", lambda model: {"transformer.ln_f": "layer_norm"})
+    assert model_comparison.compare("gpt2", "cpu").differences == [
+        "patch reports layer_norm, but never calls it"
+    ]

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import surekern as sk
-from support import assert_within_one_unit, check, randn, reference
+from helpers.arrays import randn
+from helpers.checks import assert_within_one_unit, check, reference
 
 WIDTHS = [5, 768, 4099, 2**20]
 

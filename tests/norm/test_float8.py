@@ -3,18 +3,8 @@ import pytest
 import torch
 
 import surekern as sk
-from support import (
-    FLOAT8,
-    LAYOUTS,
-    as_tuple,
-    assert_same_bits,
-    assert_within_one_unit,
-    is_poison,
-    randn,
-    reference,
-    run,
-    to_numpy,
-)
+from helpers.arrays import FLOAT8, LAYOUTS, as_tuple, is_poison, randn, to_numpy
+from helpers.checks import assert_same_bits, assert_within_one_unit, reference, run
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm"])

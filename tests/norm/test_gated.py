@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import surekern as sk
-from support import assert_close, assert_same_bits, check, offset, randn, run
+from helpers.arrays import offset, randn
+from helpers.checks import assert_close, assert_same_bits, check, run
 
 either_gating = pytest.mark.parametrize("norm_first", [False, True])
 

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surekern as sk
-from gradients import check_gradients, our_gradients, random_like
-from support import FLOATS, LAYOUTS, assert_same_bits, randn
+from helpers.arrays import FLOATS, LAYOUTS, randn
+from helpers.checks import assert_same_bits
+from helpers.gradients import check_gradients, our_gradients, random_like
 
 NORMS = ["rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm", "gated_rms_norm"]
 every_norm = pytest.mark.parametrize("name", NORMS)

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surekern as sk
-from support import FLOATS, LAYOUTS, as_tuple, assert_close, assert_same_bits, check, randn, reference, run
+from helpers.arrays import FLOATS, LAYOUTS, as_tuple, randn
+from helpers.checks import assert_close, assert_same_bits, check, reference, run
 
 NORMS = ["rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm"]
 every_norm = pytest.mark.parametrize("name", NORMS)

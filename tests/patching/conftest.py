@@ -3,8 +3,6 @@ import warnings
 import pytest
 import torch
 
-pytest.register_assert_rewrite("patching.small")
-
 
 @pytest.fixture(autouse=True)
 def _served_exactly(monkeypatch):

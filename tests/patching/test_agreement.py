@@ -6,8 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from patching import toy
-from patching.small import (
+from helpers.patched_models import (
     CONFIGS,
     assert_agree,
     functions_called,
@@ -18,6 +17,7 @@ from patching.small import (
     random_model,
     transformers,
 )
+from patching import toy
 
 # Beside the plain norms.
 REPLACED = {

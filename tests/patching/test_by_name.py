@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from patching.small import (
+from helpers.patched_models import (
     CONFIGS,
     SMALL,
     assert_agree,

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
-from patching.small import (
+from helpers.patched_models import (
     CONFIGS,
     assert_agree,
     compiled_whole,

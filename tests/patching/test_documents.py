@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from patching import toy
-from patching.small import (
+from helpers.patched_models import (
     CONFIGS,
     assert_agree,
     calls_of,
@@ -16,7 +15,8 @@ from patching.small import (
     random_model,
     transformers,
 )
-from tiny import tiny_config, tiny_model
+from helpers.tiny_models import tiny_config, tiny_model
+from patching import toy
 
 
 def packed(lengths, device, **marks):

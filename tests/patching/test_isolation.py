@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import surekern
-from patching import toy
-from patching.small import (
+from helpers.patched_models import (
     CONFIGS,
     assert_agree,
     functions_called,
@@ -17,7 +16,8 @@ from patching.small import (
     random_model,
     transformers,
 )
-from programs import run_python
+from helpers.programs import run_python
+from patching import toy
 
 
 def replica_of(module):
@@ -74,7 +74,7 @@ def test_another_mamba_2_still_unpickles(tmp_path):
     pytest.importorskip("kernels", reason="only with `kernels` does a layer's pickle name its functions")
     code = """
         import pickle
-        from patching.small import *
+        from helpers.patched_models import *
         model, ids = random_model(CONFIGS["mamba2"](), "cpu"), padded_batch(None, "cpu")[0]
         stored, expected = pickle.dumps(model), model(ids).logits
         patch(model)
@@ -87,7 +87,7 @@ def test_another_mamba_2_still_unpickles(tmp_path):
 def test_no_module_or_class_of_transformers_changes():
     code = """
         import sys
-        from patching.small import *
+        from helpers.patched_models import *
         models = [random_model(CONFIGS[name](), "cpu") for name in ("mamba2", "lfm2", "mistral")]
         ids, mask = padded_batch("left", "cpu")
         for model in models:

@@ -5,8 +5,7 @@ import copy
 import pytest
 import torch
 
-from patching import toy
-from patching.small import (
+from helpers.patched_models import (
     CONFIGS,
     SMALL,
     assert_agree,
@@ -18,6 +17,7 @@ from patching.small import (
     random_model,
     transformers,
 )
+from patching import toy
 
 
 def test_what_cannot_be_done_exactly_is_left_alone():

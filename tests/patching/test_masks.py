@@ -6,8 +6,7 @@ import warnings
 import pytest
 import torch
 
-from patching import toy
-from patching.small import (
+from helpers.patched_models import (
     CONFIGS,
     SMALL,
     assert_agree,
@@ -19,7 +18,8 @@ from patching.small import (
     patch,
     transformers,
 )
-from tiny import tiny_config, tiny_model
+from helpers.tiny_models import tiny_config, tiny_model
+from patching import toy
 
 
 def padding(rows, device):

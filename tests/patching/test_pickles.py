@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import surekern
-from patching import toy
-from patching.small import (
+from helpers.patched_models import (
     CONFIGS,
     assert_agree,
     compiled_whole,
@@ -20,7 +19,8 @@ from patching.small import (
     model_pair,
     patch,
 )
-from programs import run_python
+from helpers.programs import run_python
+from patching import toy
 
 STORED = Path(__file__).parent / "stored"
 EVERY_FUNCTION = dict.fromkeys(["rms_norm", "layer_norm", "gated_rms_norm", "causal_conv1d", "attention"], 1)
@@ -30,7 +30,7 @@ def test_a_pickled_model_stays_patched_in_another_process(tmp_path):
     torch.save(model_pair(CONFIGS["lfm2"](), "cpu")[1], tmp_path / "model.pt")
     code = f"""
         import pytest, torch
-        from support import record_calls
+        from helpers.checks import record_calls
         model = torch.load("{tmp_path}/model.pt", weights_only=False)
         calls = record_calls(pytest.MonkeyPatch(), ["attention", "causal_conv1d"])
         model(torch.ones(1, 3, dtype=torch.int64))

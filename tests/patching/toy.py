@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import conv1d, silu
 
-from patching.small import patch, transformers
+from helpers.patched_models import patch, transformers
 
 ALL_ATTENTION_FUNCTIONS = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
 create_causal_mask = transformers.masking_utils.create_causal_mask

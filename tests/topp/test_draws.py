@@ -4,7 +4,8 @@ import torch
 from scipy import stats
 
 import surekern as sk
-from support import assert_same_bits, randn, reference, to_numpy
+from helpers.arrays import randn, to_numpy
+from helpers.checks import assert_same_bits, reference
 
 
 def fits(tokens, probs):

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surekern as sk
-from support import LAYOUTS, assert_close, assert_same_bits, randn, reference, run, to_numpy
+from helpers.arrays import LAYOUTS, randn, to_numpy
+from helpers.checks import assert_close, assert_same_bits, reference, run
 
 FILTERS = [
     {},

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import surekern as sk
-from support import assert_close, assert_same_bits, randn, reference, run
+from helpers.arrays import randn
+from helpers.checks import assert_close, assert_same_bits, reference, run
 
 SETTINGS = [
     {},

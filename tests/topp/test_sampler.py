@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import surekern as sk
-from support import Poisoned, assert_same_bits, randn
+from helpers.arrays import Poisoned, randn
+from helpers.checks import assert_same_bits
 
 DEFAULTS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "step": 0}
 DEFAULTS |= {"top_p_decay": 1, "top_p_min": np.float32(1e-6), "top_p_reset_id": -1}

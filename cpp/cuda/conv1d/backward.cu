@@ -1,5 +1,5 @@
 #include "surekern/conv1d/backward/cuda.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 template Status convolve_backward(const Conv1dBackwardArgs<>&, Cuda);
 }

@@ -1,5 +1,5 @@
 #include "surekern/fmha/append/cuda.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 template Status append_tokens(const AppendKvArgs<>&, Cuda);
 }

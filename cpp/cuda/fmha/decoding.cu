@@ -1,6 +1,6 @@
 #include "surekern/fmha/decode/kernel.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 template Status launch_decoding<SUREKERN_ELEMENT>(const AttentionProblem&, const DecodingShape&, void*,
                                                   const GpuFacts&, Cuda);
 }

@@ -1,7 +1,7 @@
 #include "surekern/fmha/general.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 template Status launch_general<float>(AttentionProblem, TileWorkspace, Cuda);
 template Status launch_general<Float16>(AttentionProblem, TileWorkspace, Cuda);
 template Status launch_general<BFloat16>(AttentionProblem, TileWorkspace, Cuda);
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -1,6 +1,6 @@
 #include "surekern/fmha/portable.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 template Status launch_portable<SUREKERN_ELEMENT>(const AttentionProblem&, TileWorkspace, const GpuFacts&,
                                                   Cuda);
 }

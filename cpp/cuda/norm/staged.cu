@@ -1,5 +1,5 @@
 #include "surekern/norm/staged.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 template Status launch_staged<SUREKERN_ELEMENT>(const NormProblem&, const NormPlan&, Cuda);
 }

@@ -7,7 +7,7 @@
 #include "surekern/conv1d/channels.cuh"
 #include "surekern/cuda/launch.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 template <class T, int kTaps, bool kAdjacent>
 __global__ void __launch_bounds__(kConvThreads, resident_conv_blocks(sizeof(T), kTaps, kAdjacent))
@@ -41,4 +41,4 @@ Status launch_across_channels(const Conv1dProblem& problem, Cuda cuda) {
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

@@ -9,7 +9,7 @@
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/stage.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 /// A chunk of inputs, after the `kTaps` before it.
 template <class T, int kTaps, int kCount = kChunk<T>>
@@ -166,4 +166,4 @@ Status launch_along_time(const Conv1dProblem& problem, Cuda cuda) {
                                                    problem, staged);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

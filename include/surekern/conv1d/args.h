@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "surekern/conv1d/problem.h"
-#include "surekern/core/checks.h"
+#include "surekern/core/call.h"
 
 namespace surekern {
 
@@ -46,10 +46,43 @@ struct Conv1dUpdateArgs {
   AnyInput slots, rewind;  ///< As in Conv1dArgs.
 };
 
-namespace detail {
+namespace detail::conv1d {
 
-inline constexpr const char* kConvName = "causal_conv1d";
-inline constexpr const char* kConvUpdateName = "causal_conv1d_update";
+struct Function {
+  const char* name;
+};
+
+inline constexpr Function kCausalConv1d{"causal_conv1d"};
+inline constexpr Function kCausalConv1dUpdate{"causal_conv1d_update"};
+
+template <class T, class Visit>
+void for_each_field(const Conv1dArgs<T>& args, Function, Visit visit) {
+  visit(input("x"), args.x);
+  visit(input("weight"), args.weight);
+  visit(input("bias"), args.bias);
+  visit(input("activation").or_none(), args.activation);
+  visit(integers("cu_seqlens"), args.cu_seqlens);
+  visit(input("state"), args.state);
+  visit(integers("has_state"), args.has_state);
+  visit(integers("slots"), args.slots);
+  visit(integers("rewind"), args.rewind);
+  visit(integers("slots_out"), args.slots_out);
+  visit(input("copies_other_rows"), args.copies_other_rows);
+  visit(output("out"), args.out);
+  visit(output("state_out").may_be(args.state), args.state_out);
+}
+
+template <class T, class Visit>
+void for_each_field(const Conv1dUpdateArgs<T>& args, Function, Visit visit) {
+  visit(input("x"), args.x);
+  visit(updated("state"), args.state);
+  visit(input("weight"), args.weight);
+  visit(input("bias"), args.bias);
+  visit(input("activation").or_none(), args.activation);
+  visit(integers("slots"), args.slots);
+  visit(integers("rewind"), args.rewind);
+  visit(output("out").may_be(args.x), args.out);
+}
 
 /// The arguments of either function.
 struct Convolution {
@@ -59,7 +92,7 @@ struct Convolution {
   bool is_update, copies_other_rows;
 
   template <class T>
-  explicit Convolution(const Conv1dArgs<T>& args)
+  Convolution(const Conv1dArgs<T>& args)
       : x(args.x),
         weight(args.weight),
         bias(args.bias),
@@ -76,7 +109,7 @@ struct Convolution {
         copies_other_rows(args.copies_other_rows) {}
 
   template <class T>
-  explicit Convolution(const Conv1dUpdateArgs<T>& args)
+  Convolution(const Conv1dUpdateArgs<T>& args)
       : x(args.x),
         weight(args.weight),
         bias(args.bias),
@@ -92,7 +125,6 @@ struct Convolution {
         is_update(true),
         copies_other_rows(false) {}
 
-  const char* name() const { return is_update ? kConvUpdateName : kConvName; }
   int64_t sequences() const { return cu_seqlens ? cu_seqlens.shape[0] - 1 : x.shape[0]; }
   int64_t width() const { return weight.shape.back(); }
   int64_t state_length() const {
@@ -175,26 +207,13 @@ inline Status check_inputs(const Convolution& call) {
   return {};
 }
 
-inline Status check_shapes(const Convolution& call) {
+inline Status check_shapes(const Convolution& call, Function) {
   SUREKERN_TRY(check_inputs(call));
   if (call.slots_out && !call.state_out)
     return wrong_value("slots_out is given, but there is no state_out to store in");
   SUREKERN_TRY(check_given("out", call.out));
   SUREKERN_TRY(check_same_type("out", call.out, "x", call.x));
   return check_shape("out", call.out, call.x.shape, "x's shape");
-}
-
-inline Status check_inputs_beside(const Convolution& call, std::initializer_list<Operand> outputs) {
-  return check_memory({{"x", call.x},
-                       {"weight", call.weight},
-                       {"bias", call.bias},
-                       {"state", call.state},
-                       {"cu_seqlens", call.cu_seqlens},
-                       {"has_state", call.has_state},
-                       {"slots", call.slots},
-                       {"slots_out", call.slots_out},
-                       {"rewind", call.rewind}},
-                      outputs);
 }
 
 /// A row that one sequence writes is written by no other and, in place, read by no other. The arrays are in
@@ -233,7 +252,7 @@ inline Status check_row_owners(const Convolution& call, const Array& slots, cons
 }
 
 template <class OnHost>
-Status check_values(const Convolution& call, OnHost on_host) {
+Status check_values(const Convolution& call, Function, OnHost on_host) {
   if (call.cu_seqlens)
     SUREKERN_TRY(check_offsets("cu_seqlens", on_host(call.cu_seqlens), "x", call.x.shape[0]));
   if (call.rewind) {
@@ -313,32 +332,19 @@ Status dispatch_convolution(DType dtype, const Problem& problem, Run run) {
 }
 
 /// Checks the arguments and, unless there is nothing to write, dispatches to `run`.
-template <class T, class Device, class Run>
-Status run_checked(const Convolution& call, Device, Run run) {
+template <template <class> class Args, class T, class Device, class Run>
+Status run_checked(const Args<T>& args, Function function, Device device, Run run) {
+  const Convolution call(args);
   const auto dispatch = [&](const Conv1dProblem& problem) -> Status {
     if (!problem.out && !problem.state_out) return {};
     return dispatch_convolution<T>(call.x.dtype, problem, run);
   };
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(call));
-    if (call.is_update) {
-      SUREKERN_TRY(check_memory({{"x", call.x},
-                                 {"weight", call.weight},
-                                 {"bias", call.bias},
-                                 {"slots", call.slots},
-                                 {"rewind", call.rewind}},
-                                {{"state", call.state}, {"out", call.out, &call.x}}));
-    } else {
-      SUREKERN_TRY(
-          check_inputs_beside(call, {{"out", call.out}, {"state_out", call.state_out, &call.state}}));
-    }
-    SUREKERN_TRY(check_values(call, if_on_host<Device>));
+  return if_accepted(args, function, device, [&]() -> Status {
     const Conv1dProblem problem = describe_problem(call);
     if (call.copies_other_rows && call.state_out) SUREKERN_TRY(dispatch(problem.state_copy()));
     return dispatch(problem);
-  };
-  return named(call.name(), check_and_run());
+  });
 }
 
-}  // namespace detail
+}  // namespace detail::conv1d
 }  // namespace surekern

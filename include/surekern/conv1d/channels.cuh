@@ -3,7 +3,7 @@
 
 #include "surekern/conv1d/filter.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 /// See `ChannelPlan::adjacent`. Either way, a warp's accesses are contiguous if the channels are.
 template <class T, bool kAdjacent>
@@ -120,4 +120,4 @@ SUREKERN_DEVICE void walk(const Conv1dProblem& problem, const Channels<T, kAdjac
   }
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

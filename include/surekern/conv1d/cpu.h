@@ -5,7 +5,7 @@
 #include "surekern/cpu/line.h"
 #include "surekern/cpu/parallel.h"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 inline namespace SUREKERN_ISA {
 
 /// One vector of outputs. `weight(tap)` and `input(tap)` count from the oldest of `kTaps` inputs.
@@ -190,21 +190,22 @@ Status convolve_ends(const Conv1dProblem& problem, const FilterRows& filters, Cp
   });
 }
 
-template <class T>
-Status convolve(const Convolution& call, Cpu cpu) {
-  return run_checked<T>(call, cpu, [cpu](const Conv1dProblem& problem, auto type, auto taps) -> Status {
-    using Element = typename decltype(type)::type;
-    constexpr int kTaps = decltype(taps)::value;
-    const bool across_channels = problem.has_body() && !problem.walks_along_time();
-    FilterRows filters;
-    if (across_channels || problem.end_steps() > 0) SUREKERN_TRY(filters.load(problem));
-    if (problem.has_body()) {
-      SUREKERN_TRY(across_channels ? convolve_across_channels<Element, kTaps>(problem, filters, cpu)
-                                   : convolve_along_time<Element, kTaps>(problem, cpu));
-    }
-    return problem.has_ends() ? convolve_ends<Element, kTaps>(problem, filters, cpu) : Status{};
-  });
+template <class Args>
+Status convolve(const Args& args, Function function, Cpu cpu) {
+  return run_checked(
+      args, function, cpu, [cpu](const Conv1dProblem& problem, auto type, auto taps) -> Status {
+        using Element = typename decltype(type)::type;
+        constexpr int kTaps = decltype(taps)::value;
+        const bool across_channels = problem.has_body() && !problem.walks_along_time();
+        FilterRows filters;
+        if (across_channels || problem.end_steps() > 0) SUREKERN_TRY(filters.load(problem));
+        if (problem.has_body()) {
+          SUREKERN_TRY(across_channels ? convolve_across_channels<Element, kTaps>(problem, filters, cpu)
+                                       : convolve_along_time<Element, kTaps>(problem, cpu));
+        }
+        return problem.has_ends() ? convolve_ends<Element, kTaps>(problem, filters, cpu) : Status{};
+      });
 }
 
 }  // namespace SUREKERN_ISA
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

@@ -7,7 +7,7 @@
 #include "surekern/cuda/bad_offsets.cuh"
 #include "surekern/cuda/warp.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 template <class T, bool kAdjacent>
 SUREKERN_DEVICE void write_state(const Conv1dProblem& problem, const ConvSequence& sequence,
@@ -122,4 +122,4 @@ Status launch_ends(const Conv1dProblem& problem, Cuda cuda) {
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

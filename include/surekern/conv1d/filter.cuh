@@ -5,7 +5,7 @@
 #include "surekern/cuda/math.cuh"
 #include "surekern/cuda/pack.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 /// For `kChannels` channels that are `kApart` apart. Any past the last channel repeat it.
 template <class T, int kTaps, int kChannels, int kApart = 1>
@@ -92,4 +92,4 @@ class Filters {
   }
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

@@ -8,7 +8,7 @@
 #include "surekern/core/overlap.h"
 #include "surekern/core/strided.h"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 inline constexpr int kMaxConvWidth = 8;
 
@@ -107,4 +107,4 @@ struct Conv1dProblem {
   }
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

@@ -6,7 +6,7 @@
 #include "surekern/conv1d/filter.cuh"
 #include "surekern/cuda/launch.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 template <class T, int kEntries, StepLayout kLayout>
 __global__ void __launch_bounds__(kConvThreads)
@@ -68,4 +68,4 @@ Status launch_step(const Conv1dProblem& problem, StepLayout layout, Cuda cuda) {
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

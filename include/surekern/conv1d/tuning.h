@@ -5,7 +5,7 @@
 #include "surekern/cuda/read_ahead.h"
 #include "surekern/cuda/spans.h"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 inline constexpr int kConvThreads = 128;
 /// Channels a thread, except along time. More make accesses wider, and each costs a filter in registers.
@@ -186,4 +186,4 @@ inline StepLayout step_layout(const Conv1dProblem& problem) {
   return is_flat ? StepLayout::entries_contiguous : StepLayout::none;
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

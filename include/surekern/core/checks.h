@@ -2,10 +2,8 @@
 #pragma once
 
 #include <cmath>
-#include <initializer_list>
 
 #include "surekern/core/device.h"
-#include "surekern/core/overlap.h"
 #include "surekern/core/scale.h"
 #include "surekern/core/status.h"
 
@@ -120,40 +118,6 @@ inline Status check_layout(const char* name, const Array& array) {
   if (!array.data) return wrong_value(name, " has shape ", array.shape, ", but a null address");
   if (reinterpret_cast<uintptr_t>(array.data) & (size_of(array.dtype) - 1)) {
     return wrong_value(name, "'s address is not a multiple of its element size, ", size_of(array.dtype));
-  }
-  return {};
-}
-
-struct Operand {
-  const char* name;
-  const Array& array;
-  /// For an output: the input whose very elements it may be.
-  const Array* may_be = nullptr;
-};
-
-/// Every array is well formed, and no output shares an element with itself or another array.
-inline Status check_memory(std::initializer_list<Operand> inputs, std::initializer_list<Operand> outputs) {
-  for (const Operand& input : inputs) SUREKERN_TRY(check_layout(input.name, input.array));
-  for (const Operand& output : outputs) SUREKERN_TRY(check_layout(output.name, output.array));
-  for (const Operand& output : outputs) {
-    if (!output.array) continue;
-    if (overlaps_itself(output.array)) {
-      return wrong_value(output.name, " has shape ", output.array.shape, " and strides ",
-                         output.array.strides, ", so it overlaps itself and cannot be written");
-    }
-    for (const Operand& input : inputs) {
-      const bool allowed = output.may_be == &input.array;
-      if (allowed && same_elements(output.array, input.array)) continue;
-      if (share_memory(output.array, input.array)) {
-        return wrong_value(output.name, " shares memory with ", input.name, ", but must be separate",
-                           allowed ? " or exactly the same view" : "");
-      }
-    }
-    for (const Operand* earlier = outputs.begin(); earlier != &output; ++earlier) {
-      if (share_memory(output.array, earlier->array)) {
-        return wrong_value(output.name, " shares memory with ", earlier->name, ", but must be separate");
-      }
-    }
   }
   return {};
 }

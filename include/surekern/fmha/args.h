@@ -4,7 +4,6 @@
 #include <cfloat>
 #include <optional>
 
-#include "surekern/core/checks.h"
 #include "surekern/fmha/checks.h"
 #include "surekern/fmha/decode/shape.h"
 #include "surekern/fmha/problem.h"
@@ -16,7 +15,7 @@ struct Window {
   int64_t left = -1, right = -1;
 };
 
-/// The fastest kind of GPU kernel that a call may use, to compare one with another.
+/// The fastest function of GPU kernel that a call may use, to compare one with another.
 enum class AttentionKernel { any, portable, general };
 
 /// `T` is the type of q, k, v and out, as for NormArgs. For varlen_attention, the batch and length axes of
@@ -58,21 +57,49 @@ struct AttentionArgs {
   PerRow<float> k_scale, v_scale;
 };
 
-namespace detail {
+namespace detail::fmha {
 
 /// The workspace is laid out in these.
 inline constexpr size_t kWorkspaceUnit = 16;
 /// No tensor core kernel has fewer queries in a tile of a paged call.
 inline constexpr int kFewestPagedQueries = 64;
 
-struct AttentionKind {
-  const char* name;
-  bool packed, paged;
-};
+inline constexpr Function kAttention{"attention", false, false};
+inline constexpr Function kVarlenAttention{"varlen_attention", true, false};
+inline constexpr Function kPagedAttention{"paged_attention", false, true};
 
-inline constexpr AttentionKind kAttention{"attention", false, false};
-inline constexpr AttentionKind kVarlenAttention{"varlen_attention", true, false};
-inline constexpr AttentionKind kPagedAttention{"paged_attention", false, true};
+template <class T, class Visit>
+void for_each_field(const AttentionArgs<T>& args, Function function, Visit visit) {
+  const bool paged = function.paged, padded = !paged && !function.packed;
+  visit(input("q"), args.q);
+  visit(input("k").only_if(!paged), args.k);
+  visit(input("v").only_if(!paged), args.v);
+  visit(input("k_cache").only_if(paged), args.k_cache);
+  visit(input("v_cache").only_if(paged), args.v_cache);
+  visit(integers("page_table").only_if(paged), args.page_table);
+  visit(integers("q_lens").only_if(padded), args.q_lens);
+  visit(integers("kv_lens").only_if(padded || paged), args.kv_lens);
+  visit(integers("kv_starts").only_if(padded), args.kv_starts);
+  visit(input("q_offset").or_none().only_if(padded), args.q_offset);
+  visit(input("mask").only_if(padded), args.mask);
+  visit(integers("cu_seqlens_q").only_if(!padded), args.cu_seqlens_q);
+  visit(integers("cu_seqlens_k").only_if(function.packed), args.cu_seqlens_k);
+  visit(input("max_seqlen_q").or_none().only_if(!padded), args.max_seqlen_q);
+  visit(input("k_scale").or_none().only_if(paged), args.k_scale);
+  visit(input("v_scale").or_none().only_if(paged), args.v_scale);
+  visit(input("causal"), args.causal);
+  visit(input("scale").or_none(), args.scale);
+  visit(input("window[0]").or_none(), args.window.left);
+  visit(input("window[1]").or_none(), args.window.right);
+  visit(input("softcap").or_none(), args.softcap);
+  visit(reals("alibi_slopes"), args.alibi_slopes);
+  visit(reals("sinks"), args.sinks);
+  visit(input("batch_invariant").saved(false), args.batch_invariant);
+  visit(input("kernel"), args.kernel);
+  visit(output("out").saved(true), args.out);
+  visit(output("lse").saved(true), args.lse);
+  visit(updated("workspace").saved(true), args.workspace);
+}
 
 template <class T>
 PagedCache cache_of(const AttentionArgs<T>& args) {
@@ -115,9 +142,6 @@ inline Status check_mask(const Array& mask, const Dims& scores) {
 
 template <class T>
 Status check_padding(const AttentionArgs<T>& args) {
-  if (args.cu_seqlens_q || args.cu_seqlens_k) {
-    return wrong_value("cu_seqlens_q and cu_seqlens_k belong to varlen_attention");
-  }
   const Dims &q = args.q.shape, &k = args.k.shape;
   SUREKERN_TRY(check_integer_a_sequence("q_lens", args.q_lens, q[0]));
   SUREKERN_TRY(check_integer_a_sequence("kv_lens", args.kv_lens, q[0]));
@@ -136,9 +160,6 @@ Status check_padding(const AttentionArgs<T>& args) {
 
 template <class T>
 Status check_packing(const AttentionArgs<T>& args) {
-  if (args.q_lens || args.kv_lens || args.kv_starts || args.q_offset.given || args.mask) {
-    return wrong_value("q_lens, kv_lens, kv_starts, q_offset and mask belong to attention");
-  }
   const Array& offsets = args.cu_seqlens_q;
   SUREKERN_TRY(check_given("cu_seqlens_q", offsets));
   SUREKERN_TRY(check_offsets_shape("cu_seqlens_q", offsets));
@@ -148,9 +169,6 @@ Status check_packing(const AttentionArgs<T>& args) {
 
 template <class T>
 Status check_dense_keys(const AttentionArgs<T>& args, bool packed) {
-  if (args.k_cache || args.v_cache || args.page_table || args.k_scale.given || args.v_scale.given) {
-    return wrong_value("k_cache, v_cache, page_table and their scales belong to paged_attention");
-  }
   SUREKERN_TRY(check_heads("k", args.k, "q", args.q, packed));
   SUREKERN_TRY(check_heads("v", args.v, "q", args.q, packed));
   if (packed || args.k.shape[0] == args.q.shape[0]) return {};
@@ -159,11 +177,6 @@ Status check_dense_keys(const AttentionArgs<T>& args, bool packed) {
 
 template <class T>
 Status check_paged_keys(const AttentionArgs<T>& args) {
-  if (args.k || args.v || args.q_lens || args.kv_starts || args.q_offset.given || args.mask ||
-      args.cu_seqlens_k) {
-    return wrong_value(
-        "k, v, q_lens, kv_starts, q_offset, mask and cu_seqlens_k do not go with a paged cache");
-  }
   SUREKERN_TRY(check_offsets_shape("cu_seqlens_q", args.cu_seqlens_q));
   SUREKERN_TRY(check_shapes(cache_of(args), "q", args.q,
                             args.cu_seqlens_q ? args.cu_seqlens_q.shape[0] - 1 : args.q.shape[0]));
@@ -171,22 +184,22 @@ Status check_paged_keys(const AttentionArgs<T>& args) {
 }
 
 template <class T>
-Status check_shapes(const AttentionArgs<T>& args, AttentionKind kind) {
-  const bool packed = kind.packed || (kind.paged && args.cu_seqlens_q);
+Status check_shapes(const AttentionArgs<T>& args, Function function) {
+  const bool packed = function.packed || (function.paged && args.cu_seqlens_q);
   SUREKERN_TRY(check_heads("q", args.q, "q", args.q, packed));
-  SUREKERN_TRY(kind.paged ? check_paged_keys(args) : check_dense_keys(args, packed));
-  const char* k_name = kind.paged ? "k_cache" : "k";
+  SUREKERN_TRY(function.paged ? check_paged_keys(args) : check_dense_keys(args, packed));
+  const char* k_name = function.paged ? "k_cache" : "k";
   const Dims q = padded_shape(args.q.shape), k = padded_shape(keys_of(args).shape);
   if (k[3] != q[3])
     return wrong_value(k_name, " has shape ", keys_of(args).shape, ", but q's head size is ", q[3]);
   if (k[2] == 0 ? q[2] != 0 : q[2] % k[2] != 0) {
     return wrong_value(k_name, " has ", k[2], " heads, but that must divide q's ", q[2], " (the axes are ",
-                       kind.paged ? "pages, page size"
-                       : packed   ? "tokens"
-                                  : "batch, length",
+                       function.paged ? "pages, page size"
+                       : packed       ? "tokens"
+                                      : "batch, length",
                        ", heads, head size)");
   }
-  if (!kind.paged) {
+  if (!function.paged) {
     SUREKERN_TRY(check_leading_axes(args.k, args.v));
     SUREKERN_TRY(packed ? check_packing(args) : check_padding(args));
   }
@@ -272,7 +285,7 @@ Status check_paged_values(const AttentionArgs<T>& args, OnHost on_host) {
 }
 
 template <class T, class OnHost>
-Status check_values(const AttentionArgs<T>& args, OnHost on_host) {
+Status check_values(const AttentionArgs<T>& args, Function, OnHost on_host) {
   if (args.page_table) return check_paged_values(args, on_host);
   const int64_t queries = padded_shape(args.q.shape)[1], keys = padded_shape(args.k.shape)[1];
   const auto check_lengths = [&](const char* name, const Array& lengths, int64_t most) {
@@ -285,28 +298,6 @@ Status check_values(const AttentionArgs<T>& args, OnHost on_host) {
   SUREKERN_TRY(check_offsets("cu_seqlens_q", on_host(args.cu_seqlens_q), "q", queries));
   return args.cu_seqlens_k ? check_offsets("cu_seqlens_k", on_host(args.cu_seqlens_k), "k", keys)
                            : check_offsets("cu_seqlens_q", on_host(args.cu_seqlens_q), "k", keys);
-}
-
-template <class T>
-Status check_inputs_beside(const AttentionArgs<T>& args, std::initializer_list<Operand> outputs) {
-  return check_memory({{"q", args.q},
-                       {"k", args.k},
-                       {"v", args.v},
-                       {"q_lens", args.q_lens},
-                       {"kv_lens", args.kv_lens},
-                       {"kv_starts", args.kv_starts},
-                       {"q_offset", args.q_offset.array},
-                       {"cu_seqlens_q", args.cu_seqlens_q},
-                       {"cu_seqlens_k", args.cu_seqlens_k},
-                       {"mask", args.mask},
-                       {"alibi_slopes", args.alibi_slopes},
-                       {"sinks", args.sinks},
-                       {"k_cache", args.k_cache},
-                       {"v_cache", args.v_cache},
-                       {"page_table", args.page_table},
-                       {"k_scale", args.k_scale.array},
-                       {"v_scale", args.v_scale.array}},
-                      outputs);
 }
 
 /// Whether the arrays that a workspace is sized from are sound. If not, the call will say what is wrong.
@@ -338,7 +329,7 @@ size_t tile_scratch_bytes(const AttentionArgs<T>& args, const AttentionProblem& 
   return kWorkspaceUnit * size_t(1 + (args.mask ? count_of(without_last(args.mask.shape)) : 0));
 }
 
-}  // namespace detail
+}  // namespace detail::fmha
 
 template <class T>
 size_t workspace_bytes(const AttentionArgs<T>&, Cpu) {
@@ -348,33 +339,29 @@ size_t workspace_bytes(const AttentionArgs<T>&, Cpu) {
 /// Depends on shapes and options, never on addresses, strides or contents.
 template <class T>
 size_t workspace_bytes(const AttentionArgs<T>& args, Cuda) {
-  if (!detail::can_be_sized(args)) return 0;
-  const detail::AttentionProblem problem = detail::describe_problem(args);
-  return detail::tile_scratch_bytes(args, problem) + detail::DecodingShape(problem).bytes();
+  if (!detail::fmha::can_be_sized(args)) return 0;
+  const detail::fmha::AttentionProblem problem = detail::fmha::describe_problem(args);
+  return detail::fmha::tile_scratch_bytes(args, problem) + detail::fmha::DecodingShape(problem).bytes();
 }
 
-namespace detail {
+namespace detail::fmha {
 
 /// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{})`.
 template <class T, class Device, class Run>
-Status run_checked(const AttentionArgs<T>& args, AttentionKind kind, Device device, Run run) {
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args, kind));
-    SUREKERN_TRY(check_inputs_beside(args, {{"out", args.out}, {"lse", args.lse}}));
+Status run_checked(const AttentionArgs<T>& args, Function function, Device device, Run run) {
+  return if_accepted(args, function, device, [&]() -> Status {
     const AttentionProblem problem = describe_problem(args);
     if (std::is_same_v<Device, Cuda>) {
       // A dense call with no room for decoding's parts does without them, and does not split its keys.
       const size_t least =
-          tile_scratch_bytes(args, problem) + (kind.paged ? DecodingShape(problem).bytes() : 0);
+          tile_scratch_bytes(args, problem) + (function.paged ? DecodingShape(problem).bytes() : 0);
       if (!check_workspace(args.workspace, least))
         return check_workspace(args.workspace, workspace_bytes(args, device));
     }
-    SUREKERN_TRY(check_values(args, if_on_host<Device>));
     if (args.out.empty()) return {};
     return dispatch_float<T>(args.q.dtype, [&](auto type) { return run(problem, type); });
-  };
-  return named(kind.name, check_and_run());
+  });
 }
 
-}  // namespace detail
+}  // namespace detail::fmha
 }  // namespace surekern

@@ -3,7 +3,7 @@
 
 #include "surekern/core/strided.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// Rows [begin, end) of k and v. Empty if `end` is not above `begin`.
 template <class Int>
@@ -90,4 +90,4 @@ SUREKERN_HOST_DEVICE auto dispatch_stored(DType dtype, Body body) {
   return dtype == DType::float8_e4m3fn ? body(Type<Float8>{}) : body(Type<T>{});
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -6,7 +6,7 @@
 #include "surekern/cuda/warp.cuh"
 #include "surekern/fmha/cache.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// Eight float8 elements as T, which holds each exactly.
 template <class T>
@@ -137,4 +137,4 @@ SUREKERN_DEVICE void widen_filled(Tile& tile, unsigned thread) {
   PagedRows<Tile, Tile::kRows / (kThreads / 32), Float8>(tile, thread).template widen<T>();
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -1,10 +1,15 @@
 // The checks that attention and append_kv share: of heads, and of a paged cache.
 #pragma once
 
-#include "surekern/core/checks.h"
+#include "surekern/core/call.h"
 #include "surekern/fmha/sequences.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
+
+struct Function {
+  const char* name;
+  bool packed = false, paged = false;
+};
 
 inline Status check_head_size(const char* name, const Array& array) {
   if (array.shape.back() >= 1 && array.shape.back() <= kMaxHeadSize) return {};
@@ -104,4 +109,4 @@ inline Status check_pages(const PageTable& table, int64_t index, KeyRange<int64_
                      ", but must be at least 0 and under the cache's number of pages, ", table.pages);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

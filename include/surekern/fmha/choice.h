@@ -3,7 +3,7 @@
 
 #include "surekern/fmha/decode/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 struct AttentionChoice {
   /// The decoding kernel goes first. In a packed batch it leaves the long sequences to `rest`.
@@ -22,4 +22,4 @@ inline AttentionChoice choose_kernels(const AttentionProblem& problem, const Dec
   return {decodes, gpu.has_wgmma && prefers_hopper(problem) ? TileKernel::hopper : TileKernel::portable};
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

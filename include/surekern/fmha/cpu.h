@@ -10,7 +10,7 @@
 #include "surekern/cpu/parallel.h"
 #include "surekern/fmha/args.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 inline namespace SUREKERN_ISA {
 
 /// A matrix of floats with any strides.
@@ -292,8 +292,8 @@ void attend_in_turn(const AttentionProblem& problem, const AttentionProblem::Til
 }
 
 template <class T>
-Status attend(const AttentionArgs<T>& args, AttentionKind kind, Cpu cpu) {
-  return run_checked(args, kind, cpu, [cpu](const AttentionProblem& problem, auto type) {
+Status attend(const AttentionArgs<T>& args, Function function, Cpu cpu) {
+  return run_checked(args, function, cpu, [cpu](const AttentionProblem& problem, auto type) {
     using Element = typename decltype(type)::type;
     const int64_t group = problem.heads / problem.kv_heads;
     const int64_t usual_vectors = ceil_div<int64_t>(problem.usual_queries * group, kLanes);
@@ -327,4 +327,4 @@ Status attend(const AttentionArgs<T>& args, AttentionKind kind, Cpu cpu) {
 }
 
 }  // namespace SUREKERN_ISA
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -8,7 +8,7 @@
 #include "surekern/fmha/offsets.cuh"
 #include "surekern/fmha/portable.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 template <class Element, class T>
 Status launch_attention(const AttentionArgs<T>& args, const AttentionProblem& problem, Cuda cuda) {
@@ -34,11 +34,11 @@ Status launch_attention(const AttentionArgs<T>& args, const AttentionProblem& pr
 }
 
 template <class T>
-Status attend(const AttentionArgs<T>& args, AttentionKind kind, Cuda cuda) {
-  return run_checked(args, kind, cuda, [&](const AttentionProblem& problem, auto type) -> Status {
+Status attend(const AttentionArgs<T>& args, Function function, Cuda cuda) {
+  return run_checked(args, function, cuda, [&](const AttentionProblem& problem, auto type) -> Status {
     SUREKERN_TRY(launch_attention<typename decltype(type)::type>(args, problem, cuda));
     return spoil_if_offsets_are_bad(args, problem, cuda, args.out, args.lse);
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -9,7 +9,7 @@
 #include "surekern/fmha/tuning.h"
 #include "surekern/fmha/workspace.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// Rows are padded by one 16-byte access, which spreads a column over the banks.
 using GeneralTile = float[kGeneralTile][kGeneralTile + 4];
@@ -244,4 +244,4 @@ Status launch_general(AttentionProblem problem, TileWorkspace workspace, Cuda cu
   return launch<attention_general_kernel<T, true>>(grid, cuda, problem, plan);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

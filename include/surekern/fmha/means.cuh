@@ -3,7 +3,7 @@
 
 #include "surekern/cuda/pack.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// As `pack_pair`. The weights were rounded to T, which can lift a mean of float16's largest values past
 /// them, by up to 2^-11. That much saturates, and anything larger is infinite.
@@ -19,4 +19,4 @@ SUREKERN_DEVICE uint32_t pack_means(float low, float high) {
   return word;
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

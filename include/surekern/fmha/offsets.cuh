@@ -4,7 +4,7 @@
 #include "surekern/cuda/bad_offsets.cuh"
 #include "surekern/fmha/args.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 template <class T, class... Results>
 Status spoil_if_offsets_are_bad(const AttentionArgs<T>& args, const AttentionProblem& problem, Cuda cuda,
@@ -15,4 +15,4 @@ Status spoil_if_offsets_are_bad(const AttentionArgs<T>& args, const AttentionPro
                       Offsets::of(args.cu_seqlens_k, problem.k_length), cuda, results...);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -9,7 +9,7 @@
 #include "surekern/fmha/scores.cuh"
 #include "surekern/fmha/softmax.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 template <class Tiles>
 struct PortableShared {
@@ -202,4 +202,4 @@ Status launch_portable(const AttentionProblem& problem, TileWorkspace workspace,
              : dispatch_portable_tiles<false>(problem, launch_tiles);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

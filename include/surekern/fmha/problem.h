@@ -7,7 +7,7 @@
 #include "surekern/fmha/cache.h"
 #include "surekern/fmha/sequences.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 inline constexpr int kMaxTensorCoreHeadSize = 256;
 
@@ -244,4 +244,4 @@ struct AttentionProblem {
   }
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -6,7 +6,7 @@
 #include "surekern/fmha/tuning.h"
 #include "surekern/fmha/workspace.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 SUREKERN_DEVICE KeyRange<int> uniform(KeyRange<int> keys) { return {uniform(keys.begin), uniform(keys.end)}; }
 
@@ -140,4 +140,4 @@ class KeyRuns {
   const QueryTile& work_;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

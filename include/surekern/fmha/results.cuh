@@ -6,7 +6,7 @@
 #include "surekern/fmha/query_tile.cuh"
 #include "surekern/fmha/softmax.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// Without a branch, which would keep one store's shuffle from overlapping the next one's.
 SUREKERN_DEVICE void store_if(bool condition, void* to, uint32_t low, uint32_t high) {
@@ -127,4 +127,4 @@ SUREKERN_DEVICE void store_results(const TensorCoreParams& params, const QueryTi
   if (__any_sync(kWholeWarp, padding > 0)) store_blank<T>(params, tile, greater(first, queries), first + 16);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

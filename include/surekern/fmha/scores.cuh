@@ -5,7 +5,7 @@
 #include "surekern/cuda/mma.cuh"
 #include "surekern/fmha/query_tile.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// Sets the scores outside each row's range to -inf. By selection, because they may be NaN.
 /// `row` is the warp's first in the tile.
@@ -92,4 +92,4 @@ SUREKERN_DEVICE void finish_scores(Scores& scores, const TensorCoreParams& param
   if (!open.covers({first_key, first_key + Scores::kColumns})) hide_scores(scores, tile, row, first_key);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -3,7 +3,7 @@
 
 #include "surekern/fmha/cache.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 inline constexpr int kMaxHeadSize = 512;
 
@@ -65,4 +65,4 @@ struct Packing {
   bool given_ = false;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -12,7 +12,7 @@
 #include "surekern/cuda/warp.cuh"
 #include "surekern/fmha/problem.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// Brings the outputs that were summed before a tile to that tile's references.
 struct Rescale {
@@ -139,4 +139,4 @@ class RunningSoftmax {
   bool is_settled_ = false;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -3,7 +3,7 @@
 
 #include "surekern/fmha/args.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// The kernels that work through tiles of queries, or of keys.
 enum class TileKernel { none, hopper, portable, general };
@@ -235,4 +235,4 @@ inline ItemOrder order_items(const AttentionProblem& problem, int tile_queries, 
   return order;
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

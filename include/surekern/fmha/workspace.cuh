@@ -10,7 +10,7 @@
 #include "surekern/cuda/warp.cuh"
 #include "surekern/fmha/args.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 struct alignas(16) MaskSpan {
   KeyRange<int> seen;   ///< Every other key is hidden.
@@ -209,4 +209,4 @@ Status fill_workspace(AttentionProblem& problem, TileWorkspace workspace, int ti
                                                int(problem.k_length));
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

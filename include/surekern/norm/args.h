@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "surekern/core/checks.h"
+#include "surekern/core/call.h"
 #include "surekern/core/strided.h"
 
 namespace surekern {
@@ -30,18 +30,35 @@ struct NormArgs {
   std::optional<int64_t> group_size;
 };
 
-namespace detail {
+namespace detail::norm {
 
-struct NormKind {
+struct Function {
   const char* name;
   bool centres, adds, gates;
 };
 
-inline constexpr NormKind kRmsNorm{"rms_norm", false, false, false};
-inline constexpr NormKind kLayerNorm{"layer_norm", true, false, false};
-inline constexpr NormKind kAddRmsNorm{"add_rms_norm", false, true, false};
-inline constexpr NormKind kAddLayerNorm{"add_layer_norm", true, true, false};
-inline constexpr NormKind kGatedRmsNorm{"gated_rms_norm", false, false, true};
+inline constexpr Function kRmsNorm{"rms_norm", false, false, false};
+inline constexpr Function kLayerNorm{"layer_norm", true, false, false};
+inline constexpr Function kAddRmsNorm{"add_rms_norm", false, true, false};
+inline constexpr Function kAddLayerNorm{"add_layer_norm", true, true, false};
+inline constexpr Function kGatedRmsNorm{"gated_rms_norm", false, false, true};
+
+template <class T, class Visit>
+void for_each_field(const NormArgs<T>& args, Function function, Visit visit) {
+  // The backward pass of an add_ form needs only the total.
+  visit(input("x").saved(!function.adds), args.x);
+  visit(input("residual").only_if(function.adds).saved(false), args.residual);
+  visit(input("gate").only_if(function.gates), args.gate);
+  visit(input("weight"), args.weight);
+  visit(input("bias").only_if(!function.gates), args.bias);
+  visit(input("eps"), args.eps);
+  visit(input("weight_offset"), args.weight_offset);
+  visit(input("out_scale").or_none().only_if(!function.gates).saved(false), args.out_scale);
+  visit(input("norm_first").only_if(function.gates), args.norm_first);
+  visit(input("group_size").or_none().only_if(function.gates), args.group_size);
+  visit(output("out").may_be(args.x), args.out);
+  visit(output("residual_out").may_be(args.residual).only_if(function.adds).saved(true), args.residual_out);
+}
 
 inline Status check_columns(const char* name, const Array& array, int64_t width) {
   SUREKERN_TRY(check_float(name, array));
@@ -50,11 +67,7 @@ inline Status check_columns(const char* name, const Array& array, int64_t width)
 }
 
 template <class T>
-Status check_residual(const NormArgs<T>& args, NormKind kind) {
-  if (!kind.adds) {
-    if (!args.residual && !args.residual_out) return {};
-    return wrong_value("residual and residual_out belong to add_rms_norm and add_layer_norm");
-  }
+Status check_residual(const NormArgs<T>& args) {
   SUREKERN_TRY(check_given("residual", args.residual));
   SUREKERN_TRY(check_float("residual", args.residual));
   if (args.residual.dtype != args.x.dtype && args.residual.dtype != DType::float32) {
@@ -68,15 +81,10 @@ Status check_residual(const NormArgs<T>& args, NormKind kind) {
 }
 
 template <class T>
-Status check_gate(const NormArgs<T>& args, NormKind kind) {
-  if (!kind.gates) {
-    if (!args.gate && !args.norm_first && !args.group_size) return {};
-    return wrong_value("gate, norm_first and group_size belong to gated_rms_norm");
-  }
+Status check_gate(const NormArgs<T>& args) {
   SUREKERN_TRY(check_given("gate", args.gate));
   SUREKERN_TRY(check_same_type("gate", args.gate, "x", args.x));
   SUREKERN_TRY(check_shape("gate", args.gate, args.x.shape, "x's shape"));
-  if (args.bias || args.out_scale.given) return wrong_value("bias and out_scale belong to the other norms");
   const int64_t width = args.x.shape.back();
   if (!args.group_size || (*args.group_size > 0 && width % *args.group_size == 0)) return {};
   return wrong_value("group_size is ", *args.group_size, ", but must be positive and divide x's last axis, ",
@@ -101,12 +109,12 @@ Status check_result(const NormArgs<T>& args) {
 }
 
 template <class T>
-Status check_shapes(const NormArgs<T>& args, NormKind kind) {
+Status check_shapes(const NormArgs<T>& args, Function function) {
   SUREKERN_TRY(check_given("x", args.x));
   SUREKERN_TRY(check_float("x", args.x));
   SUREKERN_TRY(check_axes("x", args.x, args.x.rank() >= 1, "(..., width)"));
-  SUREKERN_TRY(check_residual(args, kind));
-  SUREKERN_TRY(check_gate(args, kind));
+  if (function.adds) SUREKERN_TRY(check_residual(args));
+  if (function.gates) SUREKERN_TRY(check_gate(args));
   SUREKERN_TRY(check_columns("weight", args.weight, args.x.shape.back()));
   SUREKERN_TRY(check_columns("bias", args.bias, args.x.shape.back()));
   if (args.eps) SUREKERN_TRY(check_not_negative("eps", *args.eps));
@@ -115,7 +123,7 @@ Status check_shapes(const NormArgs<T>& args, NormKind kind) {
 }
 
 template <class T, class OnHost>
-Status check_values(const NormArgs<T>& args, OnHost on_host) {
+Status check_values(const NormArgs<T>& args, Function, OnHost on_host) {
   return check_scale("out_scale", args.out_scale, on_host(args.out_scale.array));
 }
 
@@ -127,15 +135,15 @@ struct NormForm {
   Strided<1> weight, bias;
 
   template <class T>
-  NormForm(const NormArgs<T>& args, NormKind kind)
+  NormForm(const NormArgs<T>& args, Function function)
       : width(args.group_size.value_or(args.x.shape.back())),
         groups(args.group_size ? args.x.shape.back() / width : 1),
-        eps(args.eps.value_or(kind.centres ? 1e-5f : 1e-6f)),
+        eps(args.eps.value_or(function.centres ? 1e-5f : 1e-6f)),
         weight_offset(args.weight && args.weight_offset != 0 ? args.weight_offset
                                                              : -0.0f),  // -0 changes no bit
-        centres(kind.centres),
-        adds(kind.adds),
-        gates(kind.gates),
+        centres(function.centres),
+        adds(function.adds),
+        gates(function.gates),
         norm_first(args.norm_first),
         weight(args.weight),
         bias(args.bias) {}
@@ -149,8 +157,8 @@ struct NormRows : NormForm {
   Rows<kArrays> rows;
 
   template <class T, class... Arrays>
-  NormRows(const NormArgs<T>& args, NormKind kind, const Arrays&... all)
-      : NormForm(args, kind),
+  NormRows(const NormArgs<T>& args, Function function, const Arrays&... all)
+      : NormForm(args, function),
         arrays{Strided<1>(all)...},
         rows(without_last(args.x.shape), {&all.strides...}) {}
 
@@ -212,33 +220,22 @@ Status dispatch_norm_types(const Problem& problem, Body body) {
 }
 
 template <class T>
-NormProblem describe_problem(const NormArgs<T>& args, NormKind kind) {
-  const Array& second = kind.gates ? static_cast<const Array&>(args.gate) : args.residual;
-  return {{args, kind, args.x, second, args.out, args.residual_out},
+NormProblem describe_problem(const NormArgs<T>& args, Function function) {
+  const Array& second = function.gates ? static_cast<const Array&>(args.gate) : args.residual;
+  return {{args, function, args.x, second, args.out, args.residual_out},
           Scale(args.out_scale),
           {Extent(args.x), Extent(second)}};
 }
 
 /// Checks the arguments and, unless they are empty, calls `run(problem, Type<Element>{})`.
 template <class T, class Device, class Run>
-Status run_checked(const NormArgs<T>& args, NormKind kind, Device, Run run) {
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args, kind));
-    SUREKERN_TRY(
-        check_memory({{"x", args.x},
-                      {"residual", args.residual},
-                      {"gate", args.gate},
-                      {"weight", args.weight},
-                      {"bias", args.bias},
-                      {"out_scale", args.out_scale.array}},
-                     {{"out", args.out, &args.x}, {"residual_out", args.residual_out, &args.residual}}));
-    SUREKERN_TRY(check_values(args, if_on_host<Device>));
+Status run_checked(const NormArgs<T>& args, Function function, Device device, Run run) {
+  return if_accepted(args, function, device, [&]() -> Status {
     if (args.x.empty()) return {};
-    const NormProblem problem = describe_problem(args, kind);
+    const NormProblem problem = describe_problem(args, function);
     return dispatch_float<T>(args.x.dtype, [&](auto type) { return run(problem, type); });
-  };
-  return named(kind.name, check_and_run());
+  });
 }
 
-}  // namespace detail
+}  // namespace detail::norm
 }  // namespace surekern

@@ -6,7 +6,7 @@
 #include "surekern/norm/statistics.h"
 #include "surekern/norm/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 template <Finish kFinish>
 using FinishOf = std::integral_constant<Finish, kFinish>;
@@ -91,4 +91,4 @@ class NormChunk {
   Totals totals_;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

@@ -5,7 +5,7 @@
 #include "surekern/cpu/parallel.h"
 #include "surekern/norm/statistics.h"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 inline namespace SUREKERN_ISA {
 
 /// Of `values(first, count)` over a row, in an order that follows from the width alone.
@@ -185,12 +185,12 @@ Status norm_rows(const NormProblem& problem, Cpu cpu) {
 }
 
 template <class T>
-Status norm(const NormArgs<T>& args, NormKind kind, Cpu cpu) {
-  return run_checked(args, kind, cpu, [cpu](const NormProblem& problem, auto type) {
+Status normalise(const NormArgs<T>& args, Function function, Cpu cpu) {
+  return run_checked(args, function, cpu, [cpu](const NormProblem& problem, auto type) {
     return dispatch_norm_types<typename decltype(type)::type>(
         problem, [&](auto types) { return norm_rows<decltype(types)>(problem, cpu); });
   });
 }
 
 }  // namespace SUREKERN_ISA
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

@@ -4,11 +4,11 @@
 #include "surekern/norm/resident.cuh"
 #include "surekern/norm/staged.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 template <class T>
-Status norm(const NormArgs<T>& args, NormKind kind, Cuda cuda) {
-  return run_checked(args, kind, cuda, [cuda](const NormProblem& problem, auto type) -> Status {
+Status normalise(const NormArgs<T>& args, Function function, Cuda cuda) {
+  return run_checked(args, function, cuda, [cuda](const NormProblem& problem, auto type) -> Status {
     using Element = typename decltype(type)::type;
     KernelFacts facts;
     SUREKERN_TRY(resident_facts<Element>(problem, facts));
@@ -19,4 +19,4 @@ Status norm(const NormArgs<T>& args, NormKind kind, Cuda cuda) {
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

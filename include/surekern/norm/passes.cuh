@@ -6,7 +6,7 @@
 #include "surekern/norm/chunk.cuh"
 #include "surekern/norm/sums.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 /// The thread's row, which may be past the last. Such a thread holds nothing, and still takes part in the
 /// sums.
@@ -105,4 +105,4 @@ Status launch_norm(const NormProblem& problem, const NormPlan& plan, Cuda cuda) 
   return launch<kKernel>(grid, cuda, problem, plan);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

@@ -6,7 +6,7 @@
 
 #include "surekern/norm/passes.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 /// A thread's chunks of a row.
 template <class Types, class Weight, NormKernel kKernel>
@@ -198,4 +198,4 @@ Status launch_resident(const NormProblem& problem, const NormPlan& plan, Cuda cu
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

@@ -9,7 +9,7 @@
 #include "surekern/cuda/stage.cuh"
 #include "surekern/norm/passes.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 /// A chunk of weights or biases of any layout, and as floats of any type. Elements from `count` on are 0.
 /// Out of line, because a kernel needs it in many places, and seldom.
@@ -254,4 +254,4 @@ Status launch_staged(const NormProblem& problem, const NormPlan& plan, Cuda cuda
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

@@ -7,7 +7,7 @@
 
 #include "surekern/norm/args.h"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 struct Moments {
   float sum = 0, squares = 0;
@@ -62,4 +62,4 @@ struct RowStatistics {
   }
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

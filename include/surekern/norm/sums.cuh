@@ -10,7 +10,7 @@
 #include "surekern/norm/statistics.h"
 #include "surekern/norm/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 /// Over every `kKinds`-th lane of each aligned group of `lanes`, a power of two up to `kMost`.
 template <int kMost, int kKinds = 2>
@@ -59,4 +59,4 @@ SUREKERN_DEVICE bool for_any_row(bool holds) {
   return blockDim.y == 1 ? holds : __syncthreads_or(holds);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

@@ -5,7 +5,7 @@
 #include "surekern/cuda/spans.h"
 #include "surekern/norm/args.h"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 /// The variants of resident.cuh, and then those of staged.cuh.
 enum class NormKernel { resident, spread, in_rounds, staged, general };
@@ -148,4 +148,4 @@ inline NormPlan plan_norm(const NormProblem& problem, const GpuFacts& gpu) {
   return plan;
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

@@ -1,7 +1,7 @@
 // The arguments of sampling, and their checks.
 #pragma once
 
-#include "surekern/core/checks.h"
+#include "surekern/core/call.h"
 #include "surekern/topp/problem.h"
 
 namespace surekern {
@@ -31,11 +31,49 @@ struct FilteredProbsArgs : FilterArgs<T> {
   AnyOutput out;  ///< The shape of the logits; float32.
 };
 
-namespace detail {
+namespace detail::topp {
 
 inline constexpr int64_t kMaxVocabulary = 1 << 30;
-inline constexpr const char* kSampleName = "sample";
-inline constexpr const char* kFilteredProbsName = "filtered_probs";
+
+struct Function {
+  const char* name;
+};
+
+inline constexpr Function kSample{"sample"};
+inline constexpr Function kFilteredProbs{"filtered_probs"};
+
+/// Of `FilterArgs` and of a sampler's `SetupArgs`.
+template <class Args, class Visit>
+void for_each_filter(const Args& args, Visit visit) {
+  visit(input("temperature"), args.temperature);
+  visit(input("top_k"), args.top_k);
+  visit(input("top_p"), args.top_p);
+  visit(input("min_p"), args.min_p);
+}
+
+/// Of `SampleArgs` and of a sampler's `SampleSlotsArgs`.
+template <class Args, class Visit>
+void for_each_field_of_draws(const Args& args, Visit visit) {
+  visit(input("logprobs_kind").or_none(), args.logprobs_kind);
+  visit(output("out"), args.out);
+  visit(output("logprobs"), args.logprobs);
+}
+
+template <class T, class Visit>
+void for_each_field(const SampleArgs<T>& args, Function, Visit visit) {
+  visit(input("logits"), args.logits);
+  for_each_filter(args, visit);
+  visit(input("seed"), args.seed);
+  visit(input("step"), args.step);
+  for_each_field_of_draws(args, visit);
+}
+
+template <class T, class Visit>
+void for_each_field(const FilteredProbsArgs<T>& args, Function, Visit visit) {
+  visit(input("logits"), args.logits);
+  for_each_filter(args, visit);
+  visit(output("out"), args.out);
+}
 
 /// Calls `visit(name, setting, accepts, range)` for each real setting.
 template <class Args, class Visit>
@@ -67,22 +105,22 @@ inline Status check_counter_type(const char* name, const Array& counter) {
 
 /// A number's range, or an array's type.
 template <class Accepts>
-Status check_real_setting(const char* name, const PerRow<float>& setting, Accepts accepts, const char* range,
-                          bool on_cpu) {
+Status check_real_setting(const char* name, const PerRow<float>& setting, Accepts accepts,
+                          const char* range) {
   if (setting.array)
-    return on_cpu && setting.array.dtype == DType::float64 ? Status{} : check_float(name, setting.array);
+    return setting.array.dtype == DType::float64 ? Status{} : check_float(name, setting.array);
   return accepts(setting.number) ? Status{}
                                  : wrong_value(name, " is ", setting.number, ", but must be ", range);
 }
 
 template <class T>
-Status check_filters(const FilterArgs<T>& args, bool on_cpu) {
+Status check_filters(const FilterArgs<T>& args) {
   SUREKERN_TRY(check_logits(args.logits));
   SUREKERN_TRY(check_integer("top_k", args.top_k.array));
   SUREKERN_TRY(check_one_a_row("top_k", args.top_k.array, args.logits));
   return for_each_real_setting(args,
                                [&](const char* name, const auto& setting, auto accepts, const char* range) {
-                                 SUREKERN_TRY(check_real_setting(name, setting, accepts, range, on_cpu));
+                                 SUREKERN_TRY(check_real_setting(name, setting, accepts, range));
                                  return check_one_a_row(name, setting.array, args.logits);
                                });
 }
@@ -97,8 +135,8 @@ inline Status check_draws(const Array& logits, const Array& out, const Array& lo
 }
 
 template <class T>
-Status check_shapes(const SampleArgs<T>& args, bool on_cpu) {
-  SUREKERN_TRY(check_filters(args, on_cpu));
+Status check_shapes(const SampleArgs<T>& args, Function) {
+  SUREKERN_TRY(check_filters(args));
   if (!args.seed.given) return wrong_value("seed is missing, but a number or one a row is needed");
   const auto check_counter = [&](const char* name, const Array& counter) -> Status {
     SUREKERN_TRY(check_counter_type(name, counter));
@@ -110,15 +148,15 @@ Status check_shapes(const SampleArgs<T>& args, bool on_cpu) {
 }
 
 template <class T>
-Status check_shapes(const FilteredProbsArgs<T>& args, bool on_cpu) {
-  SUREKERN_TRY(check_filters(args, on_cpu));
+Status check_shapes(const FilteredProbsArgs<T>& args, Function) {
+  SUREKERN_TRY(check_filters(args));
   SUREKERN_TRY(check_given("out", args.out));
   SUREKERN_TRY(check_type("out", args.out, args.out.dtype == DType::float32, "float32"));
   return check_shape("out", args.out, args.logits.shape, "the shape of the logits");
 }
 
 template <class T, class OnHost>
-Status check_values(const FilterArgs<T>& args, OnHost on_host) {
+Status check_values(const FilterArgs<T>& args, Function, OnHost on_host) {
   return for_each_real_setting(args,
                                [&](const char* name, const auto& setting, auto accepts, const char* range) {
                                  return check_each<float>(name, on_host(setting.array), accepts, range);
@@ -131,69 +169,76 @@ inline Dims strides_over(const Dims& rows, const Array& setting) {
   return setting.shape == rows ? setting.strides : row_major_strides(rows, setting.strides[0]);
 }
 
-/// A problem with its rows and arrays, which come in its own order, and nothing else.
-inline SamplingProblem describe_rows(const Array* const (&arrays)[SamplingProblem::kArrays]) {
-  const Array& logits = *arrays[SamplingProblem::kLogits];
+/// A call's arrays, by their numbers in a `SamplingProblem`. Those that are null are absent.
+using SamplingArrays = const Array * [SamplingProblem::kArrays];
+
+/// Gives `problem` its rows and arrays and, unless there is nothing to write, calls `run(problem,
+/// Type<Element>{})`.
+template <class T, class Run>
+Status run_on_rows(SamplingProblem& problem, const SamplingArrays& arrays, Run run) {
+  if (arrays[SamplingProblem::kOut]->empty()) return {};
+  const Array &logits = *arrays[SamplingProblem::kLogits], absent;
   const Dims rows = without_last(logits.shape);
-  SamplingProblem problem{};
   Dims strides[SamplingProblem::kArrays];
   const Dims* all_strides[SamplingProblem::kArrays];
-  for (int array = 0; array < SamplingProblem::kArrays; ++array) {
-    strides[array] =
-        array < SamplingProblem::kSlots ? arrays[array]->strides : strides_over(rows, *arrays[array]);
-    all_strides[array] = &strides[array];
-    problem.arrays[array] = Strided<1>(*arrays[array]);
+  for (int number = 0; number < SamplingProblem::kArrays; ++number) {
+    const Array& array = arrays[number] ? *arrays[number] : absent;
+    strides[number] = number < SamplingProblem::kSlots ? array.strides : strides_over(rows, array);
+    all_strides[number] = &strides[number];
+    problem.arrays[number] = Strided<1>(array);
   }
   problem.rows = {rows, all_strides};
   problem.vocabulary = int32_t(logits.shape.back());
-  return problem;
+  return dispatch_float<T>(logits.dtype, [&](auto type) { return run(problem, type); });
 }
 
-/// For probabilities, `draw` has only `out`.
-template <class T, class Run>
-Status run_sampling(const FilterArgs<T>& args, const SampleArgs<T>& draw, bool on_cpu, Run run) {
-  const Array &temperature = args.temperature.array, &top_k = args.top_k.array, &top_p = args.top_p.array,
-              &min_p = args.min_p.array, &seed = draw.seed.array, &step = draw.step.array, no_slots;
-  SUREKERN_TRY(check_memory({{"logits", args.logits},
-                             {"temperature", temperature},
-                             {"top_k", top_k},
-                             {"top_p", top_p},
-                             {"min_p", min_p},
-                             {"seed", seed},
-                             {"step", step}},
-                            {{"out", draw.out}, {"logprobs", draw.logprobs}}));
-  if (on_cpu) SUREKERN_TRY(check_values(args, if_on_host<Cpu>));
-  if (draw.out.empty()) return {};
+template <class Number>
+void take_setting(const PerRow<Number>& setting, Number& number, const Array*& array) {
+  number = setting.number;
+  array = &setting.array;
+}
 
-  SamplingProblem problem = describe_rows({&args.logits, &draw.out, &draw.logprobs, &no_slots, &temperature,
-                                           &top_k, &top_p, &min_p, &seed, &step});
-  problem.numbers = {args.temperature.number,
-                     args.top_p.number,
-                     args.min_p.number,
-                     args.top_k.number,
-                     draw.seed.number,
-                     draw.step.number,
-                     0,
-                     0};
-  problem.one_seed = count_of(seed.shape) == 1;
-  problem.logprobs = draw.logprobs_kind;
-  return dispatch_float<T>(args.logits.dtype, [&](auto type) { return run(problem, type); });
+template <class T>
+void take_filters(const FilterArgs<T>& args, SamplingProblem& problem, SamplingArrays& arrays) {
+  arrays[SamplingProblem::kLogits] = &args.logits;
+  take_setting(args.temperature, problem.numbers.temperature, arrays[SamplingProblem::kTemperature]);
+  take_setting(args.top_k, problem.numbers.top_k, arrays[SamplingProblem::kTopK]);
+  take_setting(args.top_p, problem.numbers.top_p, arrays[SamplingProblem::kTopP]);
+  take_setting(args.min_p, problem.numbers.min_p, arrays[SamplingProblem::kMinP]);
+}
+
+template <class Args>
+void take_draws(const Args& args, SamplingProblem& problem, SamplingArrays& arrays) {
+  arrays[SamplingProblem::kOut] = &args.out;
+  arrays[SamplingProblem::kLogprobs] = &args.logprobs;
+  problem.logprobs = args.logprobs_kind;
 }
 
 /// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{})`.
-template <class T, class Run>
-Status run_checked(const SampleArgs<T>& args, bool on_cpu, Run run) {
-  SUREKERN_TRY(named(kSampleName, check_shapes(args, on_cpu)));
-  return named(kSampleName, run_sampling(args, args, on_cpu, run));
+template <class T, class Device, class Run>
+Status run_checked(const SampleArgs<T>& args, Device device, Run run) {
+  return if_accepted(args, kSample, device, [&] {
+    SamplingProblem problem{};
+    SamplingArrays arrays{};
+    take_filters(args, problem, arrays);
+    take_draws(args, problem, arrays);
+    take_setting(args.seed, problem.numbers.seed, arrays[SamplingProblem::kSeed]);
+    take_setting(args.step, problem.numbers.step, arrays[SamplingProblem::kStep]);
+    problem.one_seed = count_of(args.seed.array.shape) == 1;
+    return run_on_rows<T>(problem, arrays, run);
+  });
 }
 
-template <class T, class Run>
-Status run_checked(const FilteredProbsArgs<T>& args, bool on_cpu, Run run) {
-  SUREKERN_TRY(named(kFilteredProbsName, check_shapes(args, on_cpu)));
-  SampleArgs<T> draw;
-  draw.out = args.out;
-  return named(kFilteredProbsName, run_sampling(args, draw, on_cpu, run));
+template <class T, class Device, class Run>
+Status run_checked(const FilteredProbsArgs<T>& args, Device device, Run run) {
+  return if_accepted(args, kFilteredProbs, device, [&] {
+    SamplingProblem problem{};
+    SamplingArrays arrays{};
+    take_filters(args, problem, arrays);
+    arrays[SamplingProblem::kOut] = &args.out;
+    return run_on_rows<T>(problem, arrays, run);
+  });
 }
 
-}  // namespace detail
+}  // namespace detail::topp
 }  // namespace surekern

@@ -9,7 +9,7 @@
 #include "surekern/cuda/pack.cuh"
 #include "surekern/topp/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::topp {
 
 /// exp((logit - reference) / temperature). Where infinities meet, the minimum turns NaN into 0.
 SUREKERN_DEVICE float relative_probability(float logit, float reference, float exponent_scale) {
@@ -262,4 +262,4 @@ class Column {
   uint32_t unkept_segments_ = 0;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::topp

@@ -6,7 +6,7 @@
 #include "surekern/topp/filters.h"
 #include "surekern/topp/sampler.h"
 
-namespace surekern::detail {
+namespace surekern::detail::topp {
 inline namespace SUREKERN_ISA {
 
 class CpuRow {
@@ -153,7 +153,7 @@ class CpuRow {
 
 template <bool kDraws, class Args>
 Status sample_rows(const Args& args, Cpu cpu) {
-  return run_checked(args, true, [cpu](const SamplingProblem& problem, auto type) {
+  return run_checked(args, cpu, [cpu](const SamplingProblem& problem, auto type) {
     using T = typename decltype(type)::type;
     const Tasks tasks{problem.rows.count, 4 * int64_t{problem.vocabulary} + 256,
                       CpuRow::scratch_floats(problem.vocabulary)};
@@ -187,4 +187,4 @@ inline Status store_setups(const SetupArgs& args, Cpu) {
 }
 
 }  // namespace SUREKERN_ISA
-}  // namespace surekern::detail
+}  // namespace surekern::detail::topp

@@ -5,7 +5,7 @@
 #include "surekern/topp/row.cuh"
 #include "surekern/topp/sampler.h"
 
-namespace surekern::detail {
+namespace surekern::detail::topp {
 
 template <class T, bool kDraws>
 __global__ void __launch_bounds__(kSamplingThreads, 1)
@@ -70,7 +70,7 @@ Status launch_sampling(const SamplingProblem& problem, Cuda cuda) {
 
 template <bool kDraws, class Args>
 Status sample_rows(const Args& args, Cuda cuda) {
-  return run_checked(args, false, [cuda](const SamplingProblem& problem, auto type) {
+  return run_checked(args, cuda, [cuda](const SamplingProblem& problem, auto type) {
     return launch_sampling<typename decltype(type)::type, kDraws>(problem, cuda);
   });
 }
@@ -99,4 +99,4 @@ Status store_setups(const SetupArgs& args, Cuda cuda) {
   return {};
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::topp

@@ -15,7 +15,7 @@
 #include "surekern/core/philox.h"
 #include "surekern/topp/ranking.h"
 
-namespace surekern::detail {
+namespace surekern::detail::topp {
 
 /// Radix selection, for a row with `Bin find_bin(BinQuery)`: the cut that keeps the shortest prefix whose
 /// count, or mass, reaches `target`, or else `limit`. It looks under `guess` first, which lets passes skip
@@ -146,4 +146,4 @@ SUREKERN_HOST_DEVICE Draw finish_draw(Row& row, const SamplingProblem& problem, 
   return {id_at(outcome.token), half_distance * (ranking.exponent_scale * kLn2) - log1pf(others)};
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::topp

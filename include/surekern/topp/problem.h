@@ -9,7 +9,7 @@ namespace surekern {
 /// A drawn token's log-probability under the logits as given, or in the distribution that it was drawn from.
 enum class Logprobs { raw, filtered };
 
-namespace detail {
+namespace detail::topp {
 
 SUREKERN_HOST_DEVICE bool is_temperature(float value) { return value >= 0 && value < kInfinity; }
 SUREKERN_HOST_DEVICE bool is_probability(float value) { return value >= 0 && value <= 1; }
@@ -107,5 +107,5 @@ struct SamplingProblem {
   }
 };
 
-}  // namespace detail
+}  // namespace detail::topp
 }  // namespace surekern

@@ -10,7 +10,7 @@
 
 #include "surekern/topp/problem.h"
 
-namespace surekern::detail {
+namespace surekern::detail::topp {
 
 using Depth = uint64_t;
 using Mass = uint64_t;
@@ -95,4 +95,4 @@ struct Bin {
   uint64_t measure_before;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::topp

@@ -6,7 +6,7 @@
 
 #include "surekern/topp/shortlist.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::topp {
 
 struct Bins {
   uint32_t counts[kBins];
@@ -271,4 +271,4 @@ class GpuRow {
   Mass mass_before_, column_mass_;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::topp

@@ -17,8 +17,8 @@ struct SetupArgs {
   PerRow<int64_t> top_k = 0;
   PerRow<float> top_p = 1.0f;
   PerRow<float> min_p = 0.0f;
-  PerRow<uint64_t>
-      seed;  ///< Required. With one seed for all, `slots[i]` gets the stream of `sample`'s row i.
+  /// Required. With one seed for all, `slots[i]` gets the stream of `sample`'s row i.
+  PerRow<uint64_t> seed;
   PerRow<uint64_t> step = 0;
   /// After each token, top_p returns to its first value if the token is `top_p_reset_id`. Otherwise it
   /// becomes max(top_p * top_p_decay, min(top_p_min, its first value)).
@@ -39,16 +39,35 @@ struct SampleSlotsArgs {
   Logprobs logprobs_kind = Logprobs::raw;
 };
 
-namespace detail {
+namespace detail::topp {
 
-inline constexpr const char* kSetupName = "Sampler.setup";
-inline constexpr const char* kSampleSlotsName = "Sampler.sample";
+inline constexpr Function kSetupSlots{"Sampler.setup"};
+inline constexpr Function kSampleSlots{"Sampler.sample"};
+
+template <class Visit>
+void for_each_field(const SetupArgs& args, Function, Visit visit) {
+  visit(integers("slots"), args.slots);
+  visit(updated("state"), args.state);
+  for_each_filter(args, visit);
+  visit(input("seed"), args.seed);
+  visit(input("step"), args.step);
+  visit(input("top_p_decay"), args.top_p_decay);
+  visit(input("top_p_min"), args.top_p_min);
+  visit(input("top_p_reset_id"), args.top_p_reset_id);
+}
+
+template <class T, class Visit>
+void for_each_field(const SampleSlotsArgs<T>& args, Function, Visit visit) {
+  visit(input("logits"), args.logits);
+  visit(updated("state"), args.state);
+  visit(integers("slots"), args.slots);
+  for_each_field_of_draws(args, visit);
+}
 
 inline Status check_state(const SamplerState& state) {
-  const bool is_whole = state.seed && state.step && state.top_k && state.top_p_reset_id &&
-                        state.temperature && state.min_p && state.top_p && state.initial_top_p &&
-                        state.top_p_decay && state.top_p_min && state.is_set && state.stream;
-  return state.slots > 0 && is_whole ? Status{} : wrong_value("state has no slots, or a null array");
+  bool is_whole = state.slots > 0;
+  for_each_array_of_state(state, [&](const char*, const void* array) { is_whole &= array != nullptr; });
+  return is_whole ? Status{} : wrong_value("state has no slots, or a null array");
 }
 
 /// `slots` is in host memory. If `is_set` is given, it is too, and negative slots are padding.
@@ -113,19 +132,24 @@ inline SlotSetup setup_of(const SetupArgs& args, int64_t number) {
           uint32_t(count_of(args.seed.array.shape) == 1 ? number : 0)};
 }
 
-inline Status check_setup(const SetupArgs& args) {
+/// As `for_each_real_setting`, with those that only a sampler has.
+template <class Visit>
+Status for_each_real_setup(const SetupArgs& args, Visit visit) {
+  SUREKERN_TRY(for_each_real_setting(args, visit));
+  SUREKERN_TRY(visit("top_p_min", args.top_p_min, is_probability, "from 0 to 1"));
+  const auto is_decay = [](float value) { return value > 0 && value <= 1; };
+  return visit("top_p_decay", args.top_p_decay, is_decay, "above 0 and at most 1");
+}
+
+inline Status check_shapes(const SetupArgs& args, Function) {
   SUREKERN_TRY(check_state(args.state));
   SUREKERN_TRY(check_given("slots", args.slots));
   SUREKERN_TRY(check_integer("slots", args.slots));
   SUREKERN_TRY(check_axes("slots", args.slots, args.slots.rank() == 1, "a list"));
-  SUREKERN_TRY(check_layout("slots", args.slots));
-  SUREKERN_TRY(check_slots(args.slots, args.state.slots, nullptr));
   if (!args.seed.given) return wrong_value("seed is missing, but a number or one a slot is needed");
 
-  const auto check_length = [&](const char* name, const Array& values) {
-    if (values.rank() == 0 || values.shape == Dims{1} || values.shape == args.slots.shape) {
-      return check_layout(name, values);
-    }
+  const auto check_length = [&](const char* name, const Array& values) -> Status {
+    if (values.rank() == 0 || values.shape == Dims{1} || values.shape == args.slots.shape) return {};
     return wrong_value(name, " has shape ", values.shape, ", but must be one number or one a slot, ",
                        args.slots.shape);
   };
@@ -133,24 +157,28 @@ inline Status check_setup(const SetupArgs& args) {
     SUREKERN_TRY(is_counter ? check_counter_type(name, values) : check_integer(name, values));
     return check_length(name, values);
   };
-  const auto check_reals = [&](const char* name, const PerRow<float>& setting, auto accepts,
-                               const char* range) -> Status {
-    SUREKERN_TRY(check_real_setting(name, setting, accepts, range, true));
-    SUREKERN_TRY(check_length(name, setting.array));
-    return check_each<float>(name, setting.array, accepts, range);
-  };
   SUREKERN_TRY(check_integers("top_k", args.top_k.array, false));
   SUREKERN_TRY(check_integers("top_p_reset_id", args.top_p_reset_id.array, false));
   SUREKERN_TRY(check_integers("seed", args.seed.array, true));
   SUREKERN_TRY(check_integers("step", args.step.array, true));
-  SUREKERN_TRY(for_each_real_setting(args, check_reals));
-  SUREKERN_TRY(check_reals("top_p_min", args.top_p_min, is_probability, "from 0 to 1"));
-  const auto is_decay = [](float value) { return value > 0 && value <= 1; };
-  return check_reals("top_p_decay", args.top_p_decay, is_decay, "above 0 and at most 1");
+  return for_each_real_setup(args,
+                             [&](const char* name, const auto& setting, auto accepts, const char* range) {
+                               SUREKERN_TRY(check_real_setting(name, setting, accepts, range));
+                               return check_length(name, setting.array);
+                             });
+}
+
+template <class OnHost>
+Status check_values(const SetupArgs& args, Function, OnHost on_host) {
+  SUREKERN_TRY(check_slots(on_host(args.slots), args.state.slots, nullptr));
+  return for_each_real_setup(args,
+                             [&](const char* name, const auto& setting, auto accepts, const char* range) {
+                               return check_each<float>(name, on_host(setting.array), accepts, range);
+                             });
 }
 
 template <class T>
-Status check_shapes(const SampleSlotsArgs<T>& args) {
+Status check_shapes(const SampleSlotsArgs<T>& args, Function) {
   SUREKERN_TRY(check_state(args.state));
   SUREKERN_TRY(check_logits(args.logits));
   SUREKERN_TRY(check_integer("slots", args.slots));
@@ -167,7 +195,7 @@ Status check_shapes(const SampleSlotsArgs<T>& args) {
 
 /// `slots` and `is_set` are in host memory.
 template <class T>
-Status check_values(const SampleSlotsArgs<T>& args, const Array& slots, const uint8_t* is_set) {
+Status check_drawing_slots(const SampleSlotsArgs<T>& args, const Array& slots, const uint8_t* is_set) {
   if (args.slots) return check_slots(slots, args.state.slots, is_set);
   for (int64_t row = 0; row < count_of(args.out.shape); ++row) {
     if (!is_set[row]) return wrong_value("row ", row, " has slot ", row, ", but that has not been set up");
@@ -175,23 +203,24 @@ Status check_values(const SampleSlotsArgs<T>& args, const Array& slots, const ui
   return {};
 }
 
-template <class T, class Run>
-Status run_checked(const SampleSlotsArgs<T>& args, bool on_cpu, Run run) {
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args));
-    SUREKERN_TRY(check_memory({{"logits", args.logits}, {"slots", args.slots}},
-                              {{"out", args.out}, {"logprobs", args.logprobs}}));
-    if (on_cpu) SUREKERN_TRY(check_values(args, args.slots, args.state.is_set));
-    if (args.out.empty()) return {};
-    const Array none;
-    SamplingProblem problem = describe_rows(
-        {&args.logits, &args.out, &args.logprobs, &args.slots, &none, &none, &none, &none, &none, &none});
-    problem.state = args.state;
-    problem.logprobs = args.logprobs_kind;
-    return dispatch_float<T>(args.logits.dtype, [&](auto type) { return run(problem, type); });
-  };
-  return named(kSampleSlotsName, check_and_run());
+/// The state is where the logits are.
+template <class T, class OnHost>
+Status check_values(const SampleSlotsArgs<T>& args, Function, OnHost on_host) {
+  return on_host(args.logits) ? check_drawing_slots(args, args.slots, args.state.is_set) : Status{};
 }
 
-}  // namespace detail
+template <class T, class Device, class Run>
+Status run_checked(const SampleSlotsArgs<T>& args, Device device, Run run) {
+  return if_accepted(args, kSampleSlots, device, [&] {
+    SamplingProblem problem{};
+    SamplingArrays arrays{};
+    arrays[SamplingProblem::kLogits] = &args.logits;
+    arrays[SamplingProblem::kSlots] = &args.slots;
+    take_draws(args, problem, arrays);
+    problem.state = args.state;
+    return run_on_rows<T>(problem, arrays, run);
+  });
+}
+
+}  // namespace detail::topp
 }  // namespace surekern

@@ -6,7 +6,7 @@
 #include "surekern/topp/filters.h"
 #include "surekern/topp/team.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::topp {
 
 class Shortlist {
  public:
@@ -105,4 +105,4 @@ class Shortlist {
   Mass whole_mass_;  // of the row, or 0 if a top-k applies
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::topp

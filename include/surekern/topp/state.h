@@ -17,27 +17,47 @@ struct SamplerState {
   /// Which of a seed's streams of random numbers.
   uint32_t* stream = nullptr;
 
-  static size_t bytes(int64_t slots) { return size_t(slots) * (4 * 8 + 7 * 4 + 1); }
-
+  static size_t bytes(int64_t slots);
   /// Lays the arrays out in `bytes(slots)` of zeroed memory, aligned to 8.
-  static SamplerState in(void* memory, int64_t slots) {
-    uint64_t* const counters = static_cast<uint64_t*>(memory);
-    int64_t* const integers = reinterpret_cast<int64_t*>(counters + 2 * slots);
-    float* const reals = reinterpret_cast<float*>(integers + 2 * slots);
-    return {slots,
-            counters,
-            counters + slots,
-            integers,
-            integers + slots,
-            reals,
-            reals + slots,
-            reals + 2 * slots,
-            reals + 3 * slots,
-            reals + 4 * slots,
-            reals + 5 * slots,
-            reinterpret_cast<uint8_t*>(reals + 7 * slots),
-            reinterpret_cast<uint32_t*>(reals + 6 * slots)};
-  }
+  static SamplerState in(void* memory, int64_t slots);
 };
+
+namespace detail::topp {
+
+/// Calls `visit(name, pointer)` for each, the widest first, so that all are aligned when laid end to end.
+template <class State, class Visit>
+void for_each_array_of_state(State& state, Visit visit) {
+  visit("seed", state.seed);
+  visit("step", state.step);
+  visit("top_k", state.top_k);
+  visit("top_p_reset_id", state.top_p_reset_id);
+  visit("temperature", state.temperature);
+  visit("min_p", state.min_p);
+  visit("top_p", state.top_p);
+  visit("initial_top_p", state.initial_top_p);
+  visit("top_p_decay", state.top_p_decay);
+  visit("top_p_min", state.top_p_min);
+  visit("stream", state.stream);
+  visit("is_set", state.is_set);
+}
+
+}  // namespace detail::topp
+
+inline size_t SamplerState::bytes(int64_t slots) {
+  const SamplerState state;
+  size_t of_a_slot = 0;
+  detail::topp::for_each_array_of_state(state, [&](const char*, auto* array) { of_a_slot += sizeof *array; });
+  return size_t(slots) * of_a_slot;
+}
+
+inline SamplerState SamplerState::in(void* memory, int64_t slots) {
+  SamplerState state;
+  state.slots = slots;
+  detail::topp::for_each_array_of_state(state, [&](const char*, auto*& array) {
+    array = static_cast<decltype(+array)>(memory);
+    memory = array + slots;
+  });
+  return state;
+}
 
 }  // namespace surekern

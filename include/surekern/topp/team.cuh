@@ -5,7 +5,7 @@
 #include "surekern/cuda/warp.cuh"
 #include "surekern/topp/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::topp {
 
 inline constexpr int kSamplingWarps = kSamplingThreads / 32;
 
@@ -91,4 +91,4 @@ class Team {
   unsigned sets_ = 0;  // a bit for each kind
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::topp

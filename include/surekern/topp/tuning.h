@@ -7,7 +7,7 @@
 
 #include "surekern/topp/ranking.h"
 
-namespace surekern::detail {
+namespace surekern::detail::topp {
 
 /// One thread for each bin of the selection.
 inline constexpr int kSamplingThreads = kBins;
@@ -64,4 +64,4 @@ inline SamplingPlan plan_sampling(const SamplingProblem& problem, const GpuFacts
   return plan;
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::topp

@@ -12,8 +12,9 @@ from surekern import _core, fmha
 from surekern._distributed import schedule
 from surekern._distributed.ring import Ring
 from surekern._frameworks.gradients import input_gradients
-from surekern._frameworks.torch import ADAPTER, autocast
+from surekern._frameworks.torch_tensors import UNSEEN, autocast
 from surekern._frameworks.tracing import check_without_data, describe_results
+from surekern._operation import Kind
 from surekern._streams import override
 
 _NAME = "context_parallel_attention"
@@ -31,8 +32,8 @@ def attend(q: Any, k: Any, v: Any, group: Any, causal: bool, scale: float | None
     if dist.get_rank(group) < 0:
         raise ValueError(f"{_NAME}: rank {dist.get_rank()} is not in group")
     ring = Ring(group, q.device)
-    with torch.cuda.device_of(q), ADAPTER.using_stream(q, override.handle):
-        q, k, v = autocast(fmha._ATTENTION, (q, k, v))
+    with torch.cuda.device_of(q), UNSEEN.using_stream(q, override.handle):
+        q, k, v = autocast(fmha._ATTENTION, {"q": q, "k": k, "v": v}).values()
         _check(ring, q, k, v, causal, scale)
         if ring.size == 1:
             return fmha.attention(q, k, v, causal=causal, scale=scale)
@@ -43,17 +44,13 @@ def _check(ring: Ring, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal
     """Where that costs no wait for a GPU, a mistake on any rank raises on all of them, and none hangs."""
     failure: Exception | None = None
     try:
-        given = {
-            "q": q,
-            "k": k,
-            "v": v,
-            "causal": causal,
-            "scale": scale,
-            "batch_invariant": False,
-            "return_lse": False,
+        arguments = {
+            name: False if kind is Kind.FLAG else None for name, kind in fmha._ATTENTION.kinds.items()
         }
-        inputs = [given.get(name) for name in fmha._ATTENTION.names[: len(fmha._ATTENTION.kinds)]]
-        check_without_data(fmha._ATTENTION, inputs, describe_results(fmha._ATTENTION, inputs), q.is_cuda)
+        arguments |= {"q": q, "k": k, "v": v, "causal": causal, "scale": scale}
+        check_without_data(
+            fmha._ATTENTION, arguments | describe_results(fmha._ATTENTION, arguments), q.is_cuda
+        )
         for name, value in (("k", k), ("v", v)):
             if value.device != q.device:
                 raise ValueError(f"{name} is on {value.device}, but q is on {q.device}")
@@ -162,7 +159,9 @@ class _RingAttention(torch.autograd.Function):
         grad_q, *of_keys = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
         arrive = None
         for step, keys, values in _visits(ring, k, v, causal):
-            saved = dict.fromkeys(fmha._ATTENTION.saved_names())
+            saved = {
+                name: None for name in fmha._ATTENTION.saved if fmha._ATTENTION.kinds[name] is not Kind.FLAG
+            }
             saved |= {"q": q[:, step.queries], "out": out[:, step.queries], "lse": lse[:, step.queries]}
             saved |= {"k": keys, "v": values, "causal": step.causal, "scale": scale, "has_other_keys": True}
             parts = input_gradients(fmha._ATTENTION, saved, (grad_out[:, step.queries], None))

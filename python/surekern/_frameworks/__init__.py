@@ -1,22 +1,20 @@
 """Runs an operation in the framework of its first input. An adapter is imported on first use."""
 
 import sys
-from typing import Any
 
 from surekern._frameworks.adapter import adapter_for
-from surekern._operation import Operation
+from surekern._operation import Arguments, Operation
 
 
-def run(operation: Operation, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> list[Any]:
-    """Return the outputs (None for one that is not wanted), then the updated inputs.
-
-    `outs` has an array to write, or None, for each output.
-    """
+def run(operation: Operation, arguments: Arguments) -> Arguments:
+    """Return each output (None if it is not wanted) and each updated input. `arguments` may be changed."""
+    first = arguments[operation.first]
     torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(inputs[0], torch.Tensor):
+    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(first, torch.Tensor):
         # Dynamo runs an import instead of tracing it, so this registers the operators even on first use.
-        from surekern._frameworks.torch_operators import call_while_compiling
+        from surekern._frameworks.torch_compiling import call_while_compiling
 
-        return call_while_compiling(operation, inputs, outs)
-    quick: Any = operation.shortcut.run(operation, inputs, outs)
-    return quick or adapter_for(inputs[0]).run(operation, inputs, outs)
+        return call_while_compiling(operation, arguments)
+    if operation.shortcut.run(operation, arguments):
+        return arguments
+    return adapter_for(first).run(operation, arguments)

@@ -2,7 +2,7 @@
 
 import importlib
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from surekern import _core
-from surekern._frameworks.lists import is_list, list_as_array
-from surekern._operation import Array, Operation, Output, Placeholder
+from surekern._frameworks.lists import list_as_array
+from surekern._operation import Arguments, Array, Operation, Output, Placeholder
 from surekern._streams import override
 
 PLAIN_VALUES = frozenset({type(None), bool, int, float, str})
@@ -31,45 +31,43 @@ class Adapter:
     scratch: Callable[[Array, int], Array] | None = None
     """Allocates bytes on the first input's GPU. None leaves that to CUDA."""
 
-    def run(self, operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    def run(self, operation: Operation, arguments: Arguments) -> Arguments:
+        first = arguments[operation.first]
         if override.handle is None:
-            return self.launch(operation, inputs, outs, self.current_stream(inputs[0]))
-        with self.using_stream(inputs[0], override.handle):
-            return self.launch(operation, inputs, outs, override.handle)
+            return self.launch(operation, arguments, self.current_stream(first))
+        with self.using_stream(first, override.handle):
+            return self.launch(operation, arguments, override.handle)
 
-    def launch(
-        self, operation: Operation, inputs: Sequence[Any], outs: Sequence[Any], stream: int | None
-    ) -> list[Any]:
-        results = self.complete(operation, inputs, outs)
-        _core.prefer_huge_pages(results, outs)
-        arguments = [*inputs, *results]
-        direct_types = self.direct_types
-        for position, value in enumerate(arguments):
+    def launch(self, operation: Operation, arguments: Arguments, stream: int | None) -> Arguments:
+        results = arguments.copy()
+        for name, result in self.allocate_missing(operation, arguments).items():
+            _core.prefer_huge_pages(result)
+            results[name] = result
+        converted, direct_types = results.copy(), self.direct_types
+        for name, value in results.items():
             if type(value) not in direct_types:
-                arguments[position] = self.convert(operation, position, value, inputs[0])
-        operation.kernel(stream, self.scratch, *arguments)
-        for position in operation.updated:
-            results.append(inputs[position])
+                converted[name] = self.convert(operation, name, value, arguments[operation.first])
+        operation.function.run(stream, self.scratch, converted)
         return results
 
-    def complete(self, operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
-        """`outs`, with the wanted outputs allocated that the caller did not give."""
-        results = list(outs)
-        for number, output in enumerate(operation.outputs):
-            if results[number] is None and operation.wants(output, inputs):
-                results[number] = self.allocate(operation, output, inputs)
-        return results
+    def allocate_missing(self, operation: Operation, arguments: Arguments) -> Arguments:
+        """The wanted outputs that the caller did not give."""
+        missing = {}
+        for output in operation.outputs:
+            if arguments[output.name] is None and operation.wants(output, arguments):
+                missing[output.name] = self.allocate(operation, output, arguments)
+        return missing
 
-    def allocate(self, operation: Operation, output: Output, inputs: Sequence[Any]) -> Array:
-        first = inputs[0]
+    def allocate(self, operation: Operation, output: Output, arguments: Arguments) -> Array:
+        first = arguments[operation.first]
         if not hasattr(first, "__array_namespace__"):
-            operation.described(operation.names[0], inputs)  # says so if it is no array at all
+            operation.described(operation.first, arguments)  # says so if it is no array at all
             raise TypeError(
-                f"{operation.name}: {operation.names[0]} is of type {type(first).__name__}, "
+                f"{operation.name}: {operation.first} is of type {type(first).__name__}, "
                 "for which surekern cannot allocate a result; pass an array and out="
             )
         namespace = first.__array_namespace__()
-        shape, dtype = operation.shape_of(output, inputs), operation.dtype_of(output, inputs)
+        shape, dtype = operation.shape_of(output, arguments), operation.dtype_of(output, arguments)
         if output.dtype_if and dtype and not hasattr(namespace, dtype):
             raise TypeError(
                 f"{operation.name}: the result is {dtype}, which {type(first).__name__} lacks; pass out="
@@ -80,16 +78,15 @@ class Adapter:
             device=first.device,
         )
 
-    def convert(self, operation: Operation, position: int, value: Any, first: Array) -> Any:
+    def convert(self, operation: Operation, name: str, value: Any, first: Array) -> Any:
         """An argument in the form that the binding takes."""
         if isinstance(value, np.generic):
             return value.item()
         if value is Placeholder.FRESH_SEED:
             return _core.Frozen(self.fresh_seed(first), FROZEN_SEED)
-        if is_list(operation, position, value):
-            return _core.Frozen(list_as_array(operation, position, value), FROZEN_LIST)
-        writes = position >= len(operation.kinds) or position in operation.updated
-        return adapter_for(value).export(value, f"{operation.name}: {operation.names[position]}", writes)
+        if operation.is_list(name, value):
+            return _core.Frozen(list_as_array(operation, name, value), FROZEN_LIST)
+        return adapter_for(value).export(value, f"{operation.name}: {name}", name in operation.written)
 
     def export(self, array: Array, label: str, writes: bool) -> Any:
         """One of this framework's arrays in the form that the binding takes. `label` begins an error."""

@@ -1,13 +1,12 @@
 """CuPy arrays: NumPy's, with a device and a stream."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import cupy
 
 from surekern._frameworks.numpy import NumPyAdapter
-from surekern._operation import Array, Operation
+from surekern._operation import Arguments, Array, Operation
 
 
 class _RawStream:
@@ -27,9 +26,9 @@ class CuPyAdapter(NumPyAdapter):
     library = cupy
     scratch = staticmethod(_scratch)
 
-    def run(self, operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
-        with inputs[0].device:
-            return super().run(operation, inputs, outs)
+    def run(self, operation: Operation, arguments: Arguments) -> Arguments:
+        with arguments[operation.first].device:
+            return super().run(operation, arguments)
 
     def current_stream(self, first: Array) -> int:
         return int(cupy.cuda.get_current_stream().ptr)

@@ -12,14 +12,14 @@ def check_gradients_exist(operation: Operation, refusal: str | None, needed: Col
     if operation.backward is None or refusal:
         raise operation.no_gradient(refusal)
     for name in needed:
-        if gradient_name(name) not in operation.backward.position:
+        if gradient_name(name) not in operation.backward.kinds:
             raise operation.no_gradient(f"{name} has none; detach it")
 
 
 def input_gradients(
     operation: Operation, saved: Mapping[str, Any], of_results: Sequence[Array | None]
 ) -> dict[str, Array | None]:
-    """By the inputs' names. `saved` holds the values of `operation.saved_names()`.
+    """By the inputs' names. `saved` holds the values of `operation.saved`.
 
     A flag that only the backward pass has is off, unless it is in `saved` too.
     """
@@ -28,10 +28,12 @@ def input_gradients(
     values = dict(saved)
     for output, gradient in zip(operation.outputs, of_results, strict=True):
         values[gradient_name(output.name)] = gradient
-    kinds = zip(backward.names, backward.kinds, strict=False)
-    inputs = tuple(values.get(name, False) if kind is Kind.FLAG else values[name] for name, kind in kinds)
-    results = run(backward, inputs, (None,) * len(backward.outputs))
-    found: dict[str, Array | None] = {}
-    for output, result in zip(backward.outputs, results, strict=True):
-        found[output.name] = found[output.same_as] if result is None and output.same_as else result
-    return {name: found[gradient_name(name)] for name in operation.names if gradient_name(name) in found}
+    arguments = dict.fromkeys(backward.kinds)
+    for name, kind in backward.inputs.items():
+        arguments[name] = values.get(name, False) if kind is Kind.FLAG else values[name]
+    results = run(backward, arguments)
+    found = {}
+    for output in backward.outputs:
+        source = output.same_as if output.same_as and results[output.name] is None else output.name
+        found[output.name.removeprefix("grad_")] = results[source]
+    return found

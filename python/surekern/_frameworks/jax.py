@@ -1,6 +1,5 @@
 """JAX arrays and tracers."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,25 +10,25 @@ from surekern._frameworks.adapter import FROZEN_SEED, Adapter
 from surekern._frameworks.jax_callback import call
 from surekern._frameworks.jax_gradients import call_with_gradient
 from surekern._frameworks.numpy import check_readable
-from surekern._operation import Array, Kind, Operation, Placeholder
+from surekern._operation import Arguments, Array, Operation, Placeholder
 
 
 class JaxAdapter(Adapter):
     array_types = (jax.Array, jax.core.Tracer)
 
-    def run(self, operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
-        for output, out in zip(operation.outputs, outs, strict=True):
-            if out is not None:
+    def run(self, operation: Operation, arguments: Arguments) -> Arguments:
+        for output in operation.outputs:
+            if arguments[output.name] is not None:
                 raise ValueError(_immutable(f"{operation.name}: {output.name}"))
-        inputs = [self._settle(operation, position, value) for position, value in enumerate(inputs)]
-        has_tracers = any(isinstance(value, jax.core.Tracer) for value in inputs)
+        arguments = {name: self._settle(operation, name, value) for name, value in arguments.items()}
+        has_tracers = any(isinstance(value, jax.core.Tracer) for value in arguments.values())
         if not operation.has_state:
-            return (call_with_gradient if has_tracers and operation.backward else call)(operation, inputs)
+            return (call_with_gradient if has_tracers and operation.backward else call)(operation, arguments)
         if has_tracers or _is_tracing():
             raise operation.untraceable()
         # XLA runs the call later, on a stream of its own, so only waiting keeps it among the others.
-        inputs[operation.kinds.index(Kind.STATE)].wait(operation.name)
-        return list(jax.block_until_ready(call(operation, inputs)))
+        arguments["state"].wait(operation.name)
+        return dict(jax.block_until_ready(call(operation, arguments)))
 
     def export(self, array: Array, label: str, writes: bool) -> Any:
         if writes:
@@ -38,15 +37,15 @@ class JaxAdapter(Adapter):
             raise TypeError(f"{label} is traced by JAX, so the first argument must be a JAX array too")
         return array
 
-    def _settle(self, operation: Operation, position: int, value: Any) -> Any:
+    def _settle(self, operation: Operation, name: str, value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, np.ndarray):
-            check_readable(value, f"{operation.name}: {operation.names[position]}")
+            check_readable(value, f"{operation.name}: {name}")
         if value is not Placeholder.FRESH_SEED:
             return value
         if _is_tracing():
-            raise ValueError(f"{operation.name}: {operation.names[position]}{FROZEN_SEED}")
+            raise ValueError(f"{operation.name}: {name}{FROZEN_SEED}")
         return self.fresh_seed(None)
 
 

@@ -1,6 +1,5 @@
 """Gradients in JAX, from each operation's description of its backward pass."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,43 +9,36 @@ from jax.custom_derivatives import SymbolicZero
 from surekern._frameworks import run
 from surekern._frameworks.gradients import check_gradients_exist, input_gradients
 from surekern._frameworks.jax_callback import call, varying_as
-from surekern._frameworks.lists import is_list, list_as_array
-from surekern._operation import Array, Operation
+from surekern._frameworks.lists import list_as_array
+from surekern._operation import Arguments, Array, Operation
 
 
-def call_with_gradient(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
-    named = dict(zip(operation.names, inputs, strict=False))
-    traced = {name: value for name, value in named.items() if isinstance(value, jax.core.Tracer)}
+def call_with_gradient(operation: Operation, arguments: Arguments) -> Arguments:
+    traced = {name: value for name, value in arguments.items() if isinstance(value, jax.core.Tracer)}
     # The rules may run much later, so they keep no tracer, and no list that the caller could change.
     constants = {
-        name: list_as_array(operation, position, value).tolist()
-        if is_list(operation, position, value)
-        else value
-        for position, (name, value) in enumerate(named.items())
+        name: list_as_array(operation, name, value).tolist() if operation.is_list(name, value) else value
+        for name, value in arguments.items()
         if name not in traced
     }
-    refusal = operation.why_no_gradient(inputs)
-
-    def in_order(arrays: dict[str, Array]) -> list[Any]:
-        values = constants | arrays
-        return [values[name] for name in operation.names[: len(operation.kinds)]]
+    refusal = operation.why_no_gradient(arguments)
 
     @jax.custom_vjp
-    def function(arrays: dict[str, Array]) -> list[Any]:
-        return call(operation, in_order(arrays))
+    def function(arrays: dict[str, Array]) -> Arguments:
+        return call(operation, constants | arrays)
 
-    def forward(primals: dict[str, Any]) -> tuple[list[Any], Any]:
+    def forward(primals: dict[str, Any]) -> tuple[Arguments, Any]:
         arrays = {name: primal.value for name, primal in primals.items()}
-        inputs = in_order(arrays)
-        results = run(operation, tuple(operation.wanting_saved(inputs)), (None,) * len(operation.outputs))
-        arrays |= {output.name: result for output, result in zip(operation.outputs, results, strict=True)}
-        saved = {name: arrays[name] for name in operation.saved_names() if name in arrays}
+        results = run(operation, operation.wanting_saved(constants | arrays))
+        wanted = operation.only_wanted([results[each.name] for each in operation.outputs], constants | arrays)
+        saved = {name: value for name, value in (arrays | results).items() if name in operation.saved}
         # Only arrays can be kept, so the names are keys without values.
         needed = {name: None for name, primal in primals.items() if primal.perturbed}
-        return operation.only_wanted(results, inputs), (saved, needed, dict.fromkeys(primals))
+        return wanted, (saved, needed, dict.fromkeys(primals))
 
-    def backward(kept: Any, of_results: Sequence[Any]) -> tuple[dict[str, Array | None]]:
+    def backward(kept: Any, by_name: Arguments) -> tuple[dict[str, Array | None]]:
         saved, needed, gradients = kept
+        of_results = [by_name[output.name] for output in operation.outputs]
         given = [None if isinstance(gradient, SymbolicZero) else gradient for gradient in of_results]
         present = [gradient for gradient in given if gradient is not None]
         if not present:
@@ -59,7 +51,7 @@ def call_with_gradient(operation: Operation, inputs: Sequence[Any]) -> list[Any]
 
     function.defvjp(forward, backward, symbolic_zeros=True)
     if not jax.sharding.get_abstract_mesh().manual_axes:
-        return list(function(traced))
+        return function(traced)
     # In shard_map, which takes such rules only under jit. Marked so, a shared weight's gradient is summed.
     arrays = list(traced.values())
-    return list(jax.jit(function)(dict(zip(traced, varying_as(arrays, arrays), strict=True))))
+    return dict(jax.jit(function)(dict(zip(traced, varying_as(arrays, arrays), strict=True))))

@@ -7,17 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from surekern._operation import PER_ROW, Kind, Operation
+from surekern._operation import Kind, Operation
 
 
-def is_list(operation: Operation, position: int, value: Any) -> bool:
-    """Whether this argument is a list, in a place that takes one."""
-    is_input = position < len(operation.kinds)
-    return is_input and operation.kinds[position] in PER_ROW and isinstance(value, (list, tuple, range))
-
-
-def list_as_array(operation: Operation, position: int, values: Sequence[Any] | float) -> NDArray[Any]:
-    return host_array(f"{operation.name}: {operation.names[position]}", operation.kinds[position], values)
+def list_as_array(operation: Operation, name: str, values: Sequence[Any] | float) -> NDArray[Any]:
+    return host_array(f"{operation.name}: {name}", operation.kinds[name], values)
 
 
 def host_array(label: str, kind: Kind, values: Any) -> NDArray[Any]:

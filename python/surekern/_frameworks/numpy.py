@@ -1,14 +1,13 @@
 """NumPy arrays."""
 
 import importlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from surekern import _core
 from surekern._frameworks.adapter import Adapter
-from surekern._operation import Array, Operation, Output
+from surekern._operation import Arguments, Array, Operation, Output
 
 _EXTENSION_TYPES = ("bfloat16", "float8_e4m3fn")
 
@@ -39,9 +38,9 @@ class NumPyAdapter(Adapter):
     array_types: tuple[type, ...] = (np.ndarray,)
     library: Any = np
 
-    def allocate(self, operation: Operation, output: Output, inputs: Sequence[Any]) -> Array:
-        first = inputs[0]
-        shape, dtype = operation.shape_of(output, inputs), operation.dtype_of(output, inputs)
+    def allocate(self, operation: Operation, output: Output, arguments: Arguments) -> Array:
+        first = arguments[operation.first]
+        shape, dtype = operation.shape_of(output, arguments), operation.dtype_of(output, arguments)
         native = _native_type(operation, dtype, first) if dtype else first.dtype
         if output.keeps_memory_order:
             return self.library.empty_like(first, dtype=native)

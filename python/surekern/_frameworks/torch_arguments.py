@@ -1,8 +1,9 @@
-"""From an operation's inputs to an operator's arguments, and back. Dynamo traces the first.
+"""From an operation's named inputs to an operator's positional ones, and back. Dynamo traces the first.
 
 An input that may be a number or a tensor is two arguments, of which one is None.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from surekern._frameworks.lists import as_signed, check_item
-from surekern._operation import OPTIONS, PER_ROW, Kind, Operation, Placeholder
+from surekern._operation import OPTIONS, PER_ROW, Arguments, Kind, Operation, Placeholder
 
 _SCHEMAS = {
     Kind.ARRAY: "Tensor? {name}",
@@ -43,33 +44,35 @@ _ARRAYS = (*_NUMPY, torch.Tensor)
 
 def parameters(operation: Operation) -> str:
     """Their part of a schema."""
-    kinds = zip(operation.names, operation.kinds, strict=False)
-    return ", ".join(_SCHEMAS[kind].format(name=name) for name, kind in kinds)
+    return ", ".join(
+        _SCHEMAS[kind].format(name=re.sub(r"\W", "_", name)) for name, kind in operation.inputs.items()
+    )
 
 
-def as_arguments(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
-    arguments = []
-    for name, kind, value in zip(operation.names, operation.kinds, inputs, strict=False):
+def as_positional(operation: Operation, arguments: Arguments) -> list[Any]:
+    positional = []
+    for name, kind in operation.inputs.items():
+        value = arguments[name]
         label = f"{operation.name}: {name}"
         if isinstance(value, torch.Tensor) and value.requires_grad and not operation.differentiable:
             value = value.detach()
         if kind in PER_ROW:
-            arguments += _split(label, kind, value, inputs[0].device)
+            positional += _split(label, kind, value, arguments[operation.first].device)
         elif kind in OPTIONS:
-            arguments.append(_constant(label, kind, value))
+            positional.append(_constant(label, kind, value))
         else:
-            arguments.append(value.number if kind is Kind.STATE else value)
-    return arguments
+            positional.append(value.number if kind is Kind.STATE else value)
+    return positional
 
 
-def as_inputs(operation: Operation, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """The operation's inputs, and whatever follows them."""
-    rest, inputs = iter(arguments), []
-    for kind in operation.kinds:
+def as_named(operation: Operation, positional: Sequence[Any]) -> Arguments:
+    """The outputs may follow the inputs."""
+    rest, arguments = iter(positional), {}
+    for name, kind in operation.inputs.items():
         value = next(rest)
         number = next(rest) if kind in PER_ROW else None
-        inputs.append(number if value is None else value)
-    return inputs, list(rest)
+        arguments[name] = number if value is None else value
+    return arguments | {output.name: next(rest, None) for output in operation.outputs}
 
 
 def _constant(label: str, kind: Kind, value: Any) -> Any:

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from surekern._frameworks.adapter import Adapter
 from surekern._frameworks.gradients import check_gradients_exist, input_gradients
-from surekern._frameworks.torch import ADAPTER
-from surekern._operation import Operation
+from surekern._frameworks.torch_tensors import UNSEEN
+from surekern._operation import Arguments, Operation
 
 
 def refuse_in_place(operation: Operation) -> NotImplementedError:
@@ -17,14 +16,14 @@ def refuse_in_place(operation: Operation) -> NotImplementedError:
     )
 
 
-def save(operation: Operation, context: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-    """Keep what `differentiate` needs, and no more."""
+def save(operation: Operation, context: Any, values: Arguments) -> None:
+    """Keep what `differentiate` needs of a call's inputs and results, and no more."""
     context.set_materialize_grads(False)
-    values = dict(zip(operation.names, (*inputs, *results), strict=True))
-    context.refusal = operation.why_no_gradient(inputs)
-    context.wanted = [operation.wants(output, inputs) for output in operation.outputs]
-    context.first_result = results[0].shape, results[0].dtype
-    kept = {name: values[name] for name in operation.saved_names()}
+    context.refusal = operation.why_no_gradient(values)
+    context.wanted = [operation.wants(output, values) for output in operation.outputs]
+    first_result = values[operation.outputs[0].name]
+    context.first_result = first_result.shape, first_result.dtype
+    kept = {name: values[name] for name in operation.saved}
     tensors = {name: value for name, value in kept.items() if isinstance(value, torch.Tensor)}
     context.constants = {name: value for name, value in kept.items() if name not in tensors}
     context.tensor_names = list(tensors)
@@ -47,14 +46,14 @@ def differentiate(
     first_given = next((gradient for gradient in given if gradient is not None), None)
     if first_given is None:
         return [None] * len(needed)
-    names = [name for name, is_needed in zip(operation.names, needed, strict=False) if is_needed]
+    names = [name for name, is_needed in zip(operation.inputs, needed, strict=True) if is_needed]
     check_gradients_exist(operation, context.refusal, names)
     if given[0] is None:
         shape, dtype = context.first_result
         given[0] = first_given.new_zeros(shape, dtype=dtype)
     saved = {**context.constants, **dict(zip(context.tensor_names, context.saved_tensors, strict=True))}
     found = input_gradients(operation, saved, given)
-    return [found[name] if name in names else None for name in operation.names[: len(needed)]]
+    return [found[name] if name in names else None for name in operation.inputs]
 
 
 class _PlainCall(torch.autograd.Function):
@@ -62,8 +61,11 @@ class _PlainCall(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, operation: Operation, *inputs: Any) -> tuple[Any, ...]:
-        results = Adapter.run(ADAPTER, operation, inputs, [None] * len(operation.outputs))
-        save(operation, context, inputs, results)
+        arguments = dict.fromkeys(operation.kinds)
+        arguments.update(zip(operation.inputs, inputs, strict=True))
+        values = UNSEEN.run(operation, arguments)
+        save(operation, context, values)
+        results: list[Any] = [values[output.name] for output in operation.outputs]
         context.operation, context.first_strides = operation, results[0].stride()
         return tuple(results)
 
@@ -75,8 +77,9 @@ class _PlainCall(torch.autograd.Function):
         return None, *differentiate(context.operation, context, (first, *rest), context.needs_input_grad[1:])
 
 
-def call_with_gradient(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
-    if operation.updated or any(out is not None for out in outs):
+def call_with_gradient(operation: Operation, arguments: Arguments) -> Arguments:
+    if operation.writes_in_place(arguments):
         raise refuse_in_place(operation)
-    results = _PlainCall.apply(operation, *operation.wanting_saved(inputs))  # type: ignore[no-untyped-call]
-    return operation.only_wanted(results, inputs)
+    inputs = map(operation.wanting_saved(arguments).__getitem__, operation.inputs)
+    results = _PlainCall.apply(operation, *inputs)  # type: ignore[no-untyped-call]
+    return operation.only_wanted(results, arguments)

@@ -50,7 +50,9 @@ def write_through_bases(
 
     `written` holds positions among the arguments.
     """
-    bases: list[Any] = [_base_of(value) if isinstance(value, FunctionalTensor) else None for value in arguments]
+    bases: list[Any] = [
+        _base_of(value) if isinstance(value, FunctionalTensor) else None for value in arguments
+    ]
     changed = {id(base): base for position in written if (base := bases[position]) is not None}
     places: list[int] = []
     for position, (value, base) in enumerate(zip(arguments, bases, strict=True)):

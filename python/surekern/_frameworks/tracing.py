@@ -1,13 +1,12 @@
 """Checking a call and sizing its results from shapes alone, for frameworks that trace."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from surekern import _core
-from surekern._frameworks.lists import is_list, list_as_array
-from surekern._operation import OPTIONS, Operation, Placeholder, Shape, dtype_name
+from surekern._frameworks.lists import list_as_array
+from surekern._operation import OPTIONS, Arguments, Operation, Placeholder, Shape, dtype_name
 
 
 class Result(NamedTuple):
@@ -15,27 +14,29 @@ class Result(NamedTuple):
     dtype: str
 
 
-def describe_results(operation: Operation, inputs: Sequence[Any]) -> list[Result | None]:
-    """None for an output that is not wanted."""
-    results: list[Result | None] = []
+def describe_results(operation: Operation, arguments: Arguments) -> dict[str, Result]:
+    """Of the wanted outputs that the caller did not give."""
+    first, results = arguments[operation.first], {}
     for output in operation.outputs:
-        shape, dtype = operation.shape_of(output, inputs), operation.dtype_of(output, inputs)
-        result = Result(tuple(inputs[0].shape) if shape is None else shape, dtype or dtype_name(inputs[0]))
-        results.append(result if operation.wants(output, inputs) else None)
+        shape, dtype = operation.shape_of(output, arguments), operation.dtype_of(output, arguments)
+        if arguments[output.name] is None and operation.wants(output, arguments):
+            results[output.name] = Result(
+                tuple(first.shape) if shape is None else shape, dtype or dtype_name(first)
+            )
     return results
 
 
-def check_without_data(operation: Operation, inputs: Sequence[Any], outs: Sequence[Any], on_gpu: bool) -> int:
+def check_without_data(operation: Operation, arguments: Arguments, on_gpu: bool) -> int:
     """Raise what the call would for wrong types, shapes, numbers and lists. Return its bytes of scratch."""
-    arguments, options = [], [position for position, kind in enumerate(operation.kinds) if kind in OPTIONS]
-    for position, value in enumerate((*inputs, *outs)):
+    described = {}
+    for name, value in arguments.items():
         if value is Placeholder.FRESH_SEED:
             value = 0
         elif isinstance(value, np.generic):
             value = value.item()
-        elif is_list(operation, position, value):
-            value = _core.Frozen(list_as_array(operation, position, value), "")
-        elif hasattr(value, "shape") and hasattr(value, "dtype") and position not in options:
+        elif operation.is_list(name, value):
+            value = _core.Frozen(list_as_array(operation, name, value), "")
+        elif hasattr(value, "shape") and hasattr(value, "dtype") and operation.kinds[name] not in OPTIONS:
             value = _core.Spec(list(value.shape), dtype_name(value), on_gpu)
-        arguments.append(value)
-    return operation.kernel(None, None, *arguments)
+        described[name] = value
+    return operation.function.run(None, None, described)

@@ -1,6 +1,6 @@
 #include "surekern/fmha/backward/hopper.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 template Status launch_hopper_passes<SUREKERN_ELEMENT>(const GradientProblem&, const Strided<3>&, int*,
                                                        const GpuFacts&, Cuda);
 }

@@ -1,6 +1,6 @@
 #include "surekern/fmha/backward/portable.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 template Status launch_portable_passes<SUREKERN_ELEMENT>(const GradientProblem&, const Strided<3>&,
                                                          const GpuFacts&, Cuda);
 }

@@ -8,7 +8,7 @@
 #include "surekern/conv1d/channels.cuh"
 #include "surekern/cuda/launch.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 template <class T, int kTaps, bool kAdjacent>
 class ChannelGradients {
@@ -143,4 +143,4 @@ __global__ void __launch_bounds__(kConvThreads, !kAdjacent       ? 2
   gradients.store_sums(sums, place.quotient);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

@@ -9,7 +9,7 @@
 #include "surekern/conv1d/backward/filter.cuh"
 #include "surekern/cuda/warp.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 /// A lane's chunk of x and of grad_out. See `TimeGradientsPlan::is_aligned`.
 template <class T, int kTaps, bool kAligned>
@@ -139,4 +139,4 @@ __global__ void __launch_bounds__(kConvThreads, kAligned ? 8 : 3)
   if (lane == 0) sums.store(part_sums, place.remainder, channel);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

@@ -20,9 +20,21 @@ struct Conv1dBackwardArgs : Conv1dArgs<T> {
   Workspace workspace;               ///< At least `workspace_bytes(args, device)`.
 };
 
-namespace detail {
+namespace detail::conv1d {
 
-inline constexpr const char* kConvBackwardName = "causal_conv1d_backward";
+inline constexpr Function kCausalConv1dBackward{"causal_conv1d_backward"};
+
+template <class T, class Visit>
+void for_each_field(const Conv1dBackwardArgs<T>& args, Function function, Visit visit) {
+  visit(input("grad_out"), args.grad_out);
+  visit(input("grad_state_out"), args.grad_state_out);
+  for_each_saved_field<Conv1dArgs<T>>(args, function, visit);
+  visit(output("grad_x"), args.grad_x);
+  visit(output("grad_weight"), args.grad_weight);
+  visit(output("grad_bias"), args.grad_bias);
+  visit(output("grad_state"), args.grad_state);
+  visit(updated("workspace"), args.workspace);
+}
 
 /// The forward call, with gradients in the place of its results.
 template <class T>
@@ -34,7 +46,7 @@ Conv1dArgs<T> forward_of(const Conv1dBackwardArgs<T>& args) {
 }
 
 template <class T>
-Status check_shapes(const Conv1dBackwardArgs<T>& args) {
+Status check_shapes(const Conv1dBackwardArgs<T>& args, Function) {
   if (args.state_out)
     SUREKERN_TRY(check_optional_gradient("grad_state_out", args.grad_state_out, "state_out", args.state_out));
   SUREKERN_TRY(check_inputs(Convolution(forward_of(args))));
@@ -46,8 +58,8 @@ Status check_shapes(const Conv1dBackwardArgs<T>& args) {
 }
 
 template <class T, class OnHost>
-Status check_values(const Conv1dBackwardArgs<T>& args, OnHost on_host) {
-  return check_values(Convolution(forward_of(args)), on_host);
+Status check_values(const Conv1dBackwardArgs<T>& args, Function function, OnHost on_host) {
+  return check_values(Convolution(forward_of(args)), function, on_host);
 }
 
 template <class T>
@@ -67,7 +79,7 @@ ConvGradientProblem describe_gradients(const Conv1dBackwardArgs<T>& args) {
   return problem;
 }
 
-}  // namespace detail
+}  // namespace detail::conv1d
 
 template <class T>
 size_t workspace_bytes(const Conv1dBackwardArgs<T>&, Cpu) {
@@ -77,31 +89,22 @@ size_t workspace_bytes(const Conv1dBackwardArgs<T>&, Cpu) {
 /// Depends on shapes and options, never on addresses, strides or contents.
 template <class T>
 size_t workspace_bytes(const Conv1dBackwardArgs<T>& args, Cuda) {
-  if (!detail::check_shapes(args)) return 0;  // the call will say what is wrong
-  return detail::scratch_bytes(detail::describe_gradients(args));
+  if (!detail::conv1d::check_shapes(args, detail::conv1d::kCausalConv1dBackward))
+    return 0;  // the call will say what is wrong
+  return detail::conv1d::scratch_bytes(detail::conv1d::describe_gradients(args));
 }
 
-namespace detail {
+namespace detail::conv1d {
 
 /// Checks the arguments, and dispatches to `run`.
 template <class T, class Device, class Run>
-Status run_checked(const Conv1dBackwardArgs<T>& args, Device, Run run) {
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args));
-    const std::initializer_list<Operand> gradients = {{"grad_x", args.grad_x},
-                                                      {"grad_weight", args.grad_weight},
-                                                      {"grad_bias", args.grad_bias},
-                                                      {"grad_state", args.grad_state}};
-    SUREKERN_TRY(check_inputs_beside(Convolution(args), gradients));
-    SUREKERN_TRY(
-        check_memory({{"grad_out", args.grad_out}, {"grad_state_out", args.grad_state_out}}, gradients));
-    SUREKERN_TRY(check_values(args, if_on_host<Device>));
+Status run_checked(const Conv1dBackwardArgs<T>& args, Device device, Run run) {
+  return if_accepted(args, kCausalConv1dBackward, device, [&]() -> Status {
     const ConvGradientProblem problem = describe_gradients(args);
     if (std::is_same_v<Device, Cuda>) SUREKERN_TRY(check_workspace(args.workspace, scratch_bytes(problem)));
     return dispatch_convolution<T>(args.x.dtype, problem, run);
-  };
-  return named(kConvBackwardName, check_and_run());
+  });
 }
 
-}  // namespace detail
+}  // namespace detail::conv1d
 }  // namespace surekern

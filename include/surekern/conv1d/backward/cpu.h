@@ -8,7 +8,7 @@
 #include "surekern/conv1d/cpu.h"
 #include "surekern/cpu/part_sums.h"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 inline namespace SUREKERN_ISA {
 
 template <class T, int kTaps, bool kAlongTime>
@@ -184,4 +184,4 @@ Status convolve_backward(const Conv1dBackwardArgs<T>& args, Cpu cpu) {
 }
 
 }  // namespace SUREKERN_ISA
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

@@ -8,7 +8,7 @@
 #include "surekern/cuda/bad_offsets.cuh"
 #include "surekern/cuda/part_sums.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 template <class T>
 __global__ void __launch_bounds__(kConvThreads, 4)
@@ -49,4 +49,4 @@ Status convolve_backward(const Conv1dBackwardArgs<T>& args, Cuda cuda) {
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

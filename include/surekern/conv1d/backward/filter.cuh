@@ -4,7 +4,7 @@
 #include "surekern/conv1d/backward/tuning.h"
 #include "surekern/conv1d/filter.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 /// The taps outside the filter are zeros here, because skipping them would take a fifth more instructions. An
 /// infinity may therefore spoil the gradients of a few more steps.
@@ -61,4 +61,4 @@ struct FilterSums {
   }
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

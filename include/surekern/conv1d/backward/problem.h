@@ -10,7 +10,7 @@
 #include "surekern/conv1d/backward/readers.h"
 #include "surekern/core/part_sums.h"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 /// `out` is x's gradient, and `state_out` the new state's, which is read.
 struct ConvGradientProblem : Conv1dProblem {
@@ -128,4 +128,4 @@ struct ConvGradientProblem : Conv1dProblem {
   }
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

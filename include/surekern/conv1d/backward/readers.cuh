@@ -8,7 +8,7 @@
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/warp.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 /// Their product is a power of two.
 inline constexpr int kLinkingBlocks = 64, kLinkingWarps = 4;
@@ -44,4 +44,4 @@ Status link_readers(const ConvGradientProblem& problem, Cuda cuda) {
   return launch<link_readers_kernel<kBlocks>>({kBlocks, 32 * kLinkingWarps}, cuda, problem);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

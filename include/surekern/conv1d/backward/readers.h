@@ -6,7 +6,7 @@
 
 #include "surekern/conv1d/problem.h"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 /// In scratch memory. False without slots: row r then belongs to sequence r.
 struct StateReaders {
@@ -45,4 +45,4 @@ struct StateReaders {
   }
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

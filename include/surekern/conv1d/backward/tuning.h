@@ -5,7 +5,7 @@
 #include "surekern/conv1d/tuning.h"
 #include "surekern/core/divisor.h"
 
-namespace surekern::detail {
+namespace surekern::detail::conv1d {
 
 /// Across channels, a thread's part is a run of this many tokens. A long run re-reads fewer of its
 /// neighbours' and leaves fewer sums; short ones fill the GPU when there is little work.
@@ -75,4 +75,4 @@ inline size_t scratch_bytes(const ConvGradientProblem& problem) {
              size_t(problem.part_sums(ceil_div(problem.tokens(), gradient_run_tokens(problem))).floats());
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::conv1d

@@ -23,9 +23,22 @@ struct AppendKvArgs {
   PerRow<float> k_scale, v_scale;
 };
 
-namespace detail {
+namespace detail::fmha {
 
-inline constexpr const char* kAppendName = "append_kv";
+inline constexpr Function kAppendKv{"append_kv"};
+
+template <class T, class Visit>
+void for_each_field(const AppendKvArgs<T>& args, Function, Visit visit) {
+  visit(input("k"), args.k);
+  visit(input("v"), args.v);
+  visit(updated("k_cache"), args.k_cache);
+  visit(updated("v_cache"), args.v_cache);
+  visit(integers("page_table"), args.page_table);
+  visit(integers("kv_lens"), args.kv_lens);
+  visit(integers("cu_seqlens"), args.cu_seqlens);
+  visit(input("k_scale").or_none(), args.k_scale);
+  visit(input("v_scale").or_none(), args.v_scale);
+}
 
 /// Packed arrays have a batch axis of size 1 here.
 struct AppendProblem {
@@ -71,7 +84,7 @@ PagedCache cache_of(const AppendKvArgs<T>& args) {
 }
 
 template <class T>
-Status check_shapes(const AppendKvArgs<T>& args) {
+Status check_shapes(const AppendKvArgs<T>& args, Function) {
   const bool packed = bool(args.cu_seqlens);
   SUREKERN_TRY(check_heads("k", args.k, "k", args.k, packed));
   SUREKERN_TRY(check_heads("v", args.v, "k", args.k, packed));
@@ -132,7 +145,7 @@ inline Status check_slot_owners(const AppendProblem& problem) {
 }
 
 template <class T, class OnHost>
-Status check_values(const AppendKvArgs<T>& args, OnHost on_host) {
+Status check_values(const AppendKvArgs<T>& args, Function, OnHost on_host) {
   SUREKERN_TRY(check_values(cache_of(args), on_host));
   const Array offsets = on_host(args.cu_seqlens), lengths = on_host(args.kv_lens),
               table = on_host(args.page_table);
@@ -157,27 +170,16 @@ Status check_values(const AppendKvArgs<T>& args, OnHost on_host) {
 /// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{},
 /// Type<Stored>{})`.
 template <class T, class Device, class Run>
-Status run_checked(const AppendKvArgs<T>& args, Device, Run run) {
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args));
-    SUREKERN_TRY(check_memory({{"k", args.k},
-                               {"v", args.v},
-                               {"page_table", args.page_table},
-                               {"kv_lens", args.kv_lens},
-                               {"cu_seqlens", args.cu_seqlens},
-                               {"k_scale", args.k_scale.array},
-                               {"v_scale", args.v_scale.array}},
-                              {{"k_cache", args.k_cache}, {"v_cache", args.v_cache}}));
-    SUREKERN_TRY(check_values(args, if_on_host<Device>));
+Status run_checked(const AppendKvArgs<T>& args, Device device, Run run) {
+  return if_accepted(args, kAppendKv, device, [&]() -> Status {
     if (args.k.empty()) return {};
     const AppendProblem problem = describe_problem(args);
     return dispatch_float<T>(args.k.dtype, [&](auto type) {
       return dispatch_stored<typename decltype(type)::type>(
           args.k_cache.dtype, [&](auto stored) { return run(problem, type, stored); });
     });
-  };
-  return named(kAppendName, check_and_run());
+  });
 }
 
-}  // namespace detail
+}  // namespace detail::fmha
 }  // namespace surekern

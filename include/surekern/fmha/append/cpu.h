@@ -5,7 +5,7 @@
 #include "surekern/cpu/parallel.h"
 #include "surekern/fmha/append/args.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 inline namespace SUREKERN_ISA {
 
 template <class T, class Stored>
@@ -47,4 +47,4 @@ Status append_tokens(const AppendKvArgs<T>& args, Cpu cpu) {
 }
 
 }  // namespace SUREKERN_ISA
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -5,7 +5,7 @@
 #include "surekern/cuda/pack.cuh"
 #include "surekern/fmha/append/args.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 inline constexpr int kAppendThreads = 256;
 
@@ -79,4 +79,4 @@ Status append_tokens(const AppendKvArgs<T>& args, Cuda cuda) {
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

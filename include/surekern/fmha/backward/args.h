@@ -21,14 +21,26 @@ struct AttentionBackwardArgs : AttentionArgs<T> {
   bool has_other_keys = false;
 };
 
-namespace detail {
+namespace detail::fmha {
 
-inline constexpr AttentionKind kAttentionBackward{"attention_backward", false, false};
-inline constexpr AttentionKind kVarlenAttentionBackward{"varlen_attention_backward", true, false};
+inline constexpr Function kAttentionBackward{"attention_backward", false, false};
+inline constexpr Function kVarlenAttentionBackward{"varlen_attention_backward", true, false};
+
+template <class T, class Visit>
+void for_each_field(const AttentionBackwardArgs<T>& args, Function function, Visit visit) {
+  for_each_saved_field<AttentionArgs<T>>(args, function, visit);
+  visit(input("grad_out"), args.grad_out);
+  visit(input("grad_lse"), args.grad_lse);
+  visit(input("has_other_keys"), args.has_other_keys);
+  visit(output("grad_q"), args.grad_q);
+  visit(output("grad_k"), args.grad_k);
+  visit(output("grad_v"), args.grad_v);
+  visit(output("grad_sinks"), args.grad_sinks);
+}
 
 template <class T>
-Status check_shapes(const AttentionBackwardArgs<T>& args, AttentionKind kind) {
-  SUREKERN_TRY(check_shapes(static_cast<const AttentionArgs<T>&>(args), kind));
+Status check_shapes(const AttentionBackwardArgs<T>& args, Function function) {
+  SUREKERN_TRY(check_shapes(static_cast<const AttentionArgs<T>&>(args), function));
   SUREKERN_TRY(check_given("lse", args.lse));
   SUREKERN_TRY(check_gradient("grad_out", args.grad_out, "out", args.out));
   SUREKERN_TRY(check_optional_gradient("grad_lse", args.grad_lse, "lse", args.lse));
@@ -59,38 +71,27 @@ GradientProblem describe_gradients(const AttentionBackwardArgs<T>& args) {
           args.has_other_keys};
 }
 
-}  // namespace detail
+}  // namespace detail::fmha
 
 template <class T>
 size_t workspace_bytes(const AttentionBackwardArgs<T>& args, Cuda) {
-  if (!detail::can_be_sized(args)) return 0;
-  return detail::terms_offset(args, detail::describe_problem(args)) +
-         sizeof(detail::RowTerms) * size_t(detail::count_of(detail::without_last(args.q.shape)));
+  if (!detail::fmha::can_be_sized(args)) return 0;
+  return detail::fmha::terms_offset(args, detail::fmha::describe_problem(args)) +
+         sizeof(detail::fmha::RowTerms) * size_t(detail::count_of(detail::without_last(args.q.shape)));
 }
 
-namespace detail {
+namespace detail::fmha {
 
 /// Checks the arguments and, unless there is nothing to write, calls `run(problem, Type<Element>{})`.
 template <class T, class Device, class Run>
-Status run_checked(const AttentionBackwardArgs<T>& args, AttentionKind kind, Device device, Run run) {
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args, kind));
-    const std::initializer_list<Operand> gradients = {{"grad_q", args.grad_q},
-                                                      {"grad_k", args.grad_k},
-                                                      {"grad_v", args.grad_v},
-                                                      {"grad_sinks", args.grad_sinks}};
-    SUREKERN_TRY(check_inputs_beside(args, gradients));
-    SUREKERN_TRY(check_memory(
-        {{"out", args.out}, {"lse", args.lse}, {"grad_out", args.grad_out}, {"grad_lse", args.grad_lse}},
-        gradients));
+Status run_checked(const AttentionBackwardArgs<T>& args, Function function, Device device, Run run) {
+  return if_accepted(args, function, device, [&]() -> Status {
     SUREKERN_TRY(check_workspace(args.workspace, workspace_bytes(args, device)));
-    SUREKERN_TRY(check_values(args, if_on_host<Device>));
     const GradientProblem problem = describe_gradients(args);
     if (problem.kv_heads == 0) return {};
     return dispatch_float<T>(args.q.dtype, [&](auto type) { return run(problem, type); });
-  };
-  return named(kind.name, check_and_run());
+  });
 }
 
-}  // namespace detail
+}  // namespace detail::fmha
 }  // namespace surekern

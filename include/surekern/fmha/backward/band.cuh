@@ -4,7 +4,7 @@
 #include "surekern/fmha/backward/tuning.h"
 #include "surekern/fmha/query_tile.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// What a pass of either kernel is launched with.
 struct PassParams {
@@ -101,4 +101,4 @@ SUREKERN_DEVICE RowTerms load_terms(const GradientProblem& problem, const Band<i
              : RowTerms{};
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -5,7 +5,7 @@
 #include "surekern/fmha/backward/sinks.h"
 #include "surekern/fmha/cpu.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 inline namespace SUREKERN_ISA {
 
 template <class T, Pass kPass>
@@ -180,8 +180,8 @@ Status run_pass(const GradientProblem& problem, Cpu cpu) {
 }
 
 template <class T>
-Status attend_backward(const AttentionBackwardArgs<T>& args, AttentionKind kind, Cpu cpu) {
-  return run_checked(args, kind, cpu, [cpu](GradientProblem problem, auto type) -> Status {
+Status attend_backward(const AttentionBackwardArgs<T>& args, Function function, Cpu cpu) {
+  return run_checked(args, function, cpu, [cpu](GradientProblem problem, auto type) -> Status {
     using Element = typename decltype(type)::type;
     FloatBuffer terms;
     SUREKERN_TRY(terms.allocate(problem.term_count() * int64_t{sizeof(RowTerms) / sizeof(float)}));
@@ -194,4 +194,4 @@ Status attend_backward(const AttentionBackwardArgs<T>& args, AttentionKind kind,
 }
 
 }  // namespace SUREKERN_ISA
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -8,7 +8,7 @@
 #include "surekern/fmha/backward/sinks.cuh"
 #include "surekern/fmha/offsets.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 template <class T>
 Status launch_passes(GradientProblem& problem, AttentionKernel allowed, void* workspace, Cuda cuda) {
@@ -30,8 +30,8 @@ Status launch_passes(GradientProblem& problem, AttentionKernel allowed, void* wo
 }
 
 template <class T>
-Status attend_backward(const AttentionBackwardArgs<T>& args, AttentionKind kind, Cuda cuda) {
-  return run_checked(args, kind, cuda, [&](GradientProblem problem, auto type) -> Status {
+Status attend_backward(const AttentionBackwardArgs<T>& args, Function function, Cuda cuda) {
+  return run_checked(args, function, cuda, [&](GradientProblem problem, auto type) -> Status {
     using Element = typename decltype(type)::type;
     void* const workspace = args.workspace.data;
     problem.terms = reinterpret_cast<RowTerms*>(static_cast<char*>(workspace) + terms_offset(args, problem));
@@ -42,4 +42,4 @@ Status attend_backward(const AttentionBackwardArgs<T>& args, AttentionKind kind,
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

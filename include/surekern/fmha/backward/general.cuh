@@ -5,7 +5,7 @@
 #include "surekern/fmha/backward/tuning.h"
 #include "surekern/fmha/general.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 struct GeneralPass {
   Pass pass;
@@ -17,7 +17,7 @@ struct GeneralPass {
         column_slices(which == Pass::terms ? 1 : ceil_div(problem.size(member()), kGeneralColumns)),
         items(problem.batch * problem.head_count(owns_keys()) * tiles * column_slices) {}
 
-  SUREKERN_HOST_DEVICE bool owns_keys() const { return detail::owns_keys(pass); }
+  SUREKERN_HOST_DEVICE bool owns_keys() const { return fmha::owns_keys(pass); }
   /// Whose gradient it finds.
   SUREKERN_HOST_DEVICE int member() const { return pass == Pass::values; }
 
@@ -183,4 +183,4 @@ Status launch_general_passes(const GradientProblem& problem, Cuda cuda) {
   return {};
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

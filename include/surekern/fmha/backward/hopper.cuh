@@ -8,7 +8,7 @@
 #include "surekern/cuda/wgmma.cuh"
 #include "surekern/fmha/backward/warp.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 inline constexpr int kPassConsumers = kHopperOwnRows / 64, kHopperPassThreads = 128 * (1 + kPassConsumers);
 inline constexpr int kStreamingThreads = 64;
@@ -245,4 +245,4 @@ Status launch_hopper_passes(const GradientProblem& problem, const Strided<3>& sp
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

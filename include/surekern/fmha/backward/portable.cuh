@@ -5,7 +5,7 @@
 
 #include "surekern/fmha/backward/warp.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 inline constexpr int kPortablePassThreads = 2 * kPortableOwnRows;
 
@@ -124,4 +124,4 @@ Status launch_portable_passes(const GradientProblem& problem, const Strided<3>& 
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -9,7 +9,7 @@
 
 #include "surekern/fmha/problem.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// Whose gradients a pass finds. Keys and values are apart where both do not fit in the registers.
 ///
@@ -194,4 +194,4 @@ struct GradientProblem : AttentionProblem {
   }
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -6,7 +6,7 @@
 #include "surekern/cuda/warp.cuh"
 #include "surekern/fmha/backward/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 inline constexpr int kRowTermsThreads = 256;
 /// Neighbouring queries of a head, for each few lanes. Their terms are then whole sectors.
@@ -72,4 +72,4 @@ Status find_row_terms(const GradientProblem& problem, int* counters, Cuda cuda) 
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

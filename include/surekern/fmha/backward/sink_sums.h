@@ -4,7 +4,7 @@
 
 #include "surekern/fmha/backward/problem.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// A live query's sums over its keys. Weights are in units of the sink's.
 struct SinkSums {
@@ -53,4 +53,4 @@ struct SinkSums {
   static constexpr double kMostExponent = 400;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

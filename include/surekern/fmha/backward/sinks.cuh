@@ -4,7 +4,7 @@
 #include "surekern/fmha/backward/general.cuh"
 #include "surekern/fmha/backward/sink_sums.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// The products of a band's queries `row..row + 3` with the keys `lane, lane + 16, ...` of a tile.
 SUREKERN_DEVICE void multiply_in_doubles(double (&products)[4][4], const GradientProblem& problem,
@@ -91,4 +91,4 @@ Status find_sink_gradients(const GradientProblem& problem, Cuda cuda) {
                                                  problem);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -5,7 +5,7 @@
 #include "surekern/cpu/vector.h"
 #include "surekern/fmha/backward/sink_sums.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 inline namespace SUREKERN_ISA {
 
 /// A band of float32 queries, across the vector lanes.
@@ -116,4 +116,4 @@ inline Status find_sink_gradients(const GradientProblem& problem, Cpu cpu) {
 }
 
 }  // namespace SUREKERN_ISA
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

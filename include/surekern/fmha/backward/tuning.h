@@ -4,7 +4,7 @@
 #include "surekern/fmha/backward/args.h"
 #include "surekern/fmha/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// A block owns `kOwnRows` rows, 16 to a warp, and meets `kOtherRows` of the other pair in each step.
 template <int kColumns, Pass kWhich, int kOwnRows, int kOtherRows, bool kWithOptions>
@@ -136,4 +136,4 @@ inline BandOrder order_bands(const GradientProblem& problem, bool of_keys, int t
   return {{tiles, all_heads - last, section, (all_heads - last) * tiles}, {tiles, last, last, last * tiles}};
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

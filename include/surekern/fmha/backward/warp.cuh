@@ -5,7 +5,7 @@
 #include "surekern/fmha/results.cuh"
 #include "surekern/fmha/scores.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// In each step, `scores` come as products of the pairs' first members, and `changes` of their second.
 template <class T, class Tiles>
@@ -181,4 +181,4 @@ class GradientWarp {
   float weight_sums_[2] = {0, 0};
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -12,7 +12,7 @@
 #include "surekern/fmha/means.cuh"
 #include "surekern/fmha/softmax.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// One warp's work on one sequence.
 template <class T, class Tiles>
@@ -336,4 +336,4 @@ Status launch_decoding(const AttentionProblem& problem, const DecodingShape& sha
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -6,7 +6,7 @@
 #include "surekern/cuda/tile.cuh"
 #include "surekern/fmha/decode/ranges.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 template <class Tile>
 struct KeysAndValues {
@@ -96,4 +96,4 @@ class DecodingLoader {
   bool met_bad_page_ = false;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -8,7 +8,7 @@
 #include "surekern/fmha/decode/ranges.cuh"
 #include "surekern/fmha/means.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// Four columns of a row, over some of its keys.
 struct PartialRow {
@@ -131,4 +131,4 @@ __global__ void __launch_bounds__(kPartsMergeThreads, 4)
   }
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -10,7 +10,7 @@
 #include "surekern/cuda/warp.cuh"
 #include "surekern/fmha/decode/shape.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 template <class T, class Tiles>
 class DecodingProducts {
@@ -149,4 +149,4 @@ class DecodingProducts {
   QueryStep queries_[kHeldSteps];
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

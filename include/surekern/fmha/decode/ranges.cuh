@@ -6,7 +6,7 @@
 #include "surekern/cuda/warp.cuh"
 #include "surekern/fmha/decode/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 struct DecodingParams {
   AttentionProblem problem;
@@ -175,4 +175,4 @@ SUREKERN_DEVICE bool take_piece(const DecodingParams& params, Range range, bool 
   return false;
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -7,7 +7,7 @@
 
 #include "surekern/fmha/problem.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 inline constexpr int kMostDecodingQueries = 16;
 inline constexpr int kDecodingWarps = 4, kDecodingThreads = 32 * kDecodingWarps;
@@ -79,4 +79,4 @@ struct DecodingShape {
   }
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

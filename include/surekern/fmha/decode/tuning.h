@@ -4,7 +4,7 @@
 #include "surekern/core/divisor.h"
 #include "surekern/fmha/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// A warp's tiles of K and V. Three of 8 KiB let eight warps share an H100's multiprocessor, and keep far
 /// more in flight than its share of the bandwidth needs, so that others make up for one that changes
@@ -138,4 +138,4 @@ DecodingPlan plan_decoding(const AttentionProblem& problem, const DecodingShape&
   return plan;
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -4,7 +4,7 @@
 #include "surekern/fmha/cache_tile.cuh"
 #include "surekern/fmha/hopper/shared.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// A warp calls the same public function for every item.
 template <class T, class Tiles>
@@ -172,4 +172,4 @@ class HopperCacheLoader {
   Slot slot_;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -7,7 +7,7 @@
 #include "surekern/fmha/softmax.cuh"
 #include "surekern/fmha/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 class CapSeries {
  public:
@@ -49,4 +49,4 @@ class CapSeries {
   float terms_[4] = {}, largest_square_ = 0;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

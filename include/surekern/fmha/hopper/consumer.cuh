@@ -10,7 +10,7 @@
 #include "surekern/fmha/results.cuh"
 #include "surekern/fmha/scores.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 template <class T, class Tiles>
 class HopperConsumer {
@@ -192,4 +192,4 @@ class HopperConsumer {
   RunningSoftmax softmax_;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

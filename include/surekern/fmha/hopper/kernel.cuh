@@ -8,7 +8,7 @@
 #include "surekern/fmha/hopper/consumer.cuh"
 #include "surekern/fmha/hopper/loaders.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 template <class T, class Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads, 1)
@@ -80,4 +80,4 @@ Status launch_hopper(const AttentionProblem& problem, TileWorkspace workspace, c
                                                         : dispatch_hopper_tiles<false>(problem, launch_tiles);
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

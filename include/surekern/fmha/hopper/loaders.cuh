@@ -6,7 +6,7 @@
 #include "surekern/fmha/hopper/cache_loader.cuh"
 #include "surekern/fmha/results.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 template <class T, class Tiles>
 class HopperLoader {
@@ -116,4 +116,4 @@ class HopperLoader {
   HopperCacheLoader<T, Tiles> cache_;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

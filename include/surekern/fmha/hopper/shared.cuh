@@ -5,7 +5,7 @@
 #include "surekern/fmha/hopper/cap_series.cuh"
 #include "surekern/fmha/query_tile.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// How tiles of K and V reach shared memory: by TMA alone; or in halves, each a warp's, that TMA brings as
 /// float8 or that the warp copies.
@@ -55,4 +55,4 @@ struct HopperShared {
   }
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

@@ -1,7 +1,7 @@
 // The arguments of merge_attention, and their checks.
 #pragma once
 
-#include "surekern/core/checks.h"
+#include "surekern/fmha/checks.h"
 #include "surekern/fmha/merge/problem.h"
 
 namespace surekern {
@@ -29,13 +29,34 @@ struct MergeAttentionBackwardArgs : MergeAttentionArgs<T> {
   AnyOutput grad_lse_a, grad_lse_b;
 };
 
-namespace detail {
+namespace detail::fmha {
 
-inline constexpr const char* kMergeName = "merge_attention";
-inline constexpr const char* kMergeBackwardName = "merge_attention_backward";
+inline constexpr Function kMergeAttention{"merge_attention"};
+inline constexpr Function kMergeAttentionBackward{"merge_attention_backward"};
+
+template <class T, class Visit>
+void for_each_field(const MergeAttentionArgs<T>& args, Function, Visit visit) {
+  visit(input("out_a"), args.out_a);
+  visit(input("lse_a"), args.lse_a);
+  visit(input("out_b"), args.out_b);
+  visit(input("lse_b"), args.lse_b);
+  visit(output("out").may_be(args.out_a), args.out);
+  visit(output("lse").may_be(args.lse_a), args.lse);
+}
+
+template <class T, class Visit>
+void for_each_field(const MergeAttentionBackwardArgs<T>& args, Function function, Visit visit) {
+  visit(input("grad_out"), args.grad_out);
+  visit(input("grad_lse"), args.grad_lse);
+  for_each_saved_field<MergeAttentionArgs<T>>(args, function, visit);
+  visit(output("grad_out_a"), args.grad_out_a);
+  visit(output("grad_lse_a"), args.grad_lse_a);
+  visit(output("grad_out_b"), args.grad_out_b);
+  visit(output("grad_lse_b"), args.grad_lse_b);
+}
 
 template <class T>
-Status check_shapes(const MergeAttentionArgs<T>& args) {
+Status check_shapes(const MergeAttentionArgs<T>& args, Function) {
   SUREKERN_TRY(check_given("out_a", args.out_a));
   SUREKERN_TRY(check_float("out_a", args.out_a));
   SUREKERN_TRY(check_axes("out_a", args.out_a, args.out_a.rank() >= 1, "(..., head size)"));
@@ -57,11 +78,11 @@ Status check_shapes(const MergeAttentionArgs<T>& args) {
 }
 
 template <class T>
-Status check_shapes(const MergeAttentionBackwardArgs<T>& args) {
+Status check_shapes(const MergeAttentionBackwardArgs<T>& args, Function function) {
   MergeAttentionArgs<T> forward = args;
   static_cast<Array&>(forward.out) = args.out_a;
   static_cast<Array&>(forward.lse) = args.lse_a;
-  SUREKERN_TRY(check_shapes(forward));
+  SUREKERN_TRY(check_shapes(forward, function));
   SUREKERN_TRY(check_gradient("grad_out", args.grad_out, "out_a", args.out_a));
   SUREKERN_TRY(check_optional_gradient("grad_lse", args.grad_lse, "lse_a", args.lse_a));
   SUREKERN_TRY(check_gradient("grad_out_a", args.grad_out_a, "out_a", args.out_a));
@@ -70,43 +91,31 @@ Status check_shapes(const MergeAttentionBackwardArgs<T>& args) {
   return check_gradient("grad_lse_b", args.grad_lse_b, "lse_b", args.lse_b);
 }
 
+template <class T, class OnHost>
+Status check_values(const MergeAttentionArgs<T>&, Function, OnHost) {
+  return {};  // it has no lengths or settings
+}
+
 /// Checks the arguments and, unless there are no rows, calls `run(problem, Type<Element>{})`.
-template <class T, class Run>
-Status run_checked(const MergeAttentionArgs<T>& args, Run run) {
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args));
-    SUREKERN_TRY(check_memory(
-        {{"out_a", args.out_a}, {"lse_a", args.lse_a}, {"out_b", args.out_b}, {"lse_b", args.lse_b}},
-        {{"out", args.out, &args.out_a}, {"lse", args.lse, &args.lse_a}}));
+template <class T, class Device, class Run>
+Status run_checked(const MergeAttentionArgs<T>& args, Device device, Run run) {
+  return if_accepted(args, kMergeAttention, device, [&]() -> Status {
     if (args.lse.empty()) return {};
     const MergeProblem problem(args.out_a, args.out_b, args.out, args.lse_a, args.lse_b, args.lse);
     return dispatch_float<T>(args.out.dtype, [&](auto type) { return run(problem, type); });
-  };
-  return named(kMergeName, check_and_run());
+  });
 }
 
-template <class T, class Run>
-Status run_checked(const MergeAttentionBackwardArgs<T>& args, Run run) {
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args));
-    SUREKERN_TRY(check_memory({{"out_a", args.out_a},
-                               {"lse_a", args.lse_a},
-                               {"out_b", args.out_b},
-                               {"lse_b", args.lse_b},
-                               {"grad_out", args.grad_out},
-                               {"grad_lse", args.grad_lse}},
-                              {{"grad_out_a", args.grad_out_a},
-                               {"grad_lse_a", args.grad_lse_a},
-                               {"grad_out_b", args.grad_out_b},
-                               {"grad_lse_b", args.grad_lse_b}}));
+template <class T, class Device, class Run>
+Status run_checked(const MergeAttentionBackwardArgs<T>& args, Device device, Run run) {
+  return if_accepted(args, kMergeAttentionBackward, device, [&]() -> Status {
     if (args.lse_a.empty()) return {};
     const MergeGradientProblem problem(args.out_a, args.out_b, args.grad_out, args.grad_out_a,
                                        args.grad_out_b, args.lse_a, args.lse_b, args.grad_lse,
                                        args.grad_lse_a, args.grad_lse_b);
     return dispatch_float<T>(args.out_a.dtype, [&](auto type) { return run(problem, type); });
-  };
-  return named(kMergeBackwardName, check_and_run());
+  });
 }
 
-}  // namespace detail
+}  // namespace detail::fmha
 }  // namespace surekern

@@ -5,7 +5,7 @@
 #include "surekern/cpu/parallel.h"
 #include "surekern/fmha/merge/args.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 inline namespace SUREKERN_ISA {
 
 template <class T>
@@ -26,7 +26,7 @@ void merge_row(const MergeProblem& problem, int64_t row) {
 
 template <class T>
 Status merge(const MergeAttentionArgs<T>& args, Cpu cpu) {
-  return run_checked(args, [cpu](const MergeProblem& problem, auto type) {
+  return run_checked(args, cpu, [cpu](const MergeProblem& problem, auto type) {
     return parallel_for(cpu, {problem.rows.count, 3 * problem.width},
                         [&](int64_t row, float*) { merge_row<typename decltype(type)::type>(problem, row); });
   });
@@ -52,7 +52,7 @@ void find_merge_gradients(const MergeGradientProblem& problem, int64_t row) {
 
 template <class T>
 Status merge_backward(const MergeAttentionBackwardArgs<T>& args, Cpu cpu) {
-  return run_checked(args, [cpu](const MergeGradientProblem& problem, auto type) {
+  return run_checked(args, cpu, [cpu](const MergeGradientProblem& problem, auto type) {
     return parallel_for(cpu, {problem.rows.count, 5 * problem.width}, [&](int64_t row, float*) {
       find_merge_gradients<typename decltype(type)::type>(problem, row);
     });
@@ -60,4 +60,4 @@ Status merge_backward(const MergeAttentionBackwardArgs<T>& args, Cpu cpu) {
 }
 
 }  // namespace SUREKERN_ISA
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

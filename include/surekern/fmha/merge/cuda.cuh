@@ -6,7 +6,7 @@
 #include "surekern/cuda/warp.cuh"
 #include "surekern/fmha/merge/args.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 inline constexpr int kMergeThreads = 256;
 
@@ -46,7 +46,7 @@ Status launch_merge(const MergeProblem& problem, Cuda cuda) {
 
 template <class T>
 Status merge(const MergeAttentionArgs<T>& args, Cuda cuda) {
-  return run_checked(args, [cuda](const MergeProblem& problem, auto type) {
+  return run_checked(args, cuda, [cuda](const MergeProblem& problem, auto type) {
     using Element = typename decltype(type)::type;
     constexpr int kCount = kChunk<Element>;
     return problem.has_whole_chunks(kCount) ? launch_merge<Element, kCount>(problem, cuda)
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kMergeThreads, 2)
 
 template <class T>
 Status merge_backward(const MergeAttentionBackwardArgs<T>& args, Cuda cuda) {
-  return run_checked(args, [cuda](const MergeGradientProblem& problem, auto type) {
+  return run_checked(args, cuda, [cuda](const MergeGradientProblem& problem, auto type) {
     using Element = typename decltype(type)::type;
     const int lane_bits = bits_for(lesser<int64_t>(problem.width / kChunk<Element>, 32));
     const Grid grid{ceil_div<int64_t>(problem.rows.count, kMergeThreads >> lane_bits), kMergeThreads};
@@ -101,4 +101,4 @@ Status merge_backward(const MergeAttentionBackwardArgs<T>& args, Cuda cuda) {
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

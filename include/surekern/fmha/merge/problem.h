@@ -5,7 +5,7 @@
 
 #include "surekern/core/strided.h"
 
-namespace surekern::detail {
+namespace surekern::detail::fmha {
 
 /// Each part's share of a row. A part without keys has share 0, and its values must not be read as numbers.
 struct MergeShares {
@@ -73,4 +73,4 @@ SUREKERN_HOST_DEVICE MergeShares shares_of(const Problem& problem, const typenam
                          *problem.template row<float>(Problem::kLseB, offsets));
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::fmha

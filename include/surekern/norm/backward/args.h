@@ -21,13 +21,26 @@ struct NormBackwardArgs : NormArgs<T> {
   Workspace workspace;               ///< At least `workspace_bytes(args, device)`.
 };
 
-namespace detail {
+namespace detail::norm {
 
-inline constexpr NormKind kRmsNormBackward{"rms_norm_backward", false, false, false};
-inline constexpr NormKind kLayerNormBackward{"layer_norm_backward", true, false, false};
-inline constexpr NormKind kAddRmsNormBackward{"add_rms_norm_backward", false, true, false};
-inline constexpr NormKind kAddLayerNormBackward{"add_layer_norm_backward", true, true, false};
-inline constexpr NormKind kGatedRmsNormBackward{"gated_rms_norm_backward", false, false, true};
+inline constexpr Function kRmsNormBackward{"rms_norm_backward", false, false, false};
+inline constexpr Function kLayerNormBackward{"layer_norm_backward", true, false, false};
+inline constexpr Function kAddRmsNormBackward{"add_rms_norm_backward", false, true, false};
+inline constexpr Function kAddLayerNormBackward{"add_layer_norm_backward", true, true, false};
+inline constexpr Function kGatedRmsNormBackward{"gated_rms_norm_backward", false, false, true};
+
+template <class T, class Visit>
+void for_each_field(const NormBackwardArgs<T>& args, Function function, Visit visit) {
+  visit(input("grad_out"), args.grad_out);
+  visit(input("grad_residual_out").only_if(function.adds), args.grad_residual_out);
+  for_each_saved_field<NormArgs<T>>(args, function, visit);
+  visit(output("grad_x"), args.grad_x);
+  visit(output("grad_residual").only_if(function.adds), args.grad_residual);
+  visit(output("grad_gate").only_if(function.gates), args.grad_gate);
+  visit(output("grad_weight"), args.grad_weight);
+  visit(output("grad_bias").only_if(!function.gates), args.grad_bias);
+  visit(updated("workspace"), args.workspace);
+}
 
 inline const Array& either(bool is_first, const Array& first, const Array& second) {
   return is_first ? first : second;
@@ -46,9 +59,9 @@ NormArgs<T> forward_of(const NormBackwardArgs<T>& args, bool adds) {
 }
 
 template <class T>
-Status check_shapes(const NormBackwardArgs<T>& args, NormKind kind) {
+Status check_shapes(const NormBackwardArgs<T>& args, Function function) {
   if (args.out_scale.given) return wrong_value("out_scale is given, but a float8 result has no gradient");
-  if (kind.adds) {
+  if (function.adds) {
     SUREKERN_TRY(check_given("residual_out", args.residual_out));
     SUREKERN_TRY(check_given("grad_out", args.grad_out));
     SUREKERN_TRY(check_shape("grad_out", args.grad_out, args.residual_out.shape, "residual_out's"));
@@ -56,28 +69,27 @@ Status check_shapes(const NormBackwardArgs<T>& args, NormKind kind) {
     SUREKERN_TRY(check_given("x", args.x));
     SUREKERN_TRY(check_gradient("grad_out", args.grad_out, "x", args.x));
   }
-  SUREKERN_TRY(check_shapes(forward_of(args, kind.adds), kind));
+  SUREKERN_TRY(check_shapes(forward_of(args, function.adds), function));
   SUREKERN_TRY(check_gradient("grad_x", args.grad_x, "grad_out", args.grad_out));
   SUREKERN_TRY(check_optional_gradient("grad_residual_out", args.grad_residual_out, "residual_out",
                                        args.residual_out));
   SUREKERN_TRY(
       check_optional_gradient("grad_residual", args.grad_residual, "residual_out", args.residual_out));
-  if (args.gate || args.grad_gate)
-    SUREKERN_TRY(check_gradient("grad_gate", args.grad_gate, "gate", args.gate));
+  if (function.gates) SUREKERN_TRY(check_gradient("grad_gate", args.grad_gate, "gate", args.gate));
   SUREKERN_TRY(check_optional_gradient("grad_weight", args.grad_weight, "weight", args.weight));
   return check_optional_gradient("grad_bias", args.grad_bias, "bias", args.bias);
 }
 
 template <class T>
-NormGradientProblem describe_gradients(const NormBackwardArgs<T>& args, NormKind kind) {
-  return {{forward_of(args, kind.adds), kind, either(kind.adds, args.residual_out, args.x),
-           either(kind.gates, args.gate, args.grad_residual_out), args.grad_out, args.grad_x,
-           either(kind.gates, args.grad_gate, args.grad_residual)},
+NormGradientProblem describe_gradients(const NormBackwardArgs<T>& args, Function function) {
+  return {{forward_of(args, function.adds), function, either(function.adds, args.residual_out, args.x),
+           either(function.gates, args.gate, args.grad_residual_out), args.grad_out, args.grad_x,
+           either(function.gates, args.grad_gate, args.grad_residual)},
           Strided<1>(args.grad_weight),
           Strided<1>(args.grad_bias)};
 }
 
-}  // namespace detail
+}  // namespace detail::norm
 
 template <class T>
 size_t workspace_bytes(const NormBackwardArgs<T>&, Cpu) {
@@ -87,36 +99,23 @@ size_t workspace_bytes(const NormBackwardArgs<T>&, Cpu) {
 /// Depends on shapes and options, never on addresses, strides or contents.
 template <class T>
 size_t workspace_bytes(const NormBackwardArgs<T>& args, Cuda) {
-  const detail::NormKind kind{"", false, bool(args.residual_out), bool(args.gate)};
-  if (!detail::check_shapes(args, kind)) return 0;  // the call will say what is wrong
-  return detail::scratch_bytes(detail::describe_gradients(args, kind));
+  const detail::norm::Function function{"", false, bool(args.residual_out), bool(args.gate)};
+  if (!detail::norm::check_shapes(args, function)) return 0;  // the call will say what is wrong
+  return detail::norm::scratch_bytes(detail::norm::describe_gradients(args, function));
 }
 
-namespace detail {
+namespace detail::norm {
 
 /// Checks the arguments and, unless they have no columns, calls `run(problem, Type<Element>{})`.
 template <class T, class Device, class Run>
-Status run_checked(const NormBackwardArgs<T>& args, NormKind kind, Device, Run run) {
-  const auto check_and_run = [&]() -> Status {
-    SUREKERN_TRY(check_shapes(args, kind));
-    SUREKERN_TRY(
-        check_memory({{kind.adds ? "residual_out" : "x", either(kind.adds, args.residual_out, args.x)},
-                      {"gate", args.gate},
-                      {"weight", args.weight},
-                      {"grad_out", args.grad_out},
-                      {"grad_residual_out", args.grad_residual_out}},
-                     {{"grad_x", args.grad_x},
-                      {"grad_residual", args.grad_residual},
-                      {"grad_gate", args.grad_gate},
-                      {"grad_weight", args.grad_weight},
-                      {"grad_bias", args.grad_bias}}));
+Status run_checked(const NormBackwardArgs<T>& args, Function function, Device device, Run run) {
+  return if_accepted(args, function, device, [&]() -> Status {
     if (args.grad_out.shape.back() == 0) return {};
-    const NormGradientProblem problem = describe_gradients(args, kind);
+    const NormGradientProblem problem = describe_gradients(args, function);
     if (std::is_same_v<Device, Cuda>) SUREKERN_TRY(check_workspace(args.workspace, scratch_bytes(problem)));
     return dispatch_float<T>(args.grad_out.dtype, [&](auto type) { return run(problem, type); });
-  };
-  return named(kind.name, check_and_run());
+  });
 }
 
-}  // namespace detail
+}  // namespace detail::norm
 }  // namespace surekern

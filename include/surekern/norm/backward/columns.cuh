@@ -6,7 +6,7 @@
 #include "surekern/cuda/math.cuh"
 #include "surekern/norm/backward/table.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 /// Unless `kWhole`, it accesses an element at a time. Both do the same arithmetic in the same order.
 template <class Types, int kColumns, bool kWhole>
@@ -336,4 +336,4 @@ class GradientColumns {
   Pack<T, kCount> changes_[kChunks];
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

@@ -8,7 +8,7 @@
 #include "surekern/norm/backward/args.h"
 #include "surekern/norm/cpu.h"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 inline namespace SUREKERN_ISA {
 
 /// The rows of one group.
@@ -161,12 +161,12 @@ Status find_norm_gradients(const NormGradientProblem& problem, Cpu cpu) {
 }
 
 template <class T>
-Status norm_backward(const NormBackwardArgs<T>& args, NormKind kind, Cpu cpu) {
-  return run_checked(args, kind, cpu, [cpu](const NormGradientProblem& problem, auto type) {
+Status normalise_backward(const NormBackwardArgs<T>& args, Function function, Cpu cpu) {
+  return run_checked(args, function, cpu, [cpu](const NormGradientProblem& problem, auto type) {
     return dispatch_norm_types<typename decltype(type)::type>(
         problem, [&](auto types) { return find_norm_gradients<decltype(types)>(problem, cpu); });
   });
 }
 
 }  // namespace SUREKERN_ISA
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

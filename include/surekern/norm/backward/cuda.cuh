@@ -10,7 +10,7 @@
 #include "surekern/norm/backward/sums.cuh"
 #include "surekern/norm/sums.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 /// `over_row(add)` calls `add(columns, sums)` for all of the thread's columns of the row.
 template <class OverRow>
@@ -121,10 +121,10 @@ Status launch_norm_gradients(const NormGradientProblem& problem, void* scratch, 
 }
 
 template <class T>
-Status norm_backward(const NormBackwardArgs<T>& args, NormKind kind, Cuda cuda) {
-  return run_checked(args, kind, cuda, [&](const NormGradientProblem& problem, auto type) {
+Status normalise_backward(const NormBackwardArgs<T>& args, Function function, Cuda cuda) {
+  return run_checked(args, function, cuda, [&](const NormGradientProblem& problem, auto type) {
     return launch_norm_gradients<typename decltype(type)::type>(problem, args.workspace.data, cuda);
   });
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

@@ -8,7 +8,7 @@
 #include "surekern/core/part_sums.h"
 #include "surekern/norm/statistics.h"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 struct NormGradientProblem : NormRows<5> {
   /// The input is x or the total. The second input is the gate or the total's gradient, and the second
@@ -39,4 +39,4 @@ struct alignas(16) RowGradient {
         mean_product(rounded_product(products, per_column)) {}
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

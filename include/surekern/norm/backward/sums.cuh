@@ -4,7 +4,7 @@
 #include "surekern/cuda/inbox.cuh"
 #include "surekern/norm/sums.cuh"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 class RowSummer {
  public:
@@ -58,4 +58,4 @@ class RowSummer {
   unsigned round_ = 0;
 };
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

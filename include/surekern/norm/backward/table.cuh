@@ -8,7 +8,7 @@
 #include "surekern/cuda/shared.cuh"
 #include "surekern/norm/backward/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 SUREKERN_DEVICE float4& table_slot(int slot, int thread = threadIdx.y * blockDim.x + threadIdx.x) {
   extern __shared__ float4 table[];
@@ -32,4 +32,4 @@ SUREKERN_DEVICE T* staged_chunk(int array, int chunk) {
   return reinterpret_cast<T*>(&table_slot(kColumns / 4 + position * (kColumns / kChunk<T>)+chunk));
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

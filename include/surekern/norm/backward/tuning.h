@@ -4,7 +4,7 @@
 #include "surekern/norm/backward/problem.h"
 #include "surekern/norm/tuning.h"
 
-namespace surekern::detail {
+namespace surekern::detail::norm {
 
 /// A thread's columns. Each costs registers for its two sums, and more of them share the work for each row.
 inline constexpr int kFewColumns = 16, kManyColumns = 24;
@@ -117,4 +117,4 @@ inline size_t scratch_bytes(const NormGradientProblem& problem) {
   return most;
 }
 
-}  // namespace surekern::detail
+}  // namespace surekern::detail::norm

@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 import surekern
+from helpers.tiny_models import tiny_config, tiny_model
 from surekern.transformers import patch
-from tiny import tiny_config, tiny_model
 
 FUNCTIONS = [
     *("attention", "varlen_attention", "causal_conv1d", "causal_conv1d_update"),

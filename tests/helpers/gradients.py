@@ -5,9 +5,10 @@ from unittest import mock
 import numpy as np
 import torch
 
-import plain
 import surekern as sk
-from support import Poisoned, as_tuple, assert_same_bits, map_arguments, randn, reference
+from helpers import torch_definitions
+from helpers.arrays import Poisoned, as_tuple, map_arguments, randn
+from helpers.checks import assert_same_bits, reference
 from surekern._frameworks import run
 
 CONSTANTS = {"mask", "alibi_slopes"}
@@ -50,20 +51,25 @@ def gradients(function, args, kwargs, of_results):
 
 
 def with_backward(wrapper):
-    """Within this, `wrapper(operation, inputs, outs)` stands in for the call of a backward pass."""
+    """Within this, `wrapper(operation, arguments)` stands in for the call of a backward pass."""
     return mock.patch("surekern._frameworks.gradients.run", wrapper)
 
 
-def _run_twice(operation, inputs, outs):
+def written_by(operation, arguments):
+    """The results that a call makes, by name."""
+    results = run(operation, dict(arguments))
+    return {name: results[name] for name in operation.written if results[name] is not None}
+
+
+def _run_twice(operation, arguments):
     """The second time into poisoned outputs, which must get the same bits and nothing beside."""
-    results = run(operation, inputs, outs)
-    poisoned = [None if result is None else Poisoned(result) for result in results]
-    run(operation, inputs, tuple(out and out.array for out in poisoned))
-    for result, out in zip(results, poisoned, strict=True):
-        if out:
-            assert_same_bits(out.array, result)
-            assert out.margins_are_intact()
-    return results
+    results = written_by(operation, arguments)
+    poisoned = {name: Poisoned(result) for name, result in results.items()}
+    run(operation, arguments | {name: out.array for name, out in poisoned.items()})
+    for name, out in poisoned.items():
+        assert_same_bits(out.array, results[name])
+        assert out.margins_are_intact()
+    return arguments | results
 
 
 def our_gradients(name, args, kwargs, of_results):
@@ -81,7 +87,7 @@ def assert_accurate(found, name, args, kwargs, of_results, any_size=False):
     """At most twice the error of plain PyTorch in the same types, plus one unit in the last place of the
     largest value. With `any_size` there is room for arrays so small that plain PyTorch is right by luck: 4
     epsilons of that gradient's own largest value, and float32's rounding of what may have cancelled."""
-    function = getattr(plain, name)
+    function = getattr(torch_definitions, name)
     doubles = in_float64(args, kwargs)
     exact, yardsticks = (
         gradients(function, *doubles, of_results),
@@ -120,6 +126,6 @@ def check_gradients(name, *args, used=None, **kwargs):
 
 def assert_plain_is_the_reference(name, args, kwargs):
     doubles = in_float64(args, kwargs)
-    results = as_tuple(getattr(plain, name)(*doubles[0], **doubles[1]))
+    results = as_tuple(getattr(torch_definitions, name)(*doubles[0], **doubles[1]))
     for result, expected in zip(results, as_tuple(reference(name, *doubles[0], **doubles[1])), strict=True):
         np.testing.assert_allclose(result.cpu().numpy(), expected, rtol=1e-9, atol=1e-9)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from support import randn
+from helpers.arrays import randn
 
 every_alignment = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 # One for each compiled pair of sizes, and some that round up to them.

@@ -5,10 +5,10 @@ from random import Random
 import pytest
 import torch
 
-from cases import CASES, WITH_GRADIENTS
-from gradients import assert_accurate, gradients, leaves_of, random_like
-from support import map_arguments
-from varied import BUILDERS, Choices
+from helpers.arrays import map_arguments
+from helpers.cases import CASES, WITH_GRADIENTS
+from helpers.gradients import assert_accurate, gradients, leaves_of, random_like
+from helpers.random_calls import BUILDERS, Choices
 
 every_function = pytest.mark.parametrize("name", dict.fromkeys(case.name for case in CASES))
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import surekern as sk
-from gradients import gradients
-from support import assert_same_bits
+from helpers.checks import assert_same_bits
+from helpers.gradients import gradients
 from surekern._distributed import ring
 from surekern.distributed import context_parallel_attention
 
@@ -51,9 +51,9 @@ def order_of_events(rank, size):
         arrive = pass_on(self, tensors, tag)
         return lambda: events.append("W" if tag else "w") or arrive()
 
-    def computing(operation, inputs, outs):
-        events.extend("c" * (operation.name.startswith("attention") and inputs[0].numel() > 0))
-        return launch(operation, inputs, outs)
+    def computing(operation, arguments):
+        events.extend("c" * (operation.name.startswith("attention") and arguments["q"].numel() > 0))
+        return launch(operation, arguments)
 
     q = torch.randn(1, 8, 1, 8, requires_grad=True)
     with (

@@ -1,7 +1,7 @@
-"""Moves every array that reaches a kernel, forward or backward, scratch included, to an awkward home.
+"""Moves every array that reaches a kernel, forward or backward, scratch included, to an awkward place.
 
-A home is a function from (tensor, alignment in bytes, its number in the call) to (memory as bytes, the first
-byte of the array in it, strides).
+A placement is a function from (tensor, alignment in bytes, its number in the call) to (memory as bytes, the
+first byte of the array in it, strides).
 """
 
 import itertools
@@ -12,11 +12,11 @@ from unittest import mock
 
 import torch
 
-from descriptors import describe, int64s
-from support import bits_of
-from surekern._frameworks.torch import ADAPTER
+from helpers.arrays import bits_of
+from helpers.dlpack_descriptors import describe, int64s
+from helpers.guard_pages import between_unmapped_pages
+from surekern._frameworks.torch_tensors import UNSEEN
 from surekern._operation import OPERATIONS
-from unmapped import between_unmapped_pages
 
 _MARGIN = 256
 _MOST_BYTES_WATCHED = 2**30
@@ -48,7 +48,7 @@ def scattered(random):
     def sometimes(*options, otherwise):
         return random.choice(options) if random.random() < chance else otherwise
 
-    def home(tensor, alignment, number):
+    def placement(tensor, alignment, number):
         order = _own_order(tensor)
         if number is None:
             strides = [1]
@@ -64,13 +64,13 @@ def scattered(random):
         memory = tensor.new_empty(start + _bytes_spanned(tensor, strides) + _MARGIN, dtype=torch.uint8)
         return memory, start, strides
 
-    return home
+    return placement
 
 
 def beside_unmapped_page(at_end):
     numbers = itertools.count()
 
-    def home(tensor, alignment, number):
+    def placement(tensor, alignment, number):
         strides = _strides(tensor, _own_order(tensor))
         size = -(-_bytes_spanned(tensor, strides) // alignment) * alignment
         memory = between_unmapped_pages(size, tensor.device, next(numbers) % 32)
@@ -80,7 +80,7 @@ def beside_unmapped_page(at_end):
             else (memory[: size + _MARGIN], 0, strides)
         )
 
-    return home
+    return placement
 
 
 _LANE = 2**18
@@ -91,7 +91,7 @@ VAST_BYTES = 21 * 2**30
 def past_32_bits(memory, axis):
     """Stretches one axis of each array over more than 2^32 elements. The arrays interleave in `memory`."""
 
-    def home(tensor, alignment, number):
+    def placement(tensor, alignment, number):
         long_axes = [each for each in range(tensor.ndim) if tensor.shape[each] > 1 and tensor.stride(each)]
         if number is None or not long_axes or tensor.element_size() > 4:
             strides = _strides(tensor, _own_order(tensor))
@@ -104,11 +104,11 @@ def past_32_bits(memory, axis):
         strides[stretched] = (2**32 // (tensor.shape[stretched] - 1) // pitch + 1) * pitch
         return memory, number * _LANE, strides
 
-    return home
+    return placement
 
 
-class _Guest:
-    """A tensor's copy in a home, with poison all round."""
+class _Moved:
+    """A tensor's copy in its new place, with poison all round."""
 
     def __init__(self, tensor, poison, memory, start, strides):
         self.poison, self.memory = poison, memory if len(memory) < _MOST_BYTES_WATCHED else memory[:0]
@@ -140,37 +140,45 @@ class _Guest:
         assert (self.memory == self.poison).all(), "memory beside an array was written"
 
 
-def _call_in(home, poison, operation, kernel, stream, _, *arguments):
-    guests, written, scratch = {}, set(), []
-    for position, value in enumerate(arguments):
-        if torch.is_tensor(value):
-            if id(value) not in guests:
-                guests[id(value)] = _Guest(value, poison, *home(value, value.element_size(), len(guests)))
-            if position >= len(operation.kinds) or position in operation.updated:
-                written.add(id(value))
+def _call_in(placement, poison, operation, function, stream, _, arguments):
+    copies, scratch = {}, []
+    for value in arguments.values():
+        if torch.is_tensor(value) and id(value) not in copies:
+            copies[id(value)] = _Moved(value, poison, *placement(value, value.element_size(), len(copies)))
+    written = {id(arguments[name]) for name in operation.written}
 
     def allocate(_, size):
-        tensor = arguments[0].new_full((size,), poison, dtype=torch.uint8)
-        scratch.append(_Guest(tensor, poison, *home(tensor, 16, None)))
+        tensor = arguments[operation.first].new_full((size,), poison, dtype=torch.uint8)
+        scratch.append(_Moved(tensor, poison, *placement(tensor, 16, None)))
         return scratch[-1].descriptor
 
-    moved = [guests[id(value)].descriptor if torch.is_tensor(value) else value for value in arguments]
+    moved = {name: copies[id(v)].descriptor if torch.is_tensor(v) else v for name, v in arguments.items()}
     try:
-        kernel(stream, allocate, *moved)
+        function.run(stream, allocate, moved)
     except ValueError:
         written.clear()
         raise
     finally:
-        for key, guest in guests.items():
-            guest.leave(may_change=key in written)
-        for guest in scratch:
-            guest.leave(may_change=True)
+        for key, copy in copies.items():
+            copy.leave(may_change=key in written)
+        for copy in scratch:
+            copy.leave(may_change=True)
 
 
 @contextmanager
-def moved_to(home, poison=0xFF):
+def without_shortcut():
+    """Calls with PyTorch tensors take the Python path."""
+    with ExitStack() as patches:
+        for operation in OPERATIONS:
+            declining = SimpleNamespace(run=lambda *_: False, is_observed=operation.shortcut.is_observed)
+            patches.enter_context(mock.patch.object(operation, "shortcut", declining))
+        yield
+
+
+@contextmanager
+def moved_to(placement, poison=0xFF):
     """Outputs, scratch and the gaps between elements start as `poison` bytes, by default NaN and -1."""
-    allocate = ADAPTER.allocate
+    allocate = UNSEEN.allocate
 
     def allocate_poisoned(*arguments):
         result = allocate(*arguments)
@@ -178,12 +186,9 @@ def moved_to(home, poison=0xFF):
         return result
 
     with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(ADAPTER, "allocate", allocate_poisoned))
+        patches.enter_context(mock.patch.object(UNSEEN, "allocate", allocate_poisoned))
+        patches.enter_context(without_shortcut())
         for operation in OPERATIONS:
-            quick = operation.shortcut
-            declining = SimpleNamespace(
-                run=lambda *_: None, is_traced=quick.is_traced, is_observed=quick.is_observed
-            )
-            kernel = partial(_call_in, home, poison, operation, operation.kernel)
-            patches.enter_context(mock.patch.multiple(operation, shortcut=declining, kernel=kernel))
+            moving = SimpleNamespace(run=partial(_call_in, placement, poison, operation, operation.function))
+            patches.enter_context(mock.patch.object(operation, "function", moving))
         yield

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import torch
 
-from support import FLOAT8, FLOATS
+from helpers.arrays import FLOAT8, FLOATS
 
 
 class Choices:

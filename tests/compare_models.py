@@ -13,8 +13,8 @@ import torch
 import transformers
 
 import surekern
-from comparison import Report, compare
-from tiny import MODEL_TYPES
+from helpers.model_comparison import Report, compare
+from helpers.tiny_models import MODEL_TYPES
 
 OUTCOMES = ("served", "partly served", "left", "not built", "DIFFERENT")
 MOST_WORKERS = 8

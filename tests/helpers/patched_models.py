@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from support import record_calls
+from helpers.checks import record_calls
 
 transformers = pytest.importorskip("transformers", reason="the transformers extra is not installed")
 

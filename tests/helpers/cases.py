@@ -10,18 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-import plain
 import surekern as sk
-from support import (
-    Poisoned,
-    as_tuple,
-    assert_close,
-    map_arguments,
-    output_keywords,
-    randn,
-    reference,
-    to_numpy,
-)
+from helpers import torch_definitions
+from helpers.arrays import Poisoned, as_tuple, map_arguments, randn, to_numpy
+from helpers.checks import assert_close, output_keywords, reference
 
 
 @dataclass(frozen=True)
@@ -176,7 +168,7 @@ CASES = [
     Case("merge_attention", _merge),
 ]
 
-WITH_GRADIENTS = [case for case in CASES if hasattr(plain, case.name)]
+WITH_GRADIENTS = [case for case in CASES if hasattr(torch_definitions, case.name)]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 every_case_with_gradients = pytest.mark.parametrize("case", WITH_GRADIENTS, ids=lambda case: case.name)

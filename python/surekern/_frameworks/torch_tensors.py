@@ -1,0 +1,80 @@
+"""What every way of calling with PyTorch tensors shares: allocation, streams and autocast."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
+
+from surekern._frameworks.adapter import PLAIN_VALUES, Adapter
+from surekern._operation import Arguments, Array, Operation, Output
+
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def autocast(operation: Operation, arguments: Arguments) -> Arguments:
+    device_type = arguments[operation.first].device.type
+    if not (operation.autocast and device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)):
+        return arguments
+    arguments = dict(arguments)
+    for name in operation.autocast:
+        value = arguments[name]
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64:
+            arguments[name] = value.to(torch.get_autocast_dtype(device_type))
+    return arguments
+
+
+def needs_gradient(operation: Operation, arguments: Arguments) -> bool:
+    if not (operation.differentiable and torch.is_grad_enabled()):
+        return False
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in arguments.values())
+
+
+def _scratch(first: torch.Tensor, size: int) -> torch.Tensor:
+    return first.new_empty(size, dtype=torch.uint8)
+
+
+class TensorAdapter(Adapter):
+    """Calls the binding, unseen by PyTorch."""
+
+    array_types = (torch.Tensor,)
+    direct_types = PLAIN_VALUES | PLAIN_TENSORS
+    scratch = staticmethod(_scratch)
+
+    def allocate(self, operation: Operation, output: Output, arguments: Arguments) -> torch.Tensor:
+        first: torch.Tensor = arguments[operation.first]
+        if output.like or output.keeps_memory_order:
+            return torch.empty_like(arguments[output.like] if output.like else first)
+        shape, dtype = operation.shape_of(output, arguments), operation.dtype_of(output, arguments)
+        if shape is None and dtype is None and first.is_contiguous():
+            return torch.empty_like(first)  # the quickest way to allocate
+        native = getattr(torch, dtype, first.dtype) if dtype else first.dtype
+        return first.new_empty(first.shape if shape is None else shape, dtype=native)
+
+    def export(self, array: Array, label: str, writes: bool) -> Any:
+        """For a call that PyTorch cannot follow, because another framework's array comes first."""
+        if (array.requires_grad and torch.is_grad_enabled()) or has_tangent(array):
+            raise NotImplementedError(f"{label} needs a gradient, which would be lost; detach it")
+        if array.is_neg() or torch._C._dispatch_keys(array).has(torch._C.DispatchKey.Python):
+            raise TypeError(f"{label} is a lazy tensor or a subclass whose memory does not hold its values")
+        if writes:
+            increment_version(array)
+        return array.detach()
+
+    def using_stream(self, first: torch.Tensor, handle: int | None) -> AbstractContextManager[Any]:
+        if handle is None or not first.is_cuda:
+            return nullcontext()
+        if handle in (0, 1):  # both name the default stream, and ExternalStream(0) would make a new one
+            return torch.cuda.stream(torch.cuda.default_stream(first.device))
+        return torch.cuda.stream(torch.cuda.ExternalStream(handle, first.device))
+
+    def fresh_seed(self, first: Array) -> int:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+UNSEEN = TensorAdapter()
