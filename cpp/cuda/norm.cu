@@ -5,7 +5,7 @@ namespace surekern::detail::norm {
 #define BUILT_FOR(T)                                                                    \
   extern template Status resident_facts<T>(const NormProblem&, KernelFacts&);           \
   extern template Status launch_resident<T>(const NormProblem&, const NormPlan&, Cuda); \
-  extern template Status launch_staged<T>(const NormProblem&, const NormPlan&, Cuda);   \
+  extern template Status launch_buffered<T>(const NormProblem&, const NormPlan&, Cuda); \
   extern template Status launch_norm_gradients<T>(const NormGradientProblem&, void*, Cuda)
 BUILT_FOR(float);
 BUILT_FOR(Float16);

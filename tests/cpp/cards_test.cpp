@@ -1,31 +1,17 @@
 // On each kind of GPU, common calls get the kernels that docs/attention.md and docs/building.md name, and
 // every plan fits. It needs no GPU.
-#include "expect.h"
-#include "surekern/fmha/backward/tuning.h"
+#include "cards.h"
+
+#include "surekern/fmha/backward/choice.h"
 #include "surekern/fmha/choice.h"
 #include "surekern/norm/backward/args.h"
 #include "surekern/topp/tuning.h"
 
 using namespace surekern;
 using namespace surekern::detail;
-
-struct Card {
-  const char* name;
-  GpuFacts gpu;
-};
-
-// From 10.0 on, a card has clusters only if the kernels were built for it, and not from sm_80's PTX.
-constexpr Card kCards[] = {
-    {"8.0, A100", {108, 163 << 10, 40 << 20, false, false}},
-    {"8.6, A10", {72, 99 << 10, 6 << 20, false, false}},
-    {"8.9, L4", {58, 99 << 10, 48 << 20, false, false}},
-    {"9.0, H100", {132, 227 << 10, 50 << 20, true, true}},
-    {"9.0 from PTX", {132, 227 << 10, 50 << 20, false, false}},
-    {"10.0, B200", {148, 227 << 10, 126 << 20, true, false}},
-    {"10.0 from PTX", {148, 227 << 10, 126 << 20, false, false}},
-    {"12.0, RTX 5090", {170, 99 << 10, 96 << 20, true, false}},
-    {"12.0 from PTX", {170, 99 << 10, 96 << 20, false, false}},
-};
+using namespace surekern::detail::fmha;
+using namespace surekern::detail::norm;
+using namespace surekern::detail::topp;
 
 static AttentionArgs<> dense(int64_t queries, int64_t keys, int size, DType type = DType::bfloat16) {
   AttentionArgs<> args;

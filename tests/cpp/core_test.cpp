@@ -5,14 +5,20 @@
 #include "expect.h"
 #include "surekern/conv1d/backward/args.h"
 #include "surekern/core/philox.h"
-#include "surekern/fmha/backward/tuning.h"
-#include "surekern/fmha/decode/tuning.h"
+#include "surekern/cuda/log.h"
+#include "surekern/fmha/backward/passes.h"
+#include "surekern/fmha/choice.h"
+#include "surekern/fmha/general/tuning.h"
 #include "surekern/norm/backward/args.h"
 #include "surekern/topp.cuh"
 #include "surekern/topp/tuning.h"
 
 using namespace surekern;
 using namespace surekern::detail;
+using namespace surekern::detail::conv1d;
+using namespace surekern::detail::fmha;
+using namespace surekern::detail::norm;
+using namespace surekern::detail::topp;
 
 constexpr GpuFacts kH100{132, 206 << 10, 50 << 20, true};
 constexpr GpuFacts kAda{128, 78 << 10, 72 << 20, false};
@@ -35,7 +41,7 @@ static void test_norm_plans() {
     for (int64_t width = 1; width < 3'000'000; width += 1 + width / 50) {
       for (bool adds_floats : {false, true}) {
         const NormPlan many = norm_plan(70001, width, gpu, 0, adds_floats);
-        EXPECT((many.kernel < NormKernel::staged) == (width % 8 == 0));
+        EXPECT((many.kernel < NormKernel::buffered) == (width % 8 == 0));
         for (const NormPlan& plan :
              {many, norm_plan(1, width, gpu, 0, adds_floats), norm_plan(1, width, gpu, 1, adds_floats)}) {
           const int threads = plan.threads_per_row * plan.rows_per_block;
@@ -81,7 +87,7 @@ static void test_convolution_plans() {
       args.x = {address(0), shape, strides};
       args.weight = {address(1), {8192, 4}};
       args.out = {address(2), shape, strides};
-      EXPECT(run_checked<BFloat16>(Convolution(args), Cuda{}, [&](const Conv1dProblem& problem, auto, auto) {
+      EXPECT(run_checked(args, kCausalConv1d, Cuda{}, [&](const Conv1dProblem& problem, auto, auto) {
         EXPECT(problem.has_body() && !problem.has_ends() && problem.walks_along_time() != channels_last);
         if (channels_last) {
           const AcrossChannelsPlan plan = plan_across_channels(problem, 4, kH100);
@@ -99,19 +105,19 @@ static void test_convolution_plans() {
   }
 }
 
-static void test_norm_gradient_plans_fit_their_scratch(NormKind kind) {
+static void test_norm_gradient_plans_fit_their_scratch(norm::Function function) {
   for (int64_t width = 1; width < 300'000; width += 1 + width / 50) {
     for (int64_t rows : {1, 70001}) {
       NormBackwardArgs<BFloat16> args;
       args.grad_out = {address(1), {rows, width}};
       args.grad_x = {address(2), {rows, width}};
-      if (kind.adds) {
+      if (function.adds) {
         args.residual_out = View<BFloat16>{address(0), {rows, width}};
         args.grad_residual_out = View<BFloat16>{address(3), {rows, width}};
       } else {
         args.x = {address(0), {rows, width}};
       }
-      const NormGradientProblem problem = describe_gradients(args, kind);
+      const NormGradientProblem problem = describe_gradients(args, function);
       for (const GpuFacts& gpu : {kH100, kAda, GpuFacts{1, 0, 0, true}, GpuFacts{400, 0, 0, true}}) {
         const NormGradientPlan plan = plan_norm_gradients(problem, gpu);
         EXPECT(plan.threads() % 32 == 0 && plan.threads() <= plan.resident_threads && plan.parts >= 1);
@@ -232,18 +238,18 @@ static void test_attention_kernel_choice() {
   for (int size = 8; size <= 256; size += 8) {
     const AttentionProblem problem = attention_problem(2, 300, size);
     EXPECT(tensor_cores_serve(problem) && prefers_hopper(problem));
-    EXPECT(!needs_options(problem, hopper_access(problem)));
+    EXPECT(is_plain_on_hopper(problem));
     const auto holds_head = [size](auto tiles) { return decltype(tiles)::type::kHeadSize >= size; };
-    EXPECT(dispatch_hopper_tiles<false>(problem, holds_head) &&
-           dispatch_hopper_tiles<true>(problem, holds_head));
+    EXPECT(dispatch_hopper_sizes<false>(problem, holds_head) &&
+           dispatch_hopper_sizes<true>(problem, holds_head));
     const auto fits_small_gpus = [&](auto tiles) {
       using Tiles = typename decltype(tiles)::type;
       const int elements =
           Tiles::kQueries * Tiles::kHeadSize + Tiles::kKeys * (Tiles::kHeadSize + Tiles::kValueSize);
       return holds_head(tiles) && 2 * elements + 1024 <= 99 << 10;
     };
-    EXPECT(dispatch_portable_tiles<false>(problem, fits_small_gpus));
-    EXPECT(dispatch_portable_tiles<true>(problem, fits_small_gpus));
+    EXPECT(dispatch_portable_sizes<false>(problem, fits_small_gpus));
+    EXPECT(dispatch_portable_sizes<true>(problem, fits_small_gpus));
   }
   for (AttentionProblem problem :
        {attention_problem(2, 300, 64, 1), attention_problem(2, 300, 60), attention_problem(2, 32, 64)}) {
@@ -318,6 +324,12 @@ static void test_long_interleaved_views_are_disjoint() {
                       AnyInput{address(0), DType::float32, {kLength}, {2}}));
 }
 
+static void test_the_log_names_a_kernel_with_its_variant() {
+  EXPECT(readable_name(
+             "_ZN8surekern6detail4fmha18merge_parts_kernelINS_8BFloat16ELi4EEEvNS1_14DecodingParamsE") ==
+         "fmha::merge_parts_kernel<BFloat16, 4>");
+}
+
 static void test_random_bits() {
   // The known answers published with Random123, D. E. Shaw Research's implementation.
   EXPECT(philox(0, 0, 0) == 0xe169c58d'6627e8d5);
@@ -344,6 +356,7 @@ int main() {
   test_decoding_plans_fit_their_scratch();
   test_division_by_multiplying_is_exact();
   test_long_interleaved_views_are_disjoint();
+  test_the_log_names_a_kernel_with_its_variant();
   test_random_bits();
   return failures != 0;
 }

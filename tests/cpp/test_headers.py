@@ -24,8 +24,10 @@ USER_PROGRAM_PRINTS = [
 ]
 
 
-@pytest.mark.parametrize("program", ["core_test.cpp", "cards_test.cpp"])
-def test_launch_plans_and_random_bits(program, tmp_path):
+@pytest.mark.parametrize(
+    "program", ["core_test.cpp", "cards_test.cpp", "features_test.cpp", "fields_test.cpp"]
+)
+def test_what_has_no_python_face(program, tmp_path):
     flags = ["-std=c++17", "-fsanitize=address,undefined", "-fno-sanitize-recover", f"-I{sk.get_include()}"]
     run_command("g++", *flags, HERE / program, "-o", tmp_path / "test")
     assert run_command(tmp_path / "test") == []

@@ -1,4 +1,4 @@
-#include "surekern/fmha/general.cuh"
+#include "surekern/fmha/general/kernel.cuh"
 
 namespace surekern::detail::fmha {
 template Status launch_general<float>(AttentionProblem, TileWorkspace, Cuda);

@@ -1,4 +1,4 @@
-#include "surekern/fmha/portable.cuh"
+#include "surekern/fmha/portable/kernel.cuh"
 
 namespace surekern::detail::fmha {
 template Status launch_portable<SUREKERN_ELEMENT>(const AttentionProblem&, TileWorkspace, const GpuFacts&,

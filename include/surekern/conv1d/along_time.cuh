@@ -5,9 +5,9 @@
 #pragma once
 
 #include "surekern/conv1d/filter.cuh"
+#include "surekern/cuda/bounce_buffer.cuh"
 #include "surekern/cuda/l2.cuh"
 #include "surekern/cuda/launch.cuh"
-#include "surekern/cuda/stage.cuh"
 
 namespace surekern::detail::conv1d {
 
@@ -114,12 +114,12 @@ __global__ void __launch_bounds__(kConvThreads)
   if (single < end) out[single] = joined[single];
 }
 
-/// For any other alignment and strides. A team takes one span of a row: see spans.h.
+/// For any other alignment and strides. A subwarp takes one span of a row: see spans.h.
 template <class T, int kTaps>
 __global__ void __launch_bounds__(kConvThreads, kTaps > 4 ? 6 : 8)
-    conv_staged_rows_kernel(const __grid_constant__ Conv1dProblem problem, const StagedRowsPlan plan) {
+    conv_buffered_rows_kernel(const __grid_constant__ Conv1dProblem problem, const BufferedRowsPlan plan) {
   constexpr int kCount = kChunk<T>, kSpan = 32 * kSpanChunks * kCount;
-  alignas(16) extern __shared__ unsigned char conv_stages[];
+  alignas(16) extern __shared__ unsigned char conv_buffers[];
   const int lanes = plan.spans.lanes, lane = threadIdx.x & (lanes - 1), lane_bits = __ffs(lanes) - 1;
   const Division in_row =
       divide((int64_t{blockIdx.x} * kConvThreads + threadIdx.x) >> lane_bits, plan.spans.count);
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kConvThreads, kTaps > 4 ? 6 : 8)
   const int64_t index = in_batch.quotient, channel = in_batch.remainder, start = in_row.remainder * kSpan;
   const int count = index < problem.batch ? int(lesser<int64_t>(problem.length - start, kSpan)) : 0;
   const int lead = start > 0 ? kTaps : 0;
-  Stage stage(conv_stages + (threadIdx.x >> lane_bits) * plan.stage_bytes, lane, lanes);
+  BounceBuffer buffer(conv_buffers + (threadIdx.x >> lane_bits) * plan.buffer_bytes, lane, lanes);
   const auto for_each_chunk = [&](auto visit) {
 #pragma unroll
     for (int chunk = 0; chunk < kSpanChunks; ++chunk) {
@@ -137,21 +137,22 @@ __global__ void __launch_bounds__(kConvThreads, kTaps > 4 ? 6 : 8)
   };
   wait_for_earlier_kernels();
 
-  stage.start_load<kCount, kTaps>(problem.x.at<const T>(index, channel, start - lead),
-                                  problem.x.strides[Conv1dProblem::kTime], count > 0 ? lead + count : 0,
-                                  problem.x_extent);
+  buffer.start_load<kCount, kTaps>(problem.x.at<const T>(index, channel, start - lead),
+                                   problem.x.strides[Conv1dProblem::kTime], count > 0 ? lead + count : 0,
+                                   problem.x_extent);
   const Filters<T, kTaps, 1> filter(problem, channel, plan.has_whole_filters);
-  Stage::finish_loads();
+  BounceBuffer::finish_loads();
   TimeChunk<T, kTaps> chunks[kSpanChunks];
   for_each_chunk([&](int chunk, int first) {
     chunks[chunk].for_each_pack([&](auto& pack, int t) {
-      if (lead + first + t >= 0) pack = stage.read<std::remove_reference_t<decltype(pack)>>(lead + first + t);
+      if (lead + first + t >= 0)
+        pack = buffer.read<std::remove_reference_t<decltype(pack)>>(lead + first + t);
     });
   });
-  Stage::finish_reads();
-  for_each_chunk([&](int chunk, int first) { stage.write(first, chunks[chunk].convolved(filter)); });
-  stage.store<kCount>(problem.out.at<T>(index, channel, start), problem.out.strides[Conv1dProblem::kTime],
-                      count);
+  BounceBuffer::finish_reads();
+  for_each_chunk([&](int chunk, int first) { buffer.write(first, chunks[chunk].convolved(filter)); });
+  buffer.store<kCount>(problem.out.at<T>(index, channel, start), problem.out.strides[Conv1dProblem::kTime],
+                       count);
 }
 
 template <class T, int kTaps>
@@ -161,9 +162,9 @@ Status launch_along_time(const Conv1dProblem& problem, Cuda cuda) {
     return launch<conv_joined_rows_kernel<T, kTaps>>({plan.blocks, kConvThreads}, cuda, problem, plan);
   if (plan.threads_per_row > 0)
     return launch<conv_along_time_kernel<T, kTaps>>({plan.blocks, kConvThreads}, cuda, problem, plan);
-  const StagedRowsPlan staged = plan_staged_rows(problem, kTaps);
-  return launch<conv_staged_rows_kernel<T, kTaps>>({staged.blocks, kConvThreads, staged.shared_bytes()}, cuda,
-                                                   problem, staged);
+  const BufferedRowsPlan buffered = plan_buffered_rows(problem, kTaps);
+  return launch<conv_buffered_rows_kernel<T, kTaps>>({buffered.blocks, kConvThreads, buffered.shared_bytes()},
+                                                     cuda, problem, buffered);
 }
 
 }  // namespace surekern::detail::conv1d

@@ -1,11 +1,9 @@
 // The arguments of the causal convolution, their checks, and the form in which kernels get them.
 #pragma once
 
-#include <algorithm>
-#include <vector>
-
 #include "surekern/conv1d/problem.h"
 #include "surekern/core/call.h"
+#include "surekern/core/slot_checks.h"
 
 namespace surekern {
 
@@ -130,7 +128,7 @@ struct Convolution {
   int64_t state_length() const {
     return state ? state.shape[2] : state_out ? state_out.shape[2] : width() - 1;
   }
-  const Array& written_slots() const { return slots_out ? slots_out : slots; }
+  SlotArgs slot_args() const { return {state, state_out, has_state, slots, slots_out, sequences()}; }
 
  private:
   static inline const Array kAbsent;
@@ -149,13 +147,7 @@ inline Status check_sequences(const Convolution& call) {
   } else {
     SUREKERN_TRY(check_axes("x", x, x.rank() == 3, "(batch, channels, length)"));
   }
-  const DType flags = call.has_state.dtype;
-  SUREKERN_TRY(check_type("has_state", call.has_state,
-                          flags == DType::boolean || flags == DType::int32 || flags == DType::int64,
-                          "bool, int32 or int64"));
-  SUREKERN_TRY(check_one_a_sequence("has_state", call.has_state, call.sequences()));
-  SUREKERN_TRY(check_integer_a_sequence("slots", call.slots, call.sequences()));
-  SUREKERN_TRY(check_integer_a_sequence("slots_out", call.slots_out, call.sequences()));
+  SUREKERN_TRY(check_slot_shapes(call.slot_args()));
   return check_integer_a_sequence("rewind", call.rewind, call.sequences());
 }
 
@@ -186,9 +178,7 @@ inline Status check_state(const char* name, const Array& state, const Array& slo
     return wrong_value(name, " has shape ", state.shape, ", but must be (rows, ", call.x.shape[1],
                        ", S): x's channels, and S at least ", call.width() - 1);
   }
-  if (slots || state.shape[0] == call.sequences()) return {};
-  return wrong_value(name, " has shape ", state.shape, ", but without slots it needs a row for each of the ",
-                     call.sequences(), " sequences");
+  return check_rows_of_state(name, state, slots, call.sequences());
 }
 
 inline Status check_inputs(const Convolution& call) {
@@ -196,7 +186,7 @@ inline Status check_inputs(const Convolution& call) {
   SUREKERN_TRY(check_filter(call));
   if (call.is_update) SUREKERN_TRY(check_given("state", call.state));
   SUREKERN_TRY(check_state("state", call.state, call.slots, call));
-  SUREKERN_TRY(check_state("state_out", call.state_out, call.written_slots(), call));
+  SUREKERN_TRY(check_state("state_out", call.state_out, call.slot_args().written_slots(), call));
   if (call.state && call.state_out) {
     Dims wanted = call.state.shape;
     if (!call.copies_other_rows) wanted[0] = call.state_out.shape[0];
@@ -216,41 +206,6 @@ inline Status check_shapes(const Convolution& call, Function) {
   return check_shape("out", call.out, call.x.shape, "x's shape");
 }
 
-/// A row that one sequence writes is written by no other and, in place, read by no other. The arrays are in
-/// host memory; one that is absent numbers the rows as the sequences.
-inline Status check_row_owners(const Convolution& call, const Array& slots, const Array& slots_out,
-                               const Array& has_state) {
-  const auto row_in = [](const Array& rows, int64_t sequence) {
-    return rows ? Strided<1>(rows).integer(sequence) : sequence;
-  };
-  const auto is_padding = [&](int64_t sequence) {
-    return row_in(slots, sequence) < 0 || row_in(slots_out, sequence) < 0;
-  };
-  std::vector<std::pair<int64_t, int64_t>> owners;
-  for (int64_t sequence = 0; sequence < call.sequences(); ++sequence) {
-    if (!is_padding(sequence)) owners.emplace_back(row_in(slots_out, sequence), sequence);
-  }
-  std::sort(owners.begin(), owners.end());
-  const char* name = call.slots_out ? "slots_out" : "slots";
-  for (size_t i = 1; i < owners.size(); ++i) {
-    if (owners[i].first != owners[i - 1].first) continue;
-    return wrong_value(name, "[", owners[i - 1].second, "] and ", name, "[", owners[i].second, "] are both ",
-                       owners[i].first, ", but a row that is written belongs to one sequence");
-  }
-  // Without data, as under tracing, both addresses are null.
-  const bool in_place = call.state.data && call.state.data == call.state_out.data;
-  for (int64_t reader = 0; in_place && call.slots_out && reader < call.sequences(); ++reader) {
-    if (is_padding(reader) || (call.has_state && !(has_state && Strided<1>(has_state).flag(reader))))
-      continue;
-    const int64_t row = row_in(slots, reader);
-    const auto owner = std::lower_bound(owners.begin(), owners.end(), std::pair<int64_t, int64_t>(row, 0));
-    if (owner == owners.end() || owner->first != row || owner->second == reader) continue;
-    return wrong_value("slots_out[", owner->second, "] is ", row, ", but sequence ", reader,
-                       " reads that row");
-  }
-  return {};
-}
-
 template <class OnHost>
 Status check_values(const Convolution& call, Function, OnHost on_host) {
   if (call.cu_seqlens)
@@ -261,18 +216,7 @@ Status check_values(const Convolution& call, Function, OnHost on_host) {
     SUREKERN_TRY(
         check_each<int64_t>("rewind", on_host(call.rewind), accepts, "from 0 to S - (W - 1) = ", most));
   }
-  if (!call.written_slots()) return {};
-  const Array slots = on_host(call.slots), written = on_host(call.written_slots());
-  const auto check_rows = [](const char* name, const Array& rows, const char* state_name,
-                             const Array& state) {
-    const auto accepts = [&](int64_t row) { return !state || row < state.shape[0]; };
-    return check_each<int64_t>(name, rows, accepts, "under ", state_name, "'s number of rows, ",
-                               state.shape[0]);
-  };
-  SUREKERN_TRY(check_rows("slots", slots, "state", call.state));
-  SUREKERN_TRY(check_rows(call.slots_out ? "slots_out" : "slots", written, "state_out", call.state_out));
-  if (!call.state_out || !written || (call.slots && !slots)) return {};
-  return check_row_owners(call, slots, written, on_host(call.has_state));
+  return check_slot_values(call.slot_args(), on_host);
 }
 
 /// As (batch, channels, length).
@@ -302,19 +246,15 @@ inline Conv1dProblem describe_problem(const Convolution& call) {
   problem.state_out = Strided<3>(call.state_out);
   problem.weight = filters_of(call.weight);
   problem.bias = Strided<1>(call.bias);
-  problem.offsets = Strided<1>(call.cu_seqlens);
-  problem.has_state = Strided<1>(call.has_state);
-  problem.slots = Strided<1>(call.slots);
-  problem.slots_out = Strided<1>(call.slots_out);
+  problem.slots = Slots(call.slot_args());
   problem.rewind = Strided<1>(call.rewind);
   problem.x_extent = Extent(call.x);
   problem.batch = is_packed ? 1 : call.x.shape[0];
   problem.channels = call.x.shape[1];
   problem.length = is_packed ? call.x.shape[0] : call.x.rank() == 3 ? call.x.shape[2] : 1;
   problem.sequences = call.sequences();
+  problem.packing = Packing(call.cu_seqlens, problem.length);
   problem.state_length = call.state_length();
-  problem.state_rows = call.state ? call.state.shape[0] : INT64_MAX;
-  problem.state_out_rows = call.state_out ? call.state_out.shape[0] : INT64_MAX;
   problem.width = int(call.width());
   problem.silu = call.activation == Activation::silu;
   problem.is_update = call.is_update;

@@ -57,7 +57,7 @@ SUREKERN_DEVICE void fill_blanks(const Conv1dProblem& problem, const EndsPlan& p
 /// By a whole grid, for bad offsets. A new state without slots is a result, and any other is the caller's.
 SUREKERN_DEVICE void spoil_results(const Conv1dProblem& problem) {
   fill_with_nan(problem.out, {problem.batch, problem.channels, problem.length});
-  if (!problem.slots && !problem.slots_out && problem.state_out.data != problem.state.data)
+  if (!problem.slots.are_given() && problem.state_out.data != problem.state.data)
     fill_with_nan(problem.state_out, {problem.sequences, problem.channels, problem.state_length});
 }
 
@@ -98,14 +98,14 @@ SUREKERN_DEVICE void put_ends_right(const Conv1dProblem& problem, const EndsPlan
 template <class T, int kTaps, bool kAdjacent>
 __global__ void __launch_bounds__(kConvThreads, kTaps > 4 ? 2 : 4)
     conv_ends_kernel(const __grid_constant__ Conv1dProblem problem, const __grid_constant__ EndsPlan plan) {
-  if (problem.offsets) {
+  if (problem.packing) {
     wait_for_earlier_kernels();
-    if (Offsets{problem.offsets, problem.sequences, problem.length}.are_bad()) return spoil_results(problem);
+    if (has_bad_offsets(problem.packing)) return spoil_results(problem);
   }
 #pragma unroll 1
   for (int64_t block = blockIdx.x; block < plan.blocks; block += gridDim.x) {
     put_ends_right<T, kTaps, kAdjacent>(problem, plan, block, [&] {
-      if (!problem.offsets) wait_for_earlier_kernels();
+      if (!problem.packing) wait_for_earlier_kernels();
     });
   }
 }
@@ -115,7 +115,7 @@ Status launch_ends(const Conv1dProblem& problem, Cuda cuda) {
   KernelFacts facts;
   SUREKERN_TRY(kernel_facts<conv_ends_kernel<T, kTaps, true>>(facts));
   const EndsPlan plan = plan_ends(problem, kTaps, facts.gpu);
-  const int64_t blocks = problem.offsets ? lesser(plan.blocks, kMostCheckingBlocks) : plan.blocks;
+  const int64_t blocks = problem.packing ? lesser(plan.blocks, kMostCheckingBlocks) : plan.blocks;
   return dispatch_flag(plan.channels.adjacent, [&](auto adjacent) {
     return launch<conv_ends_kernel<T, kTaps, decltype(adjacent)::value>>({blocks, kConvThreads}, cuda,
                                                                          problem, plan);

@@ -6,7 +6,8 @@
 #pragma once
 
 #include "surekern/core/overlap.h"
-#include "surekern/core/strided.h"
+#include "surekern/core/packing.h"
+#include "surekern/core/slots.h"
 
 namespace surekern::detail::conv1d {
 
@@ -28,25 +29,27 @@ struct Conv1dProblem {
   enum { kBatch, kChannel, kTime };
 
   int64_t batch, channels, length, sequences;
-  int64_t state_length, state_rows, state_out_rows;
+  int64_t state_length;
   int width;
   bool silu;
   /// `out` may be `x`, so there can be no body.
   bool is_update;
   Strided<3> x, out, state, state_out;
   Strided<2> weight;
-  Strided<1> bias, slots, slots_out, rewind, has_state, offsets;
+  Strided<1> bias, rewind;
+  Slots slots;
+  Packing packing;
   Extent x_extent;
 
   /// A few steps do not fill a vector.
-  bool has_body() const { return !is_update && out && (offsets || length >= 8); }
+  bool has_body() const { return !is_update && out && (packing || length >= 8); }
 
   /// Whether the body walks along time, rather than across channels.
   bool walks_along_time() const {
     return std::abs(out.strides[kTime]) == 1 && out.strides[kChannel] != 1 && x.strides[kChannel] != 1;
   }
 
-  bool may_be_blank() const { return slots || slots_out || rewind || offsets; }
+  bool may_be_blank() const { return slots.are_given() || rewind || packing; }
 
   /// How many of each sequence's first outputs the ends write.
   int64_t end_steps() const { return !has_body() ? length : state || may_be_blank() ? width - 1 : 0; }
@@ -56,31 +59,32 @@ struct Conv1dProblem {
   Conv1dProblem state_copy() const {
     Conv1dProblem copy = *this;
     copy.x = copy.out = {};
-    copy.slots = copy.slots_out = copy.rewind = copy.has_state = copy.offsets = {};
-    copy.batch = copy.sequences = state_out_rows;
+    copy.slots.read = copy.slots.written = copy.slots.has_state = copy.rewind = {};
+    copy.packing = {};
+    copy.batch = copy.sequences = slots.rows_out;
     copy.length = 0;
     return copy;
   }
 
   /// The tokens after the last packed sequence count as one more, which is padding.
-  SUREKERN_HOST_DEVICE int64_t sequence_count() const { return sequences + bool(offsets); }
+  SUREKERN_HOST_DEVICE int64_t sequence_count() const { return sequences + bool(packing); }
 
   SUREKERN_HOST_DEVICE ConvSequence sequence(int64_t number) const {
     ConvSequence found{number, 0, length, 0, 0, 0, true, 0.0f};
-    if (offsets) {
-      const auto bound = [&](int64_t at) { return greater<int64_t>(lesser(offsets.integer(at), length), 0); };
+    if (packing) {
+      const Interval<int64_t> tokens = packing.tokens_of(number);
       found.index = 0;
-      found.first = bound(number);
-      found.length = greater<int64_t>((number == sequences ? length : bound(number + 1)) - found.first, 0);
+      found.first = tokens.begin;
+      found.length = greater<int64_t>(tokens.end - tokens.begin, 0);
       if (number == sequences) return found;
     }
-    found.row = slots ? slots.integer(number) : number;
-    found.row_out = slots_out ? slots_out.integer(number) : found.row;
+    const Slots::Use use = slots.of(number);
+    found.row = use.row;
+    found.row_out = use.row_out;
     const int64_t forgotten = rewind ? rewind.integer(number) : 0;
-    const bool reads = state && (!has_state || has_state.flag(number));
-    if ((found.row | found.row_out) < 0) return found;
-    found.is_blank = found.row >= state_rows || found.row_out >= state_out_rows ||
-                     uint64_t(forgotten) > uint64_t(state_length - (width - 1));
+    const bool reads = state && slots.continues(number);
+    if (use.is_padding()) return found;
+    found.is_blank = slots.is_out_of_range(use) || uint64_t(forgotten) > uint64_t(state_length - (width - 1));
     found.blank = kNaN;
     found.kept = reads && !found.is_blank ? state_length - forgotten : 0;
     return found;

@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(kConvThreads)
   wait_for_earlier_kernels_with(x, out, state);
 
   const Step inputs = Step::load(x);
-  const int64_t row = problem.slots ? problem.slots.integer(number) : number;
-  if (uint64_t(row) >= uint64_t(problem.state_rows)) return Step::filled(row < 0 ? 0 : kNaN).store(out);
+  const int64_t row = problem.slots.read ? problem.slots.read.integer(number) : number;
+  if (uint64_t(row) >= uint64_t(problem.slots.rows)) return Step::filled(row < 0 ? 0 : kNaN).store(out);
   state += problem.state.offset(row);
   Step old[kEntries];
 #pragma unroll

@@ -30,7 +30,7 @@ inline bool has_whole_filters(const Conv1dProblem& problem, int taps) {
 
 /// For rows of x and out that are equally far from 16-byte boundaries, so that chunks can lie on those.
 struct AlongTimePlan {
-  /// 0 if the arrays must be staged.
+  /// 0 if the arrays must be buffered.
   int64_t threads_per_row;
   int64_t blocks;
   bool has_whole_filters;
@@ -79,21 +79,21 @@ inline AlongTimePlan plan_along_time(const Conv1dProblem& problem, int taps) {
           joined_rows && has_no_gaps(x) ? ReadAhead(problem.x_extent, blocks) : ReadAhead()};
 }
 
-struct StagedRowsPlan {
+struct BufferedRowsPlan {
   Spans spans;
-  int stage_bytes;
+  int buffer_bytes;
   int64_t blocks;
   bool has_whole_filters;
 
-  int shared_bytes() const { return kConvThreads / spans.lanes * stage_bytes; }
+  int shared_bytes() const { return kConvThreads / spans.lanes * buffer_bytes; }
 };
 
-inline StagedRowsPlan plan_staged_rows(const Conv1dProblem& problem, int taps) {
+inline BufferedRowsPlan plan_buffered_rows(const Conv1dProblem& problem, int taps) {
   const int element_bytes = size_of(problem.x.dtype);
   const Spans spans(problem.length, element_bytes);
-  const int64_t teams = problem.batch * problem.channels * spans.count;
-  return {spans, spans.stage_bytes(16, taps * element_bytes),
-          ceil_div<int64_t>(teams, kConvThreads / spans.lanes), has_whole_filters(problem, taps)};
+  const int64_t subwarps = problem.batch * problem.channels * spans.count;
+  return {spans, spans.buffer_bytes(16, taps * element_bytes),
+          ceil_div<int64_t>(subwarps, kConvThreads / spans.lanes), has_whole_filters(problem, taps)};
 }
 
 /// How threads share the channels.

@@ -14,11 +14,13 @@
 #define SUREKERN_EITHER_SIDE
 #endif
 
-// Before a rarely taken loop in code for both sides, which nvcc would otherwise unroll.
+// Before loops in code for both sides: one that is rarely taken, and one over registers.
 #ifdef __CUDA_ARCH__
 #define SUREKERN_KEEP_ROLLED _Pragma("unroll 1")
+#define SUREKERN_UNROLLED _Pragma("unroll")
 #else
 #define SUREKERN_KEEP_ROLLED
+#define SUREKERN_UNROLLED
 #endif
 
 namespace surekern::detail {

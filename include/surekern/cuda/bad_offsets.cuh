@@ -4,35 +4,27 @@
 // NaN, and no state or cache changes.
 #pragma once
 
-#include "surekern/core/strided.h"
+#include "surekern/core/packing.h"
 #include "surekern/cuda/launch.cuh"
 
 namespace surekern::detail {
 
-/// Each block of a kernel that asks `are_bad` reads all the offsets, so it has no more blocks than this.
+/// Each block of a kernel that asks `has_bad_offsets` reads all the offsets, so it has no more blocks than
+/// this.
 inline constexpr int64_t kMostCheckingBlocks = 1024;
 
-/// False if there are none.
-struct Offsets {
-  Strided<1> values;
-  int64_t sequences = 0, tokens = 0;
-
-  static Offsets of(const Array& offsets, int64_t tokens) {
-    return offsets ? Offsets{Strided<1>(offsets), offsets.shape[0] - 1, tokens} : Offsets{};
-  }
-
-  /// By a whole block.
-  SUREKERN_DEVICE bool are_bad() const {
-    if (!values) return false;
-    bool is_bad = false;
+/// By a whole block.
+SUREKERN_DEVICE bool has_bad_offsets(const Packing& packing) {
+  if (!packing) return false;
+  bool is_bad = false;
 #pragma unroll 4
-    for (int64_t number = threadIdx.x; number <= sequences; number += blockDim.x) {
-      const int64_t offset = values.integer(number), next = values.integer(lesser(number + 1, sequences));
-      is_bad |= (number == 0 && offset != 0) || next < offset || next > tokens;
-    }
-    return __syncthreads_or(is_bad);
+  for (int64_t number = threadIdx.x; number <= packing.sequences; number += blockDim.x) {
+    const int64_t offset = packing.offsets.integer(number),
+                  next = packing.offsets.integer(lesser(number + 1, packing.sequences));
+    is_bad |= (number == 0 && offset != 0) || next < offset || next > packing.tokens;
   }
-};
+  return __syncthreads_or(is_bad);
+}
 
 /// By a whole grid.
 template <int kRank>
@@ -65,7 +57,7 @@ struct Spoilable {
 
 template <int kResults>
 struct SpoilParams {
-  Offsets offsets[2];
+  Packing packings[2];
   Spoilable results[kResults];
 };
 
@@ -75,15 +67,15 @@ template <int kResults>
 __global__ void __launch_bounds__(kSpoilThreads)
     spoil_kernel(const __grid_constant__ SpoilParams<kResults> params) {
   wait_for_earlier_kernels();
-  if (!params.offsets[0].are_bad() && !params.offsets[1].are_bad()) return;
+  if (!has_bad_offsets(params.packings[0]) && !has_bad_offsets(params.packings[1])) return;
 #pragma unroll 1
   for (const Spoilable& result : params.results) fill_with_nan(result.array, result.shape);
 }
 
 /// After the kernels that wrote `results`, which stay in bounds whatever the offsets are.
 template <class... Results>
-Status spoil_if_bad(const Offsets& first, const Offsets& second, Cuda cuda, const Results&... results) {
-  if (!first.values) return {};
+Status spoil_if_bad(const Packing& first, const Packing& second, Cuda cuda, const Results&... results) {
+  if (!first) return {};
   constexpr int kResults = sizeof...(Results);
   return launch<spoil_kernel<kResults>>({kSpoilBlocks, kSpoilThreads}, cuda,
                                         SpoilParams<kResults>{{first, second}, {Spoilable(results)...}});

@@ -8,6 +8,7 @@
 
 #include "surekern/core/device.h"
 #include "surekern/core/status.h"
+#include "surekern/cuda/log.h"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 #error "surekern needs compute capability 8.0 or later: compile with -arch=sm_80 or higher"
@@ -178,8 +179,8 @@ SUREKERN_DEVICE void touch_parameters(const Params& params) {
       "{\n.reg .pred never;\nsetp.eq.u32 never, %0, 0x9e3779b9;\n@never nanosleep.u32 0;\n}" ::"r"(seen));
 }
 
-/// Every kernel calls this before it writes global memory, or relies on what it reads there. `launch` lets a
-/// kernel start while the one before it in the stream is finishing, which hides the gap between the two.
+/// Every kernel calls this before it writes global memory, or relies on what it reads there. `launch` uses
+/// programmatic dependent launch: a kernel starts while the one before it in the stream is finishing.
 SUREKERN_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -203,6 +204,13 @@ Status launch(const Grid& grid, Cuda cuda, const Params&... params) {
   int shared_bytes = grid.shared_bytes;
   if (acts_as_smallest_gpu.load(std::memory_order_relaxed))
     SUREKERN_TRY(pad_as_on_smallest_gpu(facts, shared_bytes));
+
+  if (const char* symbol = nullptr; logs_plans()) {
+    SUREKERN_TRY(
+        cuda_status(cudaFuncGetName(&symbol, reinterpret_cast<const void*>(kKernel)), "naming a kernel"));
+    log_plan(symbol, grid.blocks, grid.threads.x * grid.threads.y, facts.static_bytes + grid.shared_bytes,
+             grid.cluster_blocks);
+  }
 
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{

@@ -1,4 +1,5 @@
-// Barriers between the warps of a Hopper kernel that load tiles and those that use them.
+// Barriers between the producer warps of a Hopper kernel, which load tiles, and the consumers, which use
+// them.
 #pragma once
 
 #include "surekern/cuda/shared.cuh"
@@ -49,7 +50,8 @@ class Barrier {
   uint64_t state_;
 };
 
-/// A place in a ring of `kStages` slots. The producer and each consumer have their own.
+/// A place in a ring of `kStages` stages. The producer and each consumer have their own. `lap` is the parity
+/// of the mbarrier phase.
 template <int kStages>
 struct Cursor {
   uint32_t stage = 0, lap = 0;
@@ -63,7 +65,7 @@ struct Cursor {
   }
 };
 
-/// The barriers of slots that a producer fills and consumers empty in turn.
+/// The barriers of stages that a producer fills and consumers empty in turn.
 template <int kStages>
 class Ring {
  public:
@@ -74,7 +76,7 @@ class Ring {
     }
   }
 
-  /// By a whole warp. Waits for a slot, and returns the barrier that says when it is full.
+  /// By a whole warp. Waits for a stage, and returns the barrier that says when it is full.
   SUREKERN_DEVICE Barrier& claim(Cursor<kStages> at) {
     empty_[at.stage].wait(at.lap ^ 1);
     __syncwarp();  // no lane still waits when the first lets the barrier move on
@@ -85,7 +87,7 @@ class Ring {
   SUREKERN_DEVICE void wait_until_full(Cursor<kStages> at) { full_[at.stage].wait(at.lap); }
   SUREKERN_DEVICE void release(Cursor<kStages> at) { empty_[at.stage].arrive(); }
 
-  /// By a whole warp, which counts as one arrival. Moves on to the next slot.
+  /// By a whole warp, which counts as one arrival. Moves on to the next stage.
   SUREKERN_DEVICE void release_for_warp(Cursor<kStages>& at) {
     if (leads_warp()) release(at);
     at.advance();
@@ -104,8 +106,8 @@ SUREKERN_DEVICE void arrive_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-/// Warpgroups start their products in turn, so that one's arithmetic runs under the next one's products. Each
-/// takes as many turns as the others, and then finishes.
+/// Ping-pong: warpgroups start their products in turn, so that one's arithmetic runs under the next one's
+/// products. Each takes as many turns as the others, and then finishes.
 template <int kWarpgroups>
 class Turns {
  public:

@@ -1,7 +1,8 @@
 // How a long run of elements is shared among the lanes of warps.
 //
-// A chunk is 16 bytes of input. A span is `kSpanChunks * lanes` neighbouring chunks, which a team of `lanes`
-// neighbouring lanes takes: lane l has chunks l, l + lanes, ... of it. Only indices count, never addresses.
+// A chunk is 16 bytes of input. A span is `kSpanChunks * lanes` neighbouring chunks, which a subwarp of
+// `lanes` neighbouring lanes takes: lane l has chunks l, l + lanes, ... of it. Only indices count, never
+// addresses.
 #pragma once
 
 #include "surekern/core/config.h"
@@ -25,10 +26,11 @@ struct Spans {
     count = ceil_div<int64_t>(chunks, 32 * kSpanChunks);
   }
 
-  /// A team's `Stage` for chunks of `chunk_bytes`, after `lead_bytes` of what comes before the span.
-  int stage_bytes(int chunk_bytes, int lead_bytes = 0) const {
+  /// A subwarp's `BounceBuffer` for chunks of `chunk_bytes`, after `lead_bytes` of what comes before the
+  /// span.
+  int buffer_bytes(int chunk_bytes, int lead_bytes = 0) const {
     const int vectors = ceil_div(kSpanChunks * lanes * chunk_bytes + lead_bytes, 16) + 1;
-    // Small teams that are an odd multiple of their size apart use different banks.
+    // Small subwarps that are an odd multiple of their size apart use different banks.
     return 16 * (lanes < 8 ? (ceil_div(vectors, lanes) | 1) * lanes : vectors);
   }
 };

@@ -31,6 +31,12 @@ struct alignas(1024) SwizzledTile {
   SUREKERN_DEVICE Place place(int row, int number) { return {shared_address(&chunk(row, number))}; }
 };
 
+template <class Tile>
+SUREKERN_DEVICE void clear_row(Tile& tile, int row) {
+#pragma unroll 1
+  for (int number = 0; number < 8 * Tile::kPanels; ++number) tile.chunk(row, number) = {};
+}
+
 /// The part of a tile that has data. The rest becomes 0, and is not read.
 struct TileExtent {
   int first_row, end_row, columns;

@@ -1,7 +1,6 @@
 // The arguments of attention, varlen_attention and paged_attention, and their checks.
 #pragma once
 
-#include <cfloat>
 #include <optional>
 
 #include "surekern/fmha/checks.h"
@@ -255,11 +254,7 @@ AttentionProblem describe_problem(const AttentionArgs<T>& args) {
   problem.head_size = int(q[3]);
   problem.value_size = int(values_of(args).shape.back());
 
-  const float scale = args.scale.value_or(float(1 / std::sqrt(double(q[3]))));
-  problem.score = {false, 0, scale};
-  if (args.softcap > 0) {
-    problem.score = {true, greater(lesser(scale / args.softcap, FLT_MAX), -FLT_MAX), args.softcap};
-  }
+  problem.score = ScoreRule::of(args.scale.value_or(float(1 / std::sqrt(double(q[3])))), args.softcap);
   problem.left = args.window.left;
   problem.right = args.causal ? 0 : args.window.right;
   problem.q_offset = args.q_offset.number;

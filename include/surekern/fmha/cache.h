@@ -1,23 +1,10 @@
-// Where keys and values lie: ranges of them, pages, and the address of a row.
+// Where keys and values lie: pages, and the address of a row.
 #pragma once
 
+#include "surekern/core/interval.h"
 #include "surekern/core/strided.h"
 
 namespace surekern::detail::fmha {
-
-/// Rows [begin, end) of k and v. Empty if `end` is not above `begin`.
-template <class Int>
-struct KeyRange {
-  Int begin, end;
-
-  SUREKERN_HOST_DEVICE bool empty() const { return end <= begin; }
-  SUREKERN_HOST_DEVICE bool holds(Int key) const { return key >= begin && key < end; }
-  SUREKERN_HOST_DEVICE bool covers(KeyRange other) const { return begin <= other.begin && end >= other.end; }
-  SUREKERN_HOST_DEVICE KeyRange shifted(Int by) const { return {begin + by, end + by}; }
-  SUREKERN_HOST_DEVICE KeyRange within(KeyRange other) const {
-    return {greater(begin, other.begin), lesser(end, other.end)};
-  }
-};
 
 /// Each sequence's pages in a cache of (pages, page size, heads, head size). False for a dense array.
 struct PageTable {
@@ -39,7 +26,7 @@ struct PageTable {
 
   /// The place in a sequence's row of an entry that holds one of `keys` and is no page, or -1. Each of
   /// `threads` threads looks at its share.
-  SUREKERN_HOST_DEVICE int64_t find_bad_entry(int64_t index, KeyRange<int64_t> keys, int thread = 0,
+  SUREKERN_HOST_DEVICE int64_t find_bad_entry(int64_t index, Interval<int64_t> keys, int thread = 0,
                                               int threads = 1) const {
     if (keys.empty()) return -1;
     int64_t bad = -1;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "surekern/core/call.h"
-#include "surekern/fmha/sequences.h"
+#include "surekern/fmha/problem.h"
 
 namespace surekern::detail::fmha {
 
@@ -102,7 +102,7 @@ Status check_values(const PagedCache& cache, OnHost on_host) {
 }
 
 /// For a table in host memory.
-inline Status check_pages(const PageTable& table, int64_t index, KeyRange<int64_t> keys) {
+inline Status check_pages(const PageTable& table, int64_t index, Interval<int64_t> keys) {
   const int64_t place = table.find_bad_entry(index, keys);
   if (place < 0) return {};
   return wrong_value("page_table[", index, ", ", place, "] is ", table.entries.integer(index, place),

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "surekern/fmha/decode/tuning.h"
+#include "surekern/fmha/hopper/tuning.h"
+#include "surekern/fmha/portable/tuning.h"
 
 namespace surekern::detail::fmha {
 
@@ -11,10 +13,19 @@ struct AttentionChoice {
   TileKernel rest;
 };
 
+/// The Hopper kernel has too few loading warps to copy an element at a time.
+inline bool prefers_hopper(const AttentionProblem& problem) {
+  if (problem.batch_invariant) return true;
+  const WideAccess access = hopper_access(problem), chunks = chunk_access(problem);
+  if (problem.pages) return access.q && chunks.inputs();
+  return access.inputs() && (!is_short(problem) || !is_plain_on_hopper(problem));
+}
+
 inline AttentionChoice choose_kernels(const AttentionProblem& problem, const DecodingShape& shape,
                                       AttentionKernel allowed, bool has_decoding_scratch,
                                       const GpuFacts& gpu) {
-  if (allowed == AttentionKernel::general || !tensor_cores_serve(problem))
+  if (allowed == AttentionKernel::general || !tensor_cores_serve(problem) ||
+      !kServedWithOptions.covers(features_of(problem)))
     return {false, TileKernel::general};
   if (allowed == AttentionKernel::portable) return {false, TileKernel::portable};
   const bool decodes = has_decoding_scratch && decoding_serves(problem, shape, gpu);

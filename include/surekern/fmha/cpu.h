@@ -1,4 +1,4 @@
-// Attention on the CPU: tiles of keys and a running softmax, with one query in each vector lane.
+// Attention on the CPU: tiles of keys and an online softmax, with one query in each vector lane.
 //
 // With queries across the lanes, K and V are only ever read one element at a time and need no transposing,
 // and the softmax needs no sum across lanes. The query heads that share a KV head are rows of the same block.
@@ -12,6 +12,12 @@
 
 namespace surekern::detail::fmha {
 inline namespace SUREKERN_ISA {
+
+/// For score.h.
+struct VectorMath {
+  static Floats tanh(Floats x) { return hyperbolic_tangent(x); }
+  static Floats multiply_add(Floats a, Floats b, Floats c) { return detail::multiply_add(a, b, c); }
+};
 
 /// A matrix of floats with any strides.
 struct FloatMatrix {
@@ -113,7 +119,7 @@ class QueryBlock {
   }
 
   /// By any of its queries.
-  KeyRange<int64_t> seen() const {
+  Interval<int64_t> seen() const {
     return sequence_.visible(query_of_[0], query_of_[rows_ - 1] - query_of_[0] + 1);
   }
 
@@ -187,17 +193,14 @@ class QueryBlock {
         store_vector(scores, step(load_vector(scores), key));
     };
     const ScoreRule rule = problem_.score;
-    if (rule.caps)
-      change([&](Floats products, int) { return hyperbolic_tangent(products * rule.cap_factor); });
-
     Ints begin{}, end{};
     for (int lane = 0; lane < kLanes; ++lane) {
-      const KeyRange<int> visible = in_tile(visible_to_[vector * kLanes + lane], first, keys);
+      const Interval<int> visible = in_tile(visible_to_[vector * kLanes + lane], first, keys);
       begin[lane] = visible.begin;
       end[lane] = visible.end;
     }
     change([&](Floats products, int key) {
-      return ((key >= begin) & (key < end)) ? products * rule.unit : broadcast(-kInfinity);
+      return ((key >= begin) & (key < end)) ? rule.transformed<VectorMath>(products) : broadcast(-kInfinity);
     });
     if (!problem_.slopes) return;
 
@@ -222,7 +225,7 @@ class QueryBlock {
       for (int row = 0; row < rows_; ++row) {
         const Entry* entries =
             problem_.mask.at<const Entry>(sequence_.index, head_of_[row], query_of_[row], first);
-        const KeyRange<int> visible = in_tile(visible_to_[row], first, keys);
+        const Interval<int> visible = in_tile(visible_to_[row], first, keys);
         for (int key = visible.begin; key < visible.end; ++key) {
           if (!body(scores_[key * kRows + row], ScoreRule::mask_term(entries[key * stride]))) return false;
         }
@@ -265,7 +268,7 @@ class QueryBlock {
   int64_t kv_head_;
   int rows_;
   int64_t query_of_[kRows] = {}, head_of_[kRows] = {};
-  KeyRange<int64_t> visible_to_[kRows] = {};
+  Interval<int64_t> visible_to_[kRows] = {};
   // Each has one row for a column or a key, and the block's rows along it.
   float *queries_, *outputs_, *scores_;
   float* tile_;  // keys or values, as floats
@@ -283,7 +286,7 @@ void attend_in_turn(const AttentionProblem& problem, const AttentionProblem::Til
   float* own = scratch + Block::shared_floats(problem);
   for (int i = 0; i < heads; ++i, own += Block::own_floats(problem))
     blocks[i].emplace(problem, place, first_head + i, own, scratch);
-  const KeyRange<int64_t> seen = blocks[0]->seen();
+  const Interval<int64_t> seen = blocks[0]->seen();
   for (int64_t first = seen.begin, end; first < seen.end; first = end) {
     end = lesser(place.sequence.tile_start(first, Block::kKeys) + Block::kKeys, seen.end);
     for (int i = 0; i < heads; ++i) blocks[i]->add_tile(first, int(end - first));

@@ -3,10 +3,10 @@
 
 #include "surekern/fmha/choice.h"
 #include "surekern/fmha/decode/kernel.cuh"
-#include "surekern/fmha/general.cuh"
+#include "surekern/fmha/general/kernel.cuh"
 #include "surekern/fmha/hopper/kernel.cuh"
 #include "surekern/fmha/offsets.cuh"
-#include "surekern/fmha/portable.cuh"
+#include "surekern/fmha/portable/kernel.cuh"
 
 namespace surekern::detail::fmha {
 

@@ -11,8 +11,8 @@ Status spoil_if_offsets_are_bad(const AttentionArgs<T>& args, const AttentionPro
                                 const Results&... results) {
   const bool serves_keys = !args.cu_seqlens_k && !problem.pages;
   const int64_t tokens = serves_keys ? lesser(problem.q_length, problem.k_length) : problem.q_length;
-  return spoil_if_bad(Offsets::of(args.cu_seqlens_q, tokens),
-                      Offsets::of(args.cu_seqlens_k, problem.k_length), cuda, results...);
+  return spoil_if_bad(Packing(args.cu_seqlens_q, tokens), Packing(args.cu_seqlens_k, problem.k_length), cuda,
+                      results...);
 }
 
 }  // namespace surekern::detail::fmha

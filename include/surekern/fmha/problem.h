@@ -1,22 +1,21 @@
-// What attention computes, for every kernel: which keys a query sees, their scores, and a row's total.
+// What attention computes, for every kernel: which keys a query sees, and a row's total.
 #pragma once
 
 #include <cmath>
 
+#include "surekern/core/packing.h"
 #include "surekern/core/scale.h"
 #include "surekern/fmha/cache.h"
-#include "surekern/fmha/sequences.h"
+#include "surekern/fmha/score.h"
 
 namespace surekern::detail::fmha {
 
+inline constexpr int kMaxHeadSize = 512;
 inline constexpr int kMaxTensorCoreHeadSize = 256;
 
-/// The part of a range that lies in a tile of `count` from `first` on, counted from `first`.
-SUREKERN_HOST_DEVICE KeyRange<int> in_tile(KeyRange<int64_t> range, int64_t first, int count) {
-  const auto clamped = [&](int64_t key) {
-    return int(greater<int64_t>(lesser<int64_t>(key - first, count), 0));
-  };
-  return {clamped(range.begin), clamped(range.end)};
+/// As (batch, length, heads, head size).
+inline Dims padded_shape(const Dims& shape) {
+  return shape.rank() == 3 ? Dims{1, shape[0], shape[1], shape[2]} : shape;
 }
 
 /// One sequence of a padded or a packed batch.
@@ -28,25 +27,25 @@ struct Sequence {
   /// The first key. Tiles count from here, so that a query meets the same tiles however it is batched.
   int64_t origin;
   /// The keys that some query sees. The others may hold anything, NaN included.
-  KeyRange<int64_t> keys;
+  Interval<int64_t> keys;
   /// Query 0's window. Each later query's is one key further on.
-  KeyRange<int64_t> reach;
+  Interval<int64_t> reach;
   int64_t position;  ///< Query 0's, as a row of k.
   /// False if a length or a page is out of range. The sequence then has no queries, and its results are NaN.
   bool valid;
 
-  SUREKERN_HOST_DEVICE KeyRange<int64_t> visible(int64_t query) const { return visible(query, 1); }
+  SUREKERN_HOST_DEVICE Interval<int64_t> visible(int64_t query) const { return visible(query, 1); }
 
   /// To any query in [first, first + count).
-  SUREKERN_HOST_DEVICE KeyRange<int64_t> visible(int64_t first, int64_t count) const {
+  SUREKERN_HOST_DEVICE Interval<int64_t> visible(int64_t first, int64_t count) const {
     if (first >= queries) return {0, 0};
     return keys.within({reach.begin + first, reach.end + lesser(first + count, queries) - 1});
   }
 
   /// The queries that see a key. The others may hold anything, too.
-  SUREKERN_HOST_DEVICE KeyRange<int64_t> seeing() const {
+  SUREKERN_HOST_DEVICE Interval<int64_t> seeing() const {
     if (keys.empty()) return {0, 0};
-    return KeyRange<int64_t>{0, queries}.within({keys.begin - reach.end + 1, keys.end - reach.begin});
+    return Interval<int64_t>{0, queries}.within({keys.begin - reach.end + 1, keys.end - reach.begin});
   }
 
   /// The first key of the tile that holds `key`.
@@ -54,51 +53,6 @@ struct Sequence {
     return key - int64_t(uint64_t(key - origin) % unsigned(tile_keys));
   }
 };
-
-/// The steps from a product q.k to its score, in this order. `Number` is a float or a vector of them.
-struct ScoreRule {
-  /// If so, the product first becomes the tanh of itself times `cap_factor`.
-  bool caps;
-  float cap_factor;
-  /// Then it is multiplied by this: the scale, or the soft cap.
-  float unit;
-
-  /// Then ALiBi.
-  SUREKERN_EITHER_SIDE
-  template <class Number>
-  static SUREKERN_HOST_DEVICE Number with_alibi(Number score, Number slope, Number distance) {
-    if constexpr (std::is_same_v<Number, float>) {
-      return fmaf(-slope, fabsf(distance), score);
-    } else {
-      return score - slope * (distance < 0 ? -distance : distance);
-    }
-  }
-
-  /// Then the mask's entry is added.
-  template <class Entry>
-  static SUREKERN_HOST_DEVICE float mask_term(Entry entry) {
-    if constexpr (std::is_same_v<Entry, uint8_t>) {
-      return entry ? 0.0f : -kInfinity;
-    } else {
-      return to_float(entry);
-    }
-  }
-
-  /// By selection where it hides, because a hidden key's score may have overflowed.
-  static SUREKERN_HOST_DEVICE float with_mask(float score, float term) {
-    return term == -kInfinity ? term : score + term;
-  }
-};
-
-/// Calls `body(Type<Entry>{})` with the type of a mask's entries.
-SUREKERN_EITHER_SIDE
-template <class Body>
-SUREKERN_HOST_DEVICE auto dispatch_mask(DType dtype, Body body) {
-  if (dtype == DType::boolean) return body(Type<uint8_t>{});
-  if (dtype == DType::bfloat16) return body(Type<BFloat16>{});
-  if (dtype == DType::float16) return body(Type<Float16>{});
-  return body(Type<float>{});
-}
 
 /// A query's denominator, `sum * exp(reference)`.
 struct RowTotal {
@@ -175,16 +129,16 @@ struct AttentionProblem {
       const int64_t rows = (is_rest || !is_packed() ? q_length : packing.bound(number + 1)) - first,
                     index = pages && !is_rest ? number : 0;
       if (is_rest || rows <= 0) return {index, first, rows, 0, 0, {}, {}, 0, true};
-      const KeyRange<int64_t> keys =
-          pages ? KeyRange<int64_t>{0, kv_lens.integer(number)}
-                : KeyRange<int64_t>{k_offsets.integer(number), k_offsets.integer(number + 1)};
+      const Interval<int64_t> keys =
+          pages ? Interval<int64_t>{0, kv_lens.integer(number)}
+                : Interval<int64_t>{k_offsets.integer(number), k_offsets.integer(number + 1)};
       const bool valid = keys.begin >= 0 && keys.end >= keys.begin && keys.end <= k_length &&
                          !(has_bad_page && has_bad_page[number]);
       if (!valid || (pages && keys.empty())) return {index, first, rows, 0, 0, {}, {}, 0, valid};
       return placed(index, first, rows, rows, keys, keys.end - rows);
     }
     const int64_t queries = q_lens ? q_lens.integer(number) : q_length;
-    const KeyRange<int64_t> keys{kv_starts ? kv_starts.integer(number) : 0,
+    const Interval<int64_t> keys{kv_starts ? kv_starts.integer(number) : 0,
                                  kv_lens ? kv_lens.integer(number) : k_length};
     if (uint64_t(queries) > uint64_t(q_length) ||
         greater<uint64_t>(keys.begin, keys.end) > uint64_t(k_length)) {
@@ -219,6 +173,15 @@ struct AttentionProblem {
     });
   }
 
+  /// The whole of score.h for one product, in exact arithmetic. `gradient` is as in `ScoreRule::cap`.
+  template <class Number>
+  SUREKERN_HOST_DEVICE Number score_of(Number product, int64_t index, int64_t head, int64_t query,
+                                       int64_t key, int64_t distance, Number* gradient = nullptr) const {
+    Number found = score.transformed<ExactMath>(product, gradient);
+    if (slopes) found = ScoreRule::with_alibi<Number>(found, slope(head), Number(distance));
+    return mask ? ScoreRule::with_mask(found, mask_term(index, head, query, key)) : found;
+  }
+
   template <class Stored>
   SUREKERN_HOST_DEVICE CacheRows<const Stored> rows_of(const Strided<4>& cache, int64_t index,
                                                        int64_t kv_head) const {
@@ -230,9 +193,9 @@ struct AttentionProblem {
 
  private:
   SUREKERN_HOST_DEVICE Sequence placed(int64_t index, int64_t first_row, int64_t rows, int64_t queries,
-                                       KeyRange<int64_t> keys, int64_t position) const {
+                                       Interval<int64_t> keys, int64_t position) const {
     // An edge beyond [-queries, keys.end] hides what an edge there does. Clamped first, nothing overflows.
-    const KeyRange<int64_t> reach{
+    const Interval<int64_t> reach{
         left < 0 ? -queries : lesser(greater(position, left - queries) - left, keys.end),
         right < 0 ? keys.end : greater(lesser(position, keys.end - right) + right, -queries) + 1};
     constexpr int64_t kFar = int64_t{1} << 62;

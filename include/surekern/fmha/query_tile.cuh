@@ -3,12 +3,12 @@
 
 #include "surekern/cuda/long_sum.cuh"
 #include "surekern/cuda/tile.cuh"
-#include "surekern/fmha/tuning.h"
+#include "surekern/fmha/items.h"
 #include "surekern/fmha/workspace.cuh"
 
 namespace surekern::detail::fmha {
 
-SUREKERN_DEVICE KeyRange<int> uniform(KeyRange<int> keys) { return {uniform(keys.begin), uniform(keys.end)}; }
+SUREKERN_DEVICE Interval<int> uniform(Interval<int> keys) { return {uniform(keys.begin), uniform(keys.end)}; }
 
 /// What both kernels are launched with.
 struct TensorCoreParams {
@@ -34,19 +34,19 @@ struct alignas(16) QueryTile {
   int rows, queries;  ///< From here to the end of the sequence.
   int last_tile_key, key_tiles;
   int skipped_tiles;  ///< Between the sequence's first key and these.
-  KeyRange<int> keys, reach;
-  KeyRange<int> clear;  ///< For these keys the mask need not be read.
+  Interval<int> keys, reach;
+  Interval<int> clear;  ///< For these keys the mask need not be read.
   int64_t position;
   void* out;  ///< The first row's.
   float* lse;
   float sink, slope, v_scale;
-  float cap_factor, unit;  ///< As in `ScoreRule`. The first of them to apply includes the scale of k.
+  float cap_factor, unit;  ///< Of the `ScoreRule` with the scale of k.
   bool valid;
 
   /// Rows past `queries` see keys too, but their results are dropped.
-  SUREKERN_DEVICE KeyRange<int> visible(int row) const { return keys.within(reach.shifted(row)); }
+  SUREKERN_DEVICE Interval<int> visible(int row) const { return keys.within(reach.shifted(row)); }
 
-  SUREKERN_DEVICE KeyRange<int> visible_to_all(int row, int count) const {
+  SUREKERN_DEVICE Interval<int> visible_to_all(int row, int count) const {
     return keys.within({reach.begin + row + count - 1, reach.end + row});
   }
 
@@ -94,14 +94,15 @@ SUREKERN_DEVICE QueryTile describe_item(const TensorCoreParams& params, int numb
   tile.lse = problem.lse.at<float>(tile.index, tile.first_row, tile.head);
   tile.sink = problem.sink(tile.head);
   tile.slope = Tiles::kOptions ? problem.slope(tile.head) : 0.0f;
-  const float k_scale = Tiles::kOptions ? problem.k_scale.at(tile.kv_head) : 1.0f;
-  tile.cap_factor = Tiles::kOptions ? problem.score.cap_factor * k_scale : 0.0f;
-  tile.unit = Tiles::kOptions ? problem.score.unit * (problem.score.caps ? 1.0f : k_scale) : 0.0f;
+  const ScoreRule rule =
+      Tiles::kOptions ? problem.score.with_factor(problem.k_scale.at(tile.kv_head)) : ScoreRule{};
+  tile.cap_factor = rule.cap_factor;
+  tile.unit = rule.unit;
   tile.v_scale = Tiles::kOptions ? problem.v_scale.at(tile.kv_head) : 1.0f;
   tile.valid = sequence.valid;
 
-  const KeyRange<int64_t> visible = sequence.visible(first, Tiles::kQueries);
-  KeyRange<int> seen{int(visible.begin), int(visible.end)};
+  const Interval<int64_t> visible = sequence.visible(first, Tiles::kQueries);
+  Interval<int> seen{int(visible.begin), int(visible.end)};
   if (Tiles::kOptions && problem.mask) {
     const MaskSpan span = join_spans(params.scratch.spans, tile.index, tile.head, tile.first_row,
                                      lesser(tile.queries, Tiles::kQueries));

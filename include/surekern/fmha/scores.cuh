@@ -4,6 +4,7 @@
 #include "surekern/cuda/math.cuh"
 #include "surekern/cuda/mma.cuh"
 #include "surekern/fmha/query_tile.cuh"
+#include "surekern/fmha/softmax.cuh"
 
 namespace surekern::detail::fmha {
 
@@ -18,7 +19,7 @@ SUREKERN_DEVICE void hide_scores(Scores& scores, const Tile& tile, int row, int 
   };
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const KeyRange<int> visible = tile.visible(row + Scores::row(half));
+    const Interval<int> visible = tile.visible(row + Scores::row(half));
     const uint64_t bits = columns_before(visible.end) & ~columns_before(visible.begin);
     uint32_t words[] = {uint32_t(bits), uint32_t(bits >> 32)};
     asm("" : "+r"(words[0]), "+r"(words[1]));
@@ -59,15 +60,10 @@ template <class Scores>
 SUREKERN_DEVICE void apply_options(Scores& scores, const TensorCoreParams& params, const QueryTile& tile,
                                    int row, int first_key) {
   const AttentionProblem& problem = params.problem;
-  if (problem.score.caps) {
-    const float cap_factor = tile.cap_factor;
-#pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i) scores.values[i] = fast_tanh(scores.values[i] * cap_factor);
-  }
+  const ScoreRule rule{problem.score.caps, tile.cap_factor, tile.unit};
+  rule.cap<TensorCoreMath, Scores::kCount>(scores.values);
   if (!params.folds_unit) {
-    const float unit = tile.unit;
-#pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i) scores.values[i] = __fmul_rn(scores.values[i], unit);
+    rule.scale<Scores::kCount>(scores.values);
     if (problem.slopes) add_alibi(scores, tile.slope, tile.position + (row - first_key));
   }
   if (problem.mask && !tile.clear.covers(tile.keys.within({first_key, first_key + Scores::kColumns}))) {
@@ -87,7 +83,7 @@ SUREKERN_DEVICE void apply_options(Scores& scores, const TensorCoreParams& param
 /// `open` is `tile.visible_to_all(row, 16)`, or a part of it: tiles inside it hide nothing.
 template <bool kOptions, class Scores>
 SUREKERN_DEVICE void finish_scores(Scores& scores, const TensorCoreParams& params, const QueryTile& tile,
-                                   int row, int first_key, KeyRange<int> open) {
+                                   int row, int first_key, Interval<int> open) {
   if constexpr (kOptions) apply_options(scores, params, tile, row, first_key);
   if (!open.covers({first_key, first_key + Scores::kColumns})) hide_scores(scores, tile, row, first_key);
 }

@@ -1,4 +1,4 @@
-// The running softmax of the two rows that a thread holds of a tensor core accumulator.
+// The online softmax of the two rows that a thread holds of a tensor core accumulator.
 //
 // Weights are relative to a reference score that need not be the highest. A tile is weighed without looking
 // for its highest score, and only if a weight then proves too large is the reference raised and the tile
@@ -14,6 +14,11 @@
 
 namespace surekern::detail::fmha {
 
+/// For score.h.
+struct TensorCoreMath : ExactMath {
+  static SUREKERN_DEVICE float tanh(float x) { return fast_tanh(x); }
+};
+
 /// Brings the outputs that were summed before a tile to that tile's references.
 struct Rescale {
   bool is_needed = false;
@@ -28,7 +33,7 @@ struct Rescale {
 };
 
 /// The whole warp calls each function. `unit` is what the scores still lack, and is positive.
-class RunningSoftmax {
+class OnlineSoftmax {
  public:
   /// May change the scores.
   template <class Scores, class Weights>

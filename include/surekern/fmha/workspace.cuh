@@ -13,8 +13,8 @@
 namespace surekern::detail::fmha {
 
 struct alignas(16) MaskSpan {
-  KeyRange<int> seen;   ///< Every other key is hidden.
-  KeyRange<int> clear;  ///< The mask leaves these scores as they are.
+  Interval<int> seen;   ///< Every other key is hidden.
+  Interval<int> clear;  ///< The mask leaves these scores as they are.
 };
 static_assert(sizeof(MaskSpan) == kWorkspaceUnit);
 
@@ -47,20 +47,20 @@ class SpanOfFlags {
 
   /// By the whole warp. Clear places count only if they are one run.
   SUREKERN_DEVICE MaskSpan of_warp() const {
-    const auto joined = [](KeyRange<int> range) {
-      return KeyRange<int>{__reduce_min_sync(kWholeWarp, range.begin),
+    const auto joined = [](Interval<int> range) {
+      return Interval<int>{__reduce_min_sync(kWholeWarp, range.begin),
                            __reduce_max_sync(kWholeWarp, range.end)};
     };
-    const KeyRange<int> seen = joined(span_.seen), clear = joined(span_.clear);
+    const Interval<int> seen = joined(span_.seen), clear = joined(span_.clear);
     return {seen,
-            __reduce_add_sync(kWholeWarp, clear_count_) == clear.end - clear.begin ? clear : KeyRange<int>{}};
+            __reduce_add_sync(kWholeWarp, clear_count_) == clear.end - clear.begin ? clear : Interval<int>{}};
   }
 
  private:
   /// Past any place that the tensor core kernels meet.
   static constexpr int kNone = 1 << 30;
 
-  static SUREKERN_DEVICE void include(KeyRange<int>& range, int first, uint32_t bits) {
+  static SUREKERN_DEVICE void include(Interval<int>& range, int first, uint32_t bits) {
     if (bits) range = {lesser(range.begin, first + __ffs(bits) - 1), first + 32 - __clz(bits)};
   }
 

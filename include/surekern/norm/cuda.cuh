@@ -1,8 +1,8 @@
 // Chooses a norm kernel.
 #pragma once
 
+#include "surekern/norm/buffered.cuh"
 #include "surekern/norm/resident.cuh"
-#include "surekern/norm/staged.cuh"
 
 namespace surekern::detail::norm {
 
@@ -13,8 +13,8 @@ Status normalise(const NormArgs<T>& args, Function function, Cuda cuda) {
     KernelFacts facts;
     SUREKERN_TRY(resident_facts<Element>(problem, facts));
     const NormPlan plan = plan_norm(problem, facts.gpu);
-    return plan.kernel == NormKernel::staged || plan.kernel == NormKernel::general
-               ? launch_staged<Element>(problem, plan, cuda)
+    return plan.kernel == NormKernel::buffered || plan.kernel == NormKernel::general
+               ? launch_buffered<Element>(problem, plan, cuda)
                : launch_resident<Element>(problem, plan, cuda);
   });
 }

@@ -39,7 +39,7 @@ template <class Chunk, int kChunks, class Visit>
 SUREKERN_DEVICE void for_each_parked(const NormPlan& plan, int round, Chunk (&chunks)[kChunks], Visit visit) {
   alignas(16) extern __shared__ unsigned char norm_memory[];
   const int threads = blockDim.x * blockDim.y;
-  auto* places = reinterpret_cast<typename Chunk::Totals*>(norm_memory + plan.stages_bytes) +
+  auto* places = reinterpret_cast<typename Chunk::Totals*>(norm_memory + plan.buffers_bytes) +
                  round * kChunks * threads + threadIdx.y * blockDim.x + fresh_thread_number();
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk)

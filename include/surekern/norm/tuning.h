@@ -7,8 +7,8 @@
 
 namespace surekern::detail::norm {
 
-/// The variants of resident.cuh, and then those of staged.cuh.
-enum class NormKernel { resident, spread, in_rounds, staged, general };
+/// The variants of resident.cuh, and then those of buffered.cuh.
+enum class NormKernel { resident, spread, in_rounds, buffered, general };
 
 /// What is left to do with a normalised value: the weight, also a mean and a bias, everything, or everything
 /// and a division into float8.
@@ -36,17 +36,17 @@ struct NormPlan {
   Finish finish;
   ReadAhead ahead[2];  ///< In x and in the second input.
 
-  // Only if staged:
+  // Only if buffered:
   /// In a warp.
-  int teams;
-  /// A team's, for x and for the second input, and in all.
-  int stage_bytes[2], team_bytes;
+  int subwarps;
+  /// A subwarp's, for x and for the second input, and in all.
+  int buffer_bytes[2], subwarp_bytes;
   /// A warp stores its short rows as one run, because a row's ends would be many small stores.
   bool joins_rows;
 
-  /// A block's shared memory is its stages, and then a row's first rounds, which wait there between the
+  /// A block's shared memory is its buffers, and then a row's first rounds, which wait there between the
   /// passes.
-  int stages_bytes, parked_rounds, shared_bytes;
+  int buffers_bytes, parked_rounds, shared_bytes;
 };
 
 inline bool starts_on_a_chunk(const Strided<1>& array, int chunk) {
@@ -70,21 +70,21 @@ inline bool has_no_gaps(const NormProblem& problem, int array) {
   return !problem.arrays[array] || (rows_touch && problem.arrays[array].strides[0] == 1);
 }
 
-inline void plan_stages(const NormProblem& problem, const Spans& spans, NormPlan& plan) {
+inline void plan_buffers(const NormProblem& problem, const Spans& spans, NormPlan& plan) {
   const Strided<1>& second = problem.arrays[NormProblem::kSecond];
   const bool is_usual =
       plan.has_aligned_columns && problem.column_type() == problem.arrays[NormProblem::kX].dtype;
   plan.kernel =
-      is_usual && plan.rounds == 1 && !problem.quantises() ? NormKernel::staged : NormKernel::general;
-  plan.teams = 32 / plan.lanes;
-  plan.stage_bytes[0] = spans.stage_bytes(16);
-  plan.stage_bytes[1] =
-      second ? spans.stage_bytes(16 * size_of(second.dtype) / size_of(problem.arrays[NormProblem::kX].dtype))
+      is_usual && plan.rounds == 1 && !problem.quantises() ? NormKernel::buffered : NormKernel::general;
+  plan.subwarps = 32 / plan.lanes;
+  plan.buffer_bytes[0] = spans.buffer_bytes(16);
+  plan.buffer_bytes[1] =
+      second ? spans.buffer_bytes(16 * size_of(second.dtype) / size_of(problem.arrays[NormProblem::kX].dtype))
              : 0;
   constexpr int kMostJoinedLanes = 4;
   plan.joins_rows = plan.lanes <= kMostJoinedLanes && has_no_gaps(problem, NormProblem::kOut) &&
                     has_no_gaps(problem, NormProblem::kResidualOut);
-  plan.team_bytes = plan.stage_bytes[0] + plan.stage_bytes[1];
+  plan.subwarp_bytes = plan.buffer_bytes[0] + plan.buffer_bytes[1];
 }
 
 inline NormPlan plan_norm(const NormProblem& problem, const GpuFacts& gpu) {
@@ -121,7 +121,7 @@ inline NormPlan plan_norm(const NormProblem& problem, const GpuFacts& gpu) {
   plan.threads_per_row = plan.lanes * plan.spans;
   const bool is_rare = plan.rounds > 1 && problem.column_type() != problem.arrays[NormProblem::kX].dtype;
   if (is_rare || !plan.has_aligned_columns || !has_whole_chunks(problem, chunk)) {
-    plan_stages(problem, spans, plan);
+    plan_buffers(problem, spans, plan);
   } else if (plan.rounds > 1) {
     plan.kernel = NormKernel::in_rounds;
   } else if (plan.blocks_per_row == 1 && 2 * plan.threads_per_row <= kNormMaxThreads &&
@@ -131,13 +131,13 @@ inline NormPlan plan_norm(const NormProblem& problem, const GpuFacts& gpu) {
   }
   plan.rows_per_block = plan.blocks_per_row > 1 ? 1 : ceil_div(kNormLeastThreads, plan.threads_per_row);
   plan.blocks = ceil_div<int64_t>(plan.rows, plan.rows_per_block) * plan.blocks_per_row;
-  plan.shared_bytes = plan.stages_bytes =
-      plan.threads_per_row / plan.lanes * plan.rows_per_block * plan.team_bytes;
+  plan.shared_bytes = plan.buffers_bytes =
+      plan.threads_per_row / plan.lanes * plan.rows_per_block * plan.subwarp_bytes;
   if (plan.rounds > 1) {
     const int round_bytes =
         plan.threads_per_row * plan.rows_per_block * kSpanChunks * chunk * size_of(problem.total_type());
     plan.parked_rounds =
-        lesser(plan.rounds - 1, (gpu.shared_bytes_per_block - plan.stages_bytes) / round_bytes);
+        lesser(plan.rounds - 1, (gpu.shared_bytes_per_block - plan.buffers_bytes) / round_bytes);
     plan.shared_bytes += plan.parked_rounds * round_bytes;
   }
   for (int input : {NormProblem::kX, NormProblem::kSecond}) {

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kSamplingThreads, 1)
   const auto located = problem.rows.locate(index());
   GpuRow<T> row(problem, plan, problem.row<const T>(SamplingProblem::kLogits, located), shared,
                 held_in_register(planned_memory));
-  const Cluster& cluster = row.team.cluster;
+  const Cluster& cluster = row.exchange.cluster;
   wait_for_earlier_kernels();
   row.start_reading();
   const RowSettings own_settings = problem.settings(index(), located);
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kSamplingThreads, 1)
   const float column_highest = row.read(own_settings.temperature);
   // A slot named twice may change meanwhile, and blocks that disagreed would wait for each other forever.
   if (problem.state.slots > 0 && threadIdx.x == 0 && cluster.rank > 0) settings = cluster.read(0, settings);
-  const float highest = row.team.extreme(column_highest, max_or_nan);  // also publishes the settings
+  const float highest = row.exchange.extreme(column_highest, max_or_nan);  // also publishes the settings
   row.ranking = Ranking(highest, settings.temperature, plan.id_bits);
 
   const bool has_token = settings.valid() && highest > -kInfinity;

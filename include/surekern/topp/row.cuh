@@ -15,8 +15,8 @@ struct Bins {
 };
 
 struct SamplingShared {
-  TeamShared team;
-  /// Passes alternate between the two, as the team's exchanges do.
+  ExchangeShared exchange;
+  /// Passes alternate between the two, as the exchanges do.
   Bins bins[2];
   Shortlist::Header shortlist;
 };
@@ -26,13 +26,13 @@ class GpuRow {
  public:
   Ranking ranking;
   int32_t vocabulary;
-  Team team;
+  Exchange exchange;
 
   SUREKERN_DEVICE GpuRow(const SamplingProblem& problem, const SamplingPlan& plan, const T* logits,
                          SamplingShared& shared, uint64_t* memory)
       : vocabulary(problem.vocabulary),
-        team(plan.blocks_per_row, shared.team),
-        column_(problem, plan, logits, team.cluster.rank, memory),
+        exchange(plan.blocks_per_row, shared.exchange),
+        column_(problem, plan, logits, exchange.cluster.rank, memory),
         plan_(plan),
         shared_(shared) {}
 
@@ -41,7 +41,7 @@ class GpuRow {
   /// Reads the row, and returns the highest logit of this thread's column, or NaN if it holds one.
   SUREKERN_DEVICE float read(float temperature) {
     const float highest = column_.summarise(Ranking::exponent_scale_for(temperature));
-    return team.down_column(highest, -kInfinity, max_or_nan);
+    return exchange.down_column(highest, -kInfinity, max_or_nan);
   }
 
   /// Tries to settle the filters among the highest tokens. False if they keep more, or too many tokens tie.
@@ -56,20 +56,20 @@ class GpuRow {
     if (!has_k && probability_of(lowest, ranking) > kFlatShortlist) return false;
 
     if (!has_k) {
-      const Mass of_block = team.prefix(summarised_mass()).total;
+      const Mass of_block = exchange.prefix(summarised_mass()).total;
       if (threadIdx.x == 0) shared_.shortlist.mass = of_block;
     }
     Shortlist list(ranking, column_.spare_array(0));
-    const bool is_settled = list.gather(column_, team, lowest, shared_.shortlist, has_k) &&
-                            list.apply_filters(team, settings, outcome);
-    if (!is_settled) team.cluster.sync();  // no block reads this one's list any more
+    const bool is_settled = list.gather(column_, exchange, lowest, shared_.shortlist, has_k) &&
+                            list.apply_filters(exchange, settings, outcome);
+    if (!is_settled) exchange.cluster.sync();  // no block reads this one's list any more
     return is_settled;
   }
 
   SUREKERN_DEVICE Depth top_token() {
     int32_t first = INT32_MAX;
     column_.for_each_token(ranking.highest, [&](float, int32_t id) { first = lesser(first, id); });
-    return Depth(team.extreme(team.down_column(first, INT32_MAX, lesser<int32_t>), lesser<int32_t>));
+    return Depth(exchange.extreme(exchange.down_column(first, INT32_MAX, lesser<int32_t>), lesser<int32_t>));
   }
 
   SUREKERN_DEVICE Mass weigh(Depth cut) {
@@ -83,8 +83,8 @@ class GpuRow {
         own += weight_of(edge.keeps(logit, id) ? logit : -kInfinity, ranking);
       });
     }
-    column_mass_ = team.down_column(own, Mass{0}, [](Mass a, Mass b) { return a + b; });
-    const Team::Prefix prefix = team.prefix(column_mass_);
+    column_mass_ = exchange.down_column(own, Mass{0}, [](Mass a, Mass b) { return a + b; });
+    const Exchange::Prefix prefix = exchange.prefix(column_mass_);
     mass_before_ = prefix.before;
     return prefix.total;
   }
@@ -98,7 +98,7 @@ class GpuRow {
     // Unsigned, so a position before this column wraps and fails the test too.
     position -= mass_before_;
     const Choice choice =
-        team.broadcast(position < column_mass_, Choice{position, column_mass_, threadIdx.x});
+        exchange.broadcast(position < column_mass_, Choice{position, column_mass_, threadIdx.x});
 
     const int places = plan_.rounds * plan_.sheets_per_round * kSheetRun;
     const Cut edge(ranking, cut_);
@@ -116,7 +116,7 @@ class GpuRow {
       return sum;
     };
     const Mass own = weigh_own(~Mass{0});
-    const Team::Prefix prefix = team.prefix(own);
+    const Exchange::Prefix prefix = exchange.prefix(own);
     position = choice.position;
     if (prefix.total != choice.mass) {  // that came from the summaries
       const double share = double(position) * quotient(double(prefix.total), double(choice.mass));
@@ -124,7 +124,7 @@ class GpuRow {
     }
     position -= prefix.before;
     if (position < own && places > kSamplingThreads) weigh_own(position);
-    return team.broadcast(position < own, last);
+    return exchange.broadcast(position < own, last);
   }
 
   /// Guesses how low the cut lies, and keeps the tokens above that in shared memory.
@@ -140,7 +140,7 @@ class GpuRow {
             add(column_.segment(number).highest);
         },
         share);
-    const float common = team.down_column(lowest, -kInfinity, greater<float>);
+    const float common = exchange.down_column(lowest, -kInfinity, greater<float>);
     column_.keep_from(common);
     return select_prefix(*this, false, count, ranking.cut_below(common), kKeepAll);
   }
@@ -155,20 +155,20 @@ class GpuRow {
     bins.counts[own_bin] = bins.masses_low[own_bin] = bins.masses_high[own_bin] = 0;
     __syncthreads();  // the bins are empty
     fill_bins(bins, query);
-    team.cluster.sync();  // every block's bins are full
+    exchange.cluster.sync();  // every block's bins are full
 
     uint32_t count = 0;
     Mass mass = 0;
 #pragma unroll 4
-    for (int block = 0; block < team.cluster.blocks; ++block) {
-      const auto theirs = [&](const uint32_t* words) { return team.cluster.read(block, words[own_bin]); };
+    for (int block = 0; block < exchange.cluster.blocks; ++block) {
+      const auto theirs = [&](const uint32_t* words) { return exchange.cluster.read(block, words[own_bin]); };
       count += theirs(bins.counts);
       if (query.by_mass) mass += Mass{theirs(bins.masses_high)} << 32 | theirs(bins.masses_low);
     }
     const uint64_t measure = query.by_mass ? mass : count;
-    const Team::Prefix prefix = team.prefix(measure);
+    const Exchange::Prefix prefix = exchange.prefix(measure);
     const bool is_answer = query.target - 1 - prefix.before < measure;
-    const Bin found = team.broadcast(is_answer, Bin{uint32_t(own_bin), count, prefix.before});
+    const Bin found = exchange.broadcast(is_answer, Bin{uint32_t(own_bin), count, prefix.before});
     return prefix.total < query.target ? Bin{} : found;
   }
 
@@ -225,7 +225,7 @@ class GpuRow {
     });
     __syncthreads();  // and full
     const uint32_t own = counts[threadIdx.x];
-    const Team::Prefix prefix = team.prefix(own);
+    const Exchange::Prefix prefix = exchange.prefix(own);
     count = greater(count, uint32_t(share * float(prefix.total)) + 1);
     const int bins = __syncthreads_count(prefix.before < count);
     return bins == kBins ? -kInfinity : ranking.highest - __int_as_float((kFirstBin + bins) << kShift);

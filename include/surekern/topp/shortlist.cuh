@@ -3,8 +3,8 @@
 #pragma once
 
 #include "surekern/topp/column.cuh"
+#include "surekern/topp/exchange.cuh"
 #include "surekern/topp/filters.h"
-#include "surekern/topp/team.cuh"
 
 namespace surekern::detail::topp {
 
@@ -27,19 +27,19 @@ class Shortlist {
   /// Gives every block all tokens from `lowest` up. False if there are more than threads. `own.count` is 0,
   /// and `own.mass` is needed unless the row `has_top_k`.
   template <class T>
-  SUREKERN_DEVICE bool gather(const Column<T>& column, Team& team, float lowest, Header& own,
+  SUREKERN_DEVICE bool gather(const Column<T>& column, Exchange& exchange, float lowest, Header& own,
                               bool has_top_k) {
     uint32_t place = 0;
     column.for_each_token(lowest, [&](float logit, int32_t id) {
       if (place < kSamplingThreads) place = atomicAdd(&own.count, 1);
       if (place < kSamplingThreads) own_[place] = ranking_.depth(logit, id);
     });
-    team.cluster.sync();  // every block's own list is whole
+    exchange.cluster.sync();  // every block's own list is whole
 
     const int lane = threadIdx.x % 32;
-    const bool reads = lane < team.cluster.blocks;
-    const uint32_t theirs = reads ? team.cluster.read(lane, own.count) : 0;
-    whole_mass_ = Team::quick_sum(reads && !has_top_k ? team.cluster.read(lane, own.mass) : 0);
+    const bool reads = lane < exchange.cluster.blocks;
+    const uint32_t theirs = reads ? exchange.cluster.read(lane, own.count) : 0;
+    whole_mass_ = Exchange::quick_sum(reads && !has_top_k ? exchange.cluster.read(lane, own.mass) : 0);
     uint32_t from_block = 0, from_place = 0;
 #pragma unroll
     for (int block = 0; block < kSamplingMaxBlocks; ++block) {
@@ -51,7 +51,7 @@ class Shortlist {
     }
     if (count_ > kSamplingThreads) return false;
     unsorted_[threadIdx.x] =
-        threadIdx.x < count_ ? team.cluster.read(from_block, own_[from_place]) : kKeepAll;
+        threadIdx.x < count_ ? exchange.cluster.read(from_block, own_[from_place]) : kKeepAll;
     __syncthreads();  // the whole list is here
     sort();
     __syncthreads();  // and in order
@@ -59,12 +59,12 @@ class Shortlist {
   }
 
   /// False if tokens off the list may be kept.
-  SUREKERN_DEVICE bool apply_filters(Team& team, const RowSettings& settings, Outcome& outcome) {
+  SUREKERN_DEVICE bool apply_filters(Exchange& exchange, const RowSettings& settings, Outcome& outcome) {
     const Mass whole = whole_mass_;
     const bool is_own = threadIdx.x < (whole ? count_ : lesser(count_, uint32_t(settings.top_k)));
     const Depth depth = is_own ? depths_[threadIdx.x] : kKeepAll;
     const Mass weight = is_own ? weight_of(ranking_.lowest_logit(depth), ranking_) : 0;
-    const Team::Prefix prefix = team.prefix(weight);
+    const Exchange::Prefix prefix = exchange.prefix(weight);
     masses_[threadIdx.x] = prefix.before + weight;  // the next barrier publishes it
 
     const bool in_nucleus = prefix.before < nucleus_of(whole ? whole : prefix.total, settings.top_p);

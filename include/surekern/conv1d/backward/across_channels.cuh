@@ -1,7 +1,7 @@
 // The gradients' body for contiguous channels, and for any strides but contiguous time.
 //
 // A thread takes a few channels through a run of tokens, sequence by sequence. It walks on a few steps past
-// the run, whose changes its last inputs need.
+// the run, whose dz its last inputs need.
 #pragma once
 
 #include "surekern/conv1d/backward/filter.cuh"
@@ -45,7 +45,7 @@ class ChannelGradients {
     };
 #pragma unroll
     for (int t = 0; t < kInFlight; ++t) load_next(t, t);
-    float windows[kConvChannels][kTaps], changes[kConvChannels][kTaps] = {};
+    float windows[kConvChannels][kTaps], dz[kConvChannels][kTaps] = {};
     load_earlier(windows, sequence, begin);
 
 #pragma unroll 1
@@ -58,9 +58,9 @@ class ChannelGradients {
         const Step earliest = Step::of([&](int i) {
           const auto window = [&](int tap) { return windows[i][tap]; };
           push(windows[i], input[i]);
-          push(changes[i], filters_.change(i, gradient[i], window));
-          if (t < steps) sums_[i].add(changes[i][kTaps - 1], window);
-          return filters_.gradient(i, [&](int later) { return changes[i][later]; });
+          push(dz[i], filters_.dz(i, gradient[i], window));
+          if (t < steps) sums_[i].add(dz[i][kTaps - 1], window);
+          return filters_.gradient(i, [&](int later) { return dz[i][later]; });
         });
         if (unsigned(t - (kTaps - 1)) < unsigned(steps)) store_next(earliest);
       }

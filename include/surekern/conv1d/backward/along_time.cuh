@@ -1,7 +1,7 @@
 // The gradients' body for rows that are contiguous in time.
 //
 // A warp takes a part of one channel's chunks, 32 at a time and from last to first. A chunk's last inputs
-// need the first changes of the next, which come from the next lane, or for the last lane from the step
+// need the first dz of the next, which come from the next lane, or for the last lane from the step
 // before.
 #pragma once
 
@@ -118,20 +118,20 @@ __global__ void __launch_bounds__(kConvThreads, kAligned ? 8 : 3)
     next = load(number - 32);
     chunk.trim(problem, channel);
     const auto window = [&](int t) { return [&, t](int tap) { return chunk.x.input(t + tap + 1 - kTaps); }; };
-    float changes[kCount + kTaps - 1];
+    float dz[kCount + kTaps - 1];
 #pragma unroll
-    for (int t = 0; t < kCount; ++t) changes[t] = filter.change(0, chunk.grad_out[t], window(t));
+    for (int t = 0; t < kCount; ++t) dz[t] = filter.dz(0, chunk.grad_out[t], window(t));
 #pragma unroll
     for (int t = 0; t < kTaps - 1; ++t) {
-      const float later = __shfl_sync(kWholeWarp, lane == 0 ? carried[t] : changes[t], lane + 1);
-      changes[kCount + t] = chunk.first + kCount < int(problem.length) ? later : 0.0f;
-      carried[t] = changes[t];
+      const float later = __shfl_sync(kWholeWarp, lane == 0 ? carried[t] : dz[t], lane + 1);
+      dz[kCount + t] = chunk.first + kCount < int(problem.length) ? later : 0.0f;
+      carried[t] = dz[t];
     }
     if (number >= end || number < begin) continue;
 #pragma unroll
-    for (int t = 0; t < kCount; ++t) sums.add(changes[t], window(t));
+    for (int t = 0; t < kCount; ++t) sums.add(dz[t], window(t));
     chunk.store(problem, channel, Chunk::Values::of([&](int t) {
-                  return filter.gradient(0, [&](int later) { return changes[t + later]; });
+                  return filter.gradient(0, [&](int later) { return dz[t + later]; });
                 }));
   }
 #pragma unroll

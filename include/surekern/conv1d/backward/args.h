@@ -65,7 +65,7 @@ Status check_values(const Conv1dBackwardArgs<T>& args, Function function, OnHost
 template <class T>
 ConvGradientProblem describe_gradients(const Conv1dBackwardArgs<T>& args) {
   const Convolution call(args);
-  const bool links_readers = args.grad_state && call.written_slots();
+  const bool links_readers = args.grad_state && call.slot_args().written_slots();
   ConvGradientProblem problem{describe_problem(Convolution(forward_of(args))),
                               sequences_of(args.grad_out, bool(args.cu_seqlens)),
                               Strided<3>(args.grad_state),

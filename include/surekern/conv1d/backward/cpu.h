@@ -25,7 +25,7 @@ class GradientTile {
         channel_(channel),
         channels_(int(lesser<int64_t>(problem.channels - channel, kPitch))),
         inputs_(scratch + kTaps * kPitch),
-        changes_(scratch + kBuffer) {
+        dz_(scratch + kBuffer) {
     const int width = problem.width;
     for (int i = 0; i < width; ++i)
       weights_[kTaps - width + i] =
@@ -40,8 +40,8 @@ class GradientTile {
     const int width = problem_.width, read = int(lesser<int64_t>(sequence.length - begin, steps + width - 1));
     load_earlier(sequence, begin);
     load(problem_.x, sequence, begin, read, inputs_);
-    load(problem_.grad_out, sequence, begin, read, changes_);
-    std::memset(changes_ + read * kPitch, 0, (kTaps * kPitch + kLanes) * sizeof(float));
+    load(problem_.grad_out, sequence, begin, read, dz_);
+    std::memset(dz_ + read * kPitch, 0, (kTaps * kPitch + kLanes) * sizeof(float));
     const auto window = [inputs = inputs_](int64_t at) {
       return [=](int tap) { return load_vector(inputs + at + (tap + 1 - kTaps) * kPitch); };
     };
@@ -53,7 +53,7 @@ class GradientTile {
       fetch_grad_out(at);
       const Floats sum =
           filter<kTaps>(width, false, bias_, [&](int tap) { return weights_[tap]; }, window(at));
-      store_vector(changes_ + at, load_vector(changes_ + at) * silu_slope(sum));
+      store_vector(dz_ + at, load_vector(dz_ + at) * silu_slope(sum));
     }
 
     Floats totals[kTaps + 1] = {};
@@ -63,9 +63,9 @@ class GradientTile {
         fetch_grad_out(at);
       }
       fetch_out(at);
-      const Floats change = first_lanes(load_vector(changes_ + at), count, 0);
-      for (int tap = 0; tap < kTaps; ++tap) totals[tap] = multiply_add(change, window(at)(tap), totals[tap]);
-      totals[kTaps] += change;
+      const Floats dz = first_lanes(load_vector(dz_ + at), count, 0);
+      for (int tap = 0; tap < kTaps; ++tap) totals[tap] = multiply_add(dz, window(at)(tap), totals[tap]);
+      totals[kTaps] += dz;
     });
     for (int plane = 0; plane <= width; ++plane) {
       const Floats total = totals[kTaps - width + plane];
@@ -73,8 +73,8 @@ class GradientTile {
       kAlongTime ? void(*to.data += sum_lanes(total)) : to.store(0, channels_, to.load(0, channels_) + total);
     }
     store(sequence, begin, steps, [&](int64_t at) {
-      const auto change = [&](int tap) { return load_vector(changes_ + at + (kTaps - 1 - tap) * kPitch); };
-      return filter<kTaps>(width, false, Floats{}, [&](int tap) { return weights_[tap]; }, change);
+      const auto dz = [&](int tap) { return load_vector(dz_ + at + (kTaps - 1 - tap) * kPitch); };
+      return filter<kTaps>(width, false, Floats{}, [&](int tap) { return weights_[tap]; }, dz);
     });
   }
 
@@ -122,7 +122,7 @@ class GradientTile {
   const ConvGradientProblem& problem_;
   int64_t channel_;
   int channels_;
-  float *inputs_, *changes_;
+  float *inputs_, *dz_;
   Floats weights_[kTaps] = {}, bias_;
 };
 
@@ -170,7 +170,7 @@ Status convolve_backward(const Conv1dBackwardArgs<T>& args, Cpu cpu) {
     FloatBuffer scratch;
     SUREKERN_TRY(scratch.allocate(int64_t(problem.reader_bytes / sizeof(float))));
     if (problem.reader_bytes > 0) {
-      problem.readers = StateReaders(scratch.data(), problem.state_rows);
+      problem.readers = StateReaders(scratch.data(), problem.slots.rows);
       problem.readers.link(problem);
     }
     SUREKERN_TRY(dispatch_flag(problem.walks_along_time(), [&](auto along_time) {

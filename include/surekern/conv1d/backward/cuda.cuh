@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kConvThreads, 4)
 template <class T, int kTaps>
 Status launch_conv_gradients(ConvGradientProblem problem, char* scratch, Cuda cuda) {
   if (problem.reader_bytes > 0) {
-    problem.readers = StateReaders(scratch, problem.state_rows);
+    problem.readers = StateReaders(scratch, problem.slots.rows);
     SUREKERN_TRY(link_readers(problem, cuda));
   }
   const ConvGradientPlan plan = plan_conv_gradients(problem, kTaps);
@@ -44,8 +44,8 @@ Status convolve_backward(const Conv1dBackwardArgs<T>& args, Cuda cuda) {
   return run_checked(args, cuda, [&](const ConvGradientProblem& problem, auto type, auto taps) -> Status {
     SUREKERN_TRY(launch_conv_gradients<typename decltype(type)::type, decltype(taps)::value>(
         problem, static_cast<char*>(args.workspace.data), cuda));
-    return spoil_if_bad(Offsets::of(args.cu_seqlens, problem.length), {}, cuda, args.grad_x, args.grad_weight,
-                        args.grad_bias, args.grad_state);
+    return spoil_if_bad(problem.packing, {}, cuda, args.grad_x, args.grad_weight, args.grad_bias,
+                        args.grad_state);
   });
 }
 

@@ -21,7 +21,7 @@ class GradientFilters : Filters<T, kTaps, kChannels, kApart> {
 
   /// `input(tap)` counts from the oldest of `kTaps` inputs.
   template <class Input>
-  SUREKERN_DEVICE float change(int channel, float grad_out, Input input) const {
+  SUREKERN_DEVICE float dz(int channel, float grad_out, Input input) const {
     float sum = this->biases_[channel];
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) sum = fmaf(this->weights_[channel][tap], input(tap), sum);
@@ -29,13 +29,13 @@ class GradientFilters : Filters<T, kTaps, kChannels, kApart> {
     return this->problem_.silu ? scaled : grad_out;
   }
 
-  /// An input's, from `change(steps)`, the change so many steps later.
-  template <class Change>
-  SUREKERN_DEVICE float gradient(int channel, Change change) const {
+  /// An input's, from `dz(steps)`, the dz so many steps later.
+  template <class Dz>
+  SUREKERN_DEVICE float gradient(int channel, Dz dz) const {
     float sum = 0;
 #pragma unroll
     for (int steps = 0; steps < kTaps; ++steps)
-      sum = fmaf(this->weights_[channel][kTaps - 1 - steps], change(steps), sum);
+      sum = fmaf(this->weights_[channel][kTaps - 1 - steps], dz(steps), sum);
     return sum;
   }
 };
@@ -46,10 +46,10 @@ struct FilterSums {
   float of[kTaps + 1] = {};
 
   template <class Input>
-  SUREKERN_DEVICE void add(float change, Input input) {
+  SUREKERN_DEVICE void add(float dz, Input input) {
 #pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) of[tap] = fmaf(change, input(tap), of[tap]);
-    of[kTaps] += change;
+    for (int tap = 0; tap < kTaps; ++tap) of[tap] = fmaf(dz, input(tap), of[tap]);
+    of[kTaps] += dz;
   }
 
   SUREKERN_DEVICE void store(const PartSums& sums, int64_t part, int64_t channel) const {

@@ -1,8 +1,10 @@
 // What the gradients of the causal convolution are, for every kernel.
 //
-// A step's change is the gradient of its sum: grad_out, times the activation's slope at the sum, which is
-// computed again. An input's gradient is the filter run backwards over the changes from its step on. The body
-// finds those and the filter's part sums. Then the ends add what passes through the states.
+//   z[t] = bias + sum_i w[i] x[t - (W - 1) + i]         dz[t] = grad_out[t] * activation'(z[t])
+//   dx[t] = sum_i w[i] dz[t + (W - 1) - i]              dw[i] = sum_t dz[t] x[t - (W - 1) + i]
+//
+// z is computed again. The body finds dx, and the part sums of dw and of dbias = sum_t dz[t]. Then the ends
+// add what passes through the states.
 #pragma once
 
 #include <cmath>
@@ -43,12 +45,7 @@ struct ConvGradientProblem : Conv1dProblem {
   SUREKERN_EITHER_SIDE
   template <class Body>
   SUREKERN_HOST_DEVICE void for_each_piece(int64_t token, int64_t end, Body body) const {
-    int64_t number = offsets ? 0 : divide(token, length).quotient;
-    SUREKERN_KEEP_ROLLED
-    for (int64_t last = offsets ? sequences : number; number < last;) {
-      const int64_t middle = (number + last + 1) >> 1;
-      offsets.integer(middle) > token ? last = middle - 1 : number = middle;
-    }
+    int64_t number = packing ? packing.sequence_of(token) : divide(token, length).quotient;
     SUREKERN_KEEP_ROLLED
     for (end = lesser(end, tokens()); token < end && number < sequence_count(); ++number) {
       const ConvSequence of = sequence(number);
@@ -61,7 +58,7 @@ struct ConvGradientProblem : Conv1dProblem {
 
   /// The ends have an owner for each sequence that leaves a state, and then for each row of the old state.
   SUREKERN_HOST_DEVICE int64_t leaving_owners() const { return state_out && out ? sequences : 0; }
-  SUREKERN_HOST_DEVICE int64_t owners() const { return leaving_owners() + (grad_state ? state_rows : 0); }
+  SUREKERN_HOST_DEVICE int64_t owners() const { return leaving_owners() + (grad_state ? slots.rows : 0); }
 
   template <class T>
   SUREKERN_HOST_DEVICE void finish_ends(int64_t owner, int64_t first_channel, int64_t end_channel) const {
@@ -121,8 +118,8 @@ struct ConvGradientProblem : Conv1dProblem {
       }
       const float sigmoid = 1 / (1 + expf(-sum)),
                   slope = silu ? fmaf(sum * sigmoid, 1 - sigmoid, sigmoid) : 1.0f;
-      const float change = to_float(*grad_out.at<const T>(of.index, channel, of.first + step)) * slope;
-      gradient = fmaf(weight.real(channel, t - step + width - 1), change, gradient);
+      const float dz = to_float(*grad_out.at<const T>(of.index, channel, of.first + step)) * slope;
+      gradient = fmaf(weight.real(channel, t - step + width - 1), dz, gradient);
     }
     return gradient;
   }

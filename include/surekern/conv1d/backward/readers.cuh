@@ -19,11 +19,11 @@ __global__ void __launch_bounds__(32 * kLinkingWarps)
   constexpr int kAllWarps = kBlocks * kLinkingWarps;
   const int warp = blockIdx.x * kLinkingWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   const auto is_own = [&](int64_t row) {
-    return (row & (kAllWarps - 1)) == warp && row < problem.state_rows;
+    return (row & (kAllWarps - 1)) == warp && row < problem.slots.rows;
   };
   StateReaders::Row* const rows = problem.readers.rows;
   wait_for_earlier_kernels();
-  for (int64_t row = warp + lane * kAllWarps; row < problem.state_rows; row += 32 * kAllWarps) rows[row] = {};
+  for (int64_t row = warp + lane * kAllWarps; row < problem.slots.rows; row += 32 * kAllWarps) rows[row] = {};
   for (int64_t first = (problem.sequences - 1) & -32; first >= 0; first -= 32) {
     const int64_t number = first + lane;
     const ConvSequence of = problem.sequence(lesser(number, problem.sequences - 1));

@@ -34,13 +34,13 @@ struct StateReaders {
 
   /// On the CPU.
   void link(const Conv1dProblem& problem) const {
-    for (int64_t row = 0; row < problem.state_rows; ++row) rows[row] = {};
+    for (int64_t row = 0; row < problem.slots.rows; ++row) rows[row] = {};
     for (int64_t number = problem.sequences - 1; number >= 0; --number) {
       const ConvSequence of = problem.sequence(number);
       if (of.is_blank) continue;
       next_readers[number] = rows[of.row].first_reader;
       rows[of.row].first_reader = number;
-      if (of.row_out < problem.state_rows) rows[of.row_out].is_written = true;
+      if (of.row_out < problem.slots.rows) rows[of.row_out].is_written = true;
     }
   }
 };

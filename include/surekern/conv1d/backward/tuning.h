@@ -39,7 +39,7 @@ inline ConvGradientPlan plan_conv_gradients(const ConvGradientProblem& problem, 
   ConvGradientPlan plan{};
   plan.run_tokens = gradient_run_tokens(problem);
   plan.parts = ceil_div(problem.tokens(), plan.run_tokens);
-  plan.walks_along_time = problem.walks_along_time() && !problem.offsets && problem.out &&
+  plan.walks_along_time = problem.walks_along_time() && !problem.packing && problem.out &&
                           problem.length >= kLooseChunk && problem.tokens() < 1 << 30;
   if (!plan.walks_along_time) {
     plan.channels = plan_channels(problem, taps, false);

@@ -53,7 +53,7 @@ struct AppendProblem {
   /// Where a sequence's new tokens are, and where they go.
   struct Tokens {
     int64_t index, first_row;
-    KeyRange<int64_t> keys;  ///< Empty for padding, or a length out of range.
+    Interval<int64_t> keys;  ///< Empty for padding, or a length out of range.
   };
 
   SUREKERN_HOST_DEVICE int64_t count(int64_t number) const {
@@ -126,9 +126,9 @@ inline Status check_slot_owners(const AppendProblem& problem) {
   std::vector<Run> runs;
   const int64_t size = problem.pages.page_size;
   for (int64_t number = 0; number < problem.batch; ++number) {
-    const KeyRange<int64_t> keys = problem.tokens(number).keys;
+    const Interval<int64_t> keys = problem.tokens(number).keys;
     for (int64_t place = keys.begin / size; !keys.empty() && place * size < keys.end; ++place) {
-      const KeyRange<int64_t> slots = keys.shifted(-place * size).within({0, size});
+      const Interval<int64_t> slots = keys.shifted(-place * size).within({0, size});
       runs.push_back({problem.pages.entries.integer(number, place), slots.begin, slots.end, number, place});
     }
   }

@@ -50,7 +50,7 @@ template <class T, class Stored, int kCount>
 __global__ void __launch_bounds__(kAppendThreads, kCount == 1 ? 2 : 4)
     append_kernel(const __grid_constant__ AppendProblem problem, int64_t tiles, int tile_rows) {
   wait_for_earlier_kernels();
-  if (Offsets{problem.packing.offsets, problem.batch, problem.length}.are_bad()) return;
+  if (has_bad_offsets(problem.packing)) return;
 #pragma unroll 1
   for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x)
     append_tile<T, Stored, kCount>(problem, tile, tile_rows);

@@ -1,7 +1,7 @@
 // A band: the unit of work of the tensor core kernels' passes.
 #pragma once
 
-#include "surekern/fmha/backward/tuning.h"
+#include "surekern/fmha/backward/passes.h"
 #include "surekern/fmha/query_tile.cuh"
 
 namespace surekern::detail::fmha {
@@ -17,7 +17,7 @@ struct PassParams {
 
 /// By a whole warp. The queries that the mask lets see a band's keys, and those that see them all unchanged.
 SUREKERN_DEVICE MaskSpan transpose_spans(const Strided<3>& spans, const Band<int>& band) {
-  const KeyRange<int> keys = band.live.shifted(band.first_row);
+  const Interval<int> keys = band.live.shifted(band.first_row);
   SpanOfFlags flags;
 #pragma unroll 1
   for (int row = band.met.begin + threadIdx.x % 32; row < band.met.end; row += 32) {
@@ -59,7 +59,7 @@ SUREKERN_DEVICE Band<int> describe_band(const PassParams& params, int number) {
 template <class Tiles>
 class Steps {
  public:
-  SUREKERN_DEVICE Steps(KeyRange<int> met, int heads)
+  SUREKERN_DEVICE Steps(Interval<int> met, int heads)
       : first_other(met.begin + (ceil_div(met.end - met.begin, Tiles::kOthers) - 1) * Tiles::kOthers),
         end_(heads > 0 ? met.begin : INT32_MAX),
         heads_(heads) {}

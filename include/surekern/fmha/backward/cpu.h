@@ -59,7 +59,7 @@ class BandBlock {
       const bool is_live = band_.live.holds(row);
       if (kPass == Pass::terms) problem_.set_terms<T>(band_, row, weight_sums_[row], product_sums_[row]);
       for (int member = 0; member < kGradients; ++member) {
-        const float factor = member == 0 ? problem_.product_factor() : 1;
+        const float factor = member == 0 ? problem_.score.gradient_factor() : 1;
         for (int column = 0; column < problem_.size(member); ++column)
           tiles_[0][column] = is_live ? sums_[member][column * kRows + row] * factor : band_.blank();
         const Strided<4>& array = problem_.gradient(kOwnsKeys, member);
@@ -82,14 +82,14 @@ class BandBlock {
                    problem_.size(member), to);
   }
 
-  /// Turns one vector's first products into weights, and its second into the scores' gradients.
+  /// For one vector: Q K^T becomes P, and dP becomes dS.
   void weigh(int vector, int64_t head, int64_t first, int count) {
     const ScoreRule rule = problem_.score;
     Ints begin{}, end{};
     Floats distances{}, lse{}, delta{}, delta_rest{}, share{};
     for (int lane = 0, row = vector * kLanes; lane < kLanes; ++lane, ++row) {
       if (!band_.live.holds(row)) continue;
-      const KeyRange<int> visible = in_tile(band_.visible(row), first, count);
+      const Interval<int> visible = in_tile(band_.visible(row), first, count);
       begin[lane] = visible.begin;
       end[lane] = visible.end;
       distances[lane] = float(band_.position + row - first);
@@ -105,8 +105,8 @@ class BandBlock {
     const Floats slope = broadcast(problem_.slope(head));
     for (int other = 0; other < count; ++other) {
       const int place = other * kRows + vector * kLanes;
-      float* const to_weights = products_[0] + place;
-      float* const to_gradients = products_[1] + place;
+      float* const to_p = products_[0] + place;
+      float* const to_ds = products_[1] + place;
       if (kOwnsKeys) {
         const RowTerms& terms = problem_.terms_of(band_.index, head, first + other);
         lse = broadcast(terms.lse);
@@ -114,12 +114,8 @@ class BandBlock {
         delta_rest = broadcast(terms.delta_rest);
         share = broadcast(terms.share);
       }
-      Floats scores = load_vector(to_weights), changes = load_vector(to_gradients) - delta - delta_rest;
-      if (rule.caps) {
-        scores = hyperbolic_tangent(scores * rule.cap_factor);
-        changes *= multiply_add(-scores, scores, broadcast(1));
-      }
-      scores *= rule.unit;
+      Floats ds_per_p = load_vector(to_ds) - delta - delta_rest;
+      Floats scores = rule.transformed<VectorMath>(load_vector(to_p), &ds_per_p);
       if (problem_.slopes) scores = ScoreRule::with_alibi(scores, slope, distances - float(other));
       const Ints is_visible = (other >= begin) & (other < end);
       if (problem_.mask)
@@ -128,11 +124,11 @@ class BandBlock {
       if constexpr (kPass == Pass::terms) {
         for (int lane = 0; lane < kLanes; ++lane) {
           weight_sums_[vector * kLanes + lane] += weights[lane];
-          product_sums_[vector * kLanes + lane] += double(weights[lane]) * to_gradients[lane];
+          product_sums_[vector * kLanes + lane] += double(weights[lane]) * to_ds[lane];
         }
       } else {
-        store_vector(to_weights, weights);
-        store_vector(to_gradients, weights * changes);
+        store_vector(to_p, weights);
+        store_vector(to_ds, weights * ds_per_p);
       }
     }
   }
@@ -151,6 +147,7 @@ class BandBlock {
   const Band<int64_t>& band_;
   int pitch_;
   // For each member of a pair. These have one row for a column or another row, and the band's rows along it.
+  // `products_` are Q K^T and dP, and `sums_` are dQ, or dK and dV.
   float *own_[2], *sums_[2], *products_[2];
   float* tiles_[2];  // the other pair's, as floats
   double weight_sums_[kRows] = {}, product_sums_[kRows] = {};

@@ -1,9 +1,10 @@
-// Chooses the kernel for attention's gradients.
+// Launches the kernel for attention's gradients that choice.h picks.
 #pragma once
 
+#include "surekern/fmha/backward/choice.h"
 #include "surekern/fmha/backward/general.cuh"
-#include "surekern/fmha/backward/hopper.cuh"
-#include "surekern/fmha/backward/portable.cuh"
+#include "surekern/fmha/backward/hopper/kernel.cuh"
+#include "surekern/fmha/backward/portable/kernel.cuh"
 #include "surekern/fmha/backward/rows.cuh"
 #include "surekern/fmha/backward/sinks.cuh"
 #include "surekern/fmha/offsets.cuh"

@@ -2,8 +2,8 @@
 // forward kernel. A block finds up to 128 columns of one gradient for 64 rows.
 #pragma once
 
-#include "surekern/fmha/backward/tuning.h"
-#include "surekern/fmha/general.cuh"
+#include "surekern/fmha/backward/args.h"
+#include "surekern/fmha/general/kernel.cuh"
 
 namespace surekern::detail::fmha {
 
@@ -48,19 +48,19 @@ class GeneralBand {
         right_(right) {}
 
   SUREKERN_DEVICE void add_step(int64_t head, int64_t first_other) {
-    float scores[4][4] = {}, changes[4][4] = {};
+    float scores[4][4] = {}, dp[4][4] = {};
     multiply(scores, 0, head, first_other);
-    if (pass_.member() == 0) multiply(changes, 1, head, first_other);
+    if (pass_.member() == 0) multiply(dp, 1, head, first_other);
     __syncthreads();  // the own tile has been read, so what multiplies the others may replace it
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const KeyRange<int> visible =
+      const Interval<int> visible =
           in_tile(band_.visible(row() + i), first_other, is_live(i) ? kGeneralTile : 0);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int other = lane() + 16 * j;
         left_[row() + i][other] =
-            visible.holds(other) ? factor(scores[i][j], changes[i][j], i, head, first_other + other) : 0.0f;
+            visible.holds(other) ? factor(scores[i][j], dp[i][j], i, head, first_other + other) : 0.0f;
       }
     }
     if (pass_.pass == Pass::terms) return;
@@ -85,7 +85,7 @@ class GeneralBand {
 
   SUREKERN_DEVICE void store_gradients() const {
     const Strided<4>& array = problem_.gradient(pass_.owns_keys(), pass_.member());
-    const float factor = pass_.member() == 0 ? problem_.product_factor() : 1.0f;
+    const float factor = pass_.member() == 0 ? problem_.score.gradient_factor() : 1.0f;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (row() + i >= band_.rows) continue;
@@ -126,22 +126,22 @@ class GeneralBand {
     }
   }
 
-  /// What another row is multiplied by on its way into row i's gradient: a weight, or a score's gradient.
-  SUREKERN_DEVICE float factor(float product, float change, int i, int64_t head, int64_t other) {
+  /// From q . k and dP to row i's entry of P, for dV, or of dS, for dQ and dK.
+  SUREKERN_DEVICE float factor(float product, float dp, int i, int64_t head, int64_t other) {
     const int64_t own = band_.first_row + row() + i;
     const int64_t query = pass_.owns_keys() ? other : own, key = pass_.owns_keys() ? own : other;
     const RowTerms terms = pass_.pass == Pass::terms ? problem_.terms_from_lse(band_.index, head, query)
                                                      : problem_.terms_of(band_.index, head, query);
-    const float score =
-        score_of(product, problem_, band_.index, head, query, key, band_.position + row() + i - other);
+    float tanh_slope = 1;
+    const float score = problem_.score_of(product, band_.index, head, query, key,
+                                          band_.position + row() + i - other, &tanh_slope);
     const float weight = expf(score - terms.lse) * terms.share;
     if (pass_.pass == Pass::terms) {
       weight_sums_[i] += weight;
-      product_sums_[i] += double(weight) * change;
+      product_sums_[i] += double(weight) * dp;
     }
     if (pass_.member() == 1) return weight;
-    const float capped = problem_.score.caps ? tanhf(product * problem_.score.cap_factor) : 0.0f;
-    return weight * (change - terms.delta - terms.delta_rest) * fmaf(-capped, capped, 1.0f);
+    return weight * (dp - terms.delta - terms.delta_rest) * tanh_slope;
   }
 
   const GradientProblem& problem_;

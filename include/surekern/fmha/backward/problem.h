@@ -1,10 +1,15 @@
 // What the gradients of attention are, for every kernel.
 //
-// With weights P = exp(score - lse), the scores' gradient is dS = P * (dO v^T - delta). Then dq = dS k,
-// dk = dS^T q and dv = P^T dO. One pass owns tiles of queries and another tiles of keys, and each recomputes
-// the scores. That takes seven products instead of five, but every sum has one owner, and so one order.
+//   S  = the scores of Q K^T (score.h)      P  = exp(S - lse)
+//   dP = dO V^T                             dS = P * (dP - delta), with delta = rowsum(dO * O) - d(lse)
+//   dV = P^T dO          dQ = (dS * ds/dx) K          dK = (dS * ds/dx)^T Q
 //
-// The passes mirror each other: a tile of a pair of arrays, (q, dO) or (k, v), meets the rows of the other.
+// One pass owns tiles of queries and finds dQ. Another owns tiles of keys and finds dK and dV. Each computes
+// S and dP again. That takes seven products instead of five, but every sum has one owner, and so one order.
+//
+// The passes mirror each other, so they are written once, over two pairs of arrays: (Q, dO) and (K, V). A
+// pass owns a tile of one pair, and steps through the other's. The product of the pairs' members 0 is Q K^T,
+// and that of their members 1 is dP. In the pass that owns keys, all of S, P, dP and dS are transposed.
 #pragma once
 
 #include "surekern/fmha/problem.h"
@@ -51,7 +56,7 @@ struct alignas(16) RowTerms {
   }
 };
 
-/// A tile of rows that a pass owns, and the rows of the other pair that it meets.
+/// A tile of rows that a pass owns, and the rows of the other pair that it meets: a band across S.
 template <class Int>
 struct Band {
   /// It meets `heads` query heads, from `head` on.
@@ -59,21 +64,21 @@ struct Band {
   /// `rows` get a gradient, from `first_row` to the sequence's end.
   Int first_row, rows;
   /// Counted from `first_row`. The rest meet nothing, may hold NaN, and get 0.
-  KeyRange<Int> live;
+  Interval<Int> live;
   /// The same of the other pair, and those of them that this tile meets.
-  KeyRange<Int> others, met;
+  Interval<Int> others, met;
   /// The first row's window. Each later row's is one further on.
-  KeyRange<Int> reach;
+  Interval<Int> reach;
   /// For these others the mask need not be read.
-  KeyRange<Int> clear;
+  Interval<Int> clear;
   /// Row r is `position + r - other` from another row, give or take the sign.
   int64_t position;
   /// False if a length is out of range. The gradients are then NaN.
   bool valid;
 
-  SUREKERN_HOST_DEVICE KeyRange<Int> visible(Int row) const { return met.within(reach.shifted(row)); }
+  SUREKERN_HOST_DEVICE Interval<Int> visible(Int row) const { return met.within(reach.shifted(row)); }
 
-  SUREKERN_HOST_DEVICE KeyRange<Int> visible_to_all(Int row, Int count) const {
+  SUREKERN_HOST_DEVICE Interval<Int> visible_to_all(Int row, Int count) const {
     return met.within({reach.begin + row + count - 1, reach.end + row});
   }
 
@@ -101,11 +106,6 @@ struct GradientProblem : AttentionProblem {
   SUREKERN_HOST_DEVICE int64_t length(bool of_keys) const { return of_keys ? k_length : q_length; }
   SUREKERN_HOST_DEVICE int64_t head_count(bool of_keys) const { return of_keys ? kv_heads : heads; }
 
-  /// From a score's gradient to its product's, but for the slope of the soft cap's tanh.
-  SUREKERN_HOST_DEVICE float product_factor() const {
-    return score.caps ? score.unit * score.cap_factor : score.unit;
-  }
-
   SUREKERN_HOST_DEVICE int64_t term_count() const { return batch * heads * q_length; }
   SUREKERN_HOST_DEVICE RowTerms& terms_of(int64_t index, int64_t head, int64_t row) const {
     return terms[(index * heads + head) * q_length + row];
@@ -114,11 +114,11 @@ struct GradientProblem : AttentionProblem {
   /// They lack only dO . out.
   SUREKERN_HOST_DEVICE RowTerms terms_from_lse(int64_t index, int64_t head, int64_t row) const {
     const float total = *lse.at<const float>(index, row, head);
-    const float change = grad_lse ? *grad_lse.at<const float>(index, row, head) : 0.0f;
-    return total == -kInfinity ? RowTerms{} : RowTerms{total, -change};
+    const float of_lse = grad_lse ? *grad_lse.at<const float>(index, row, head) : 0.0f;
+    return total == -kInfinity ? RowTerms{} : RowTerms{total, -of_lse};
   }
 
-  /// At the end of `Pass::terms`. `products` is the sum of the weights times dO . v.
+  /// At the end of `Pass::terms`. `products` is rowsum(P * dP), and `weights` is rowsum(P).
   template <class T>
   SUREKERN_HOST_DEVICE void set_terms(const Band<int64_t>& band, int row, double weights,
                                       double products) const {
@@ -163,16 +163,16 @@ struct GradientProblem : AttentionProblem {
     const Packing::Place found =
         is_packed() ? (of_keys ? key_packing : packing).place(tile, tile_rows) : Packing::Place{index, tile};
     const Sequence of = sequence(found.number);
-    const KeyRange<int64_t> queries = of.seeing().shifted(of.first_row);
-    const KeyRange<int64_t> rows = !of_keys      ? KeyRange<int64_t>{of.first_row, of.first_row + of.rows}
+    const Interval<int64_t> queries = of.seeing().shifted(of.first_row);
+    const Interval<int64_t> rows = !of_keys      ? Interval<int64_t>{of.first_row, of.first_row + of.rows}
                                    : is_packed() ? key_packing.tokens_of(found.number)
-                                                 : KeyRange<int64_t>{0, k_length};
+                                                 : Interval<int64_t>{0, k_length};
     const int64_t first = rows.begin + found.tile * tile_rows, shift = of.position - of.first_row;
-    const KeyRange<int64_t> others = of_keys ? queries : of.keys;
-    const KeyRange<int64_t> reach =
-        of_keys ? KeyRange<int64_t>{1 - of.reach.end, 1 - of.reach.begin}.shifted(first + of.first_row)
+    const Interval<int64_t> others = of_keys ? queries : of.keys;
+    const Interval<int64_t> reach =
+        of_keys ? Interval<int64_t>{1 - of.reach.end, 1 - of.reach.begin}.shifted(first + of.first_row)
                 : of.reach.shifted(first - of.first_row);
-    const KeyRange<int> live = in_tile(of_keys ? of.keys : queries, first, tile_rows);
+    const Interval<int> live = in_tile(of_keys ? of.keys : queries, first, tile_rows);
     const Int group = Int(divide(heads, kv_heads).quotient);
 
     Band<Int> band;

@@ -4,7 +4,7 @@
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/pack.cuh"
 #include "surekern/cuda/warp.cuh"
-#include "surekern/fmha/backward/tuning.h"
+#include "surekern/fmha/backward/passes.h"
 
 namespace surekern::detail::fmha {
 
@@ -39,9 +39,9 @@ __global__ void __launch_bounds__(kRowTermsThreads)
   wait_for_earlier_kernels();
   if (blockIdx.x == 0 && threadIdx.x < kWorkspaceUnit / sizeof(int)) counters[threadIdx.x] = 0;
 
-  Values outs[kRowsInFlight], changes[kRowsInFlight];
+  Values outs[kRowsInFlight], grad_outs[kRowsInFlight];
   load(problem.out, outs);
-  load(problem.grad_out, changes);
+  load(problem.grad_out, grad_outs);
   const bool owns_row = lane < lesser(rows, kRowsInFlight);
   RowTerms terms = owns_row ? problem.terms_from_lse(index, head, first + lane) : RowTerms{};
 #pragma unroll
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kRowTermsThreads)
     uint32_t bits = 0;
 #pragma unroll
     for (int i = 0; i < kChunk<T>; ++i) {
-      product = fmaf(outs[row][i], changes[row][i], product);
+      product = fmaf(outs[row][i], grad_outs[row][i], product);
       bits |= outs[row].words[i / 2];
     }
     product = warp_sum(bits & 0x7fff7fff ? product : 0.0f, lanes);  // padding's gradient may be NaN

@@ -19,23 +19,16 @@ struct SinkSums {
     return !band.live.empty() && fabsf(problem.sink(band.head)) < kInfinity;
   }
 
-  /// `product` is q . k, and `change` is dO . v.
+  /// `product` is q . k, and `dp` is dO . v.
   SUREKERN_HOST_DEVICE void add_key(const GradientProblem& problem, const Band<int64_t>& band, int64_t row,
-                                    int64_t key, double product, double change) {
-    const ScoreRule& rule = problem.score;
-    double score = rule.unit * (rule.caps ? tanh(product * rule.cap_factor) : product);
-    if (problem.slopes)
-      score =
-          ScoreRule::with_alibi<double>(score, problem.slope(band.head), double(band.position + row - key));
-    if (problem.mask) {
-      const float term = problem.mask_term(band.index, band.head, band.first_row + row, key);
-      if (term == -kInfinity) return;
-      score += term;
-    }
+                                    int64_t key, double product, double dp) {
+    const double score = problem.score_of(product, band.index, band.head, band.first_row + row, key,
+                                          band.position + row - key);
+    if (score == -kInfinity) return;
     const double exponent = score - problem.sink(band.head);
     const double weight = exp(exponent > kMostExponent ? kMostExponent : exponent);
     weights += weight;
-    products += weight * change;
+    products += weight * dp;
   }
 
   /// The new terms give the sink a weight of 1, so that `sink_term` reads the two halves of delta alone.

@@ -41,18 +41,18 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (!SinkSums::serve(problem, band)) continue;
     SinkSums sums[4];
     for (int64_t first = band.met.begin; first < band.met.end; first += kGeneralTile) {
-      double products[4][4] = {}, changes[4][4] = {};
+      double products[4][4] = {}, dp[4][4] = {};
       multiply_in_doubles(products, problem, band, 0, first, row, lane);
-      multiply_in_doubles(changes, problem, band, 1, first, row, lane);
+      multiply_in_doubles(dp, problem, band, 1, first, row, lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const KeyRange<int> visible =
+        const Interval<int> visible =
             in_tile(band.visible(row + i), first, band.live.holds(row + i) ? kGeneralTile : 0);
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const int key = lane + 16 * j;
           if (visible.holds(key))
-            sums[i].add_key(problem, band, row + i, first + key, products[i][j], changes[i][j]);
+            sums[i].add_key(problem, band, row + i, first + key, products[i][j], dp[i][j]);
         }
       }
     }

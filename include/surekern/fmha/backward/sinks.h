@@ -81,7 +81,7 @@ class SinkBlock {
     double products[2][kKeys][kRows];
     for (int member = 0; member < 2; ++member) multiply(member, first, count, products[member]);
     for (int64_t row = band_.live.begin; row < band_.live.end; ++row) {
-      const KeyRange<int> visible = in_tile(band_.visible(row), first, count);
+      const Interval<int> visible = in_tile(band_.visible(row), first, count);
       for (int key = visible.begin; key < visible.end; ++key)
         sums_[row].add_key(problem_, band_, row, first + key, products[0][key][row], products[1][key][row]);
     }

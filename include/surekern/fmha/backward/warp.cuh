@@ -2,12 +2,12 @@
 #pragma once
 
 #include "surekern/fmha/backward/band.cuh"
-#include "surekern/fmha/results.cuh"
+#include "surekern/fmha/epilogue.cuh"
 #include "surekern/fmha/scores.cuh"
 
 namespace surekern::detail::fmha {
 
-/// In each step, `scores` come as products of the pairs' first members, and `changes` of their second.
+/// In each step, `scores` come as Q K^T and `dp` as dO V^T, or as their transposes: see problem.h.
 template <class T, class Tiles>
 class GradientWarp {
  public:
@@ -15,7 +15,7 @@ class GradientWarp {
   using Operand = Operand16<T, Tiles::kOthers>;
   using Terms = StepTerms<Tiles::kOthers>;
   using Runs = EarlierRuns<Accumulator<Tiles::kSize>>;
-  using RunsMemory = typename Runs::Memory[Tiles::kFindsFirst + Tiles::kFindsValues];
+  using RunsMemory = typename Runs::Memory[Tiles::kFindsDqOrDk + Tiles::kFindsDv];
 
   /// `row` is the warp's first in the band.
   SUREKERN_DEVICE GradientWarp(const PassParams& params, const Band<int>& band, int row, RunsMemory& runs)
@@ -24,28 +24,25 @@ class GradientWarp {
         band_(band),
         row_(row),
         open_(uniform(band.visible_to_all(row, 16))),
-        first_runs_(runs[0]),
-        value_runs_(runs[Tiles::kFindsFirst && Tiles::kFindsValues]) {
-    if constexpr (Tiles::kFindsFirst) first_sums.clear();
-    if constexpr (Tiles::kFindsValues) value_sums.clear();
+        dq_or_dk_runs_(runs[0]),
+        dv_runs_(runs[Tiles::kFindsDqOrDk && Tiles::kFindsDv]) {
+    if constexpr (Tiles::kFindsDqOrDk) dq_or_dk.clear();
+    if constexpr (Tiles::kFindsDv) dv.clear();
 #pragma unroll
     for (int half = 0; !Tiles::kOwnsKeys && half < 2; ++half) {
       if (is_live(half)) own_terms_[half] = stored_terms(half);
     }
   }
 
-  /// Turns the scores into weights. Only with options does it touch the changes.
-  SUREKERN_DEVICE void weigh(Scores& scores, Scores& changes, const Steps<Tiles>& step, const Terms& terms) {
-    if constexpr (Tiles::kOptions && Tiles::kFindsFirst)
-      for_each_value([&](int i) { changes.values[i] -= delta(terms, i); });
-    if (Tiles::kOptions && problem_.score.caps) {
-      for_each_value([&](int i) {
-        const float capped = scores.values[i] = fast_tanh(scores.values[i] * problem_.score.cap_factor);
-        if constexpr (Tiles::kFindsFirst) changes.values[i] *= fmaf(-capped, capped, 1.0f);
-      });
-    }
+  /// `scores` become P = exp(S - lse). With options, `dp` becomes (dP - delta) * (1 - c^2).
+  SUREKERN_DEVICE void weigh(Scores& scores, Scores& dp, const Steps<Tiles>& step, const Terms& terms) {
+    if constexpr (Tiles::kOptions && Tiles::kFindsDqOrDk)
+      for_each_value([&](int i) { dp.values[i] -= delta(terms, i); });
+    if constexpr (Tiles::kOptions)
+      problem_.score.cap<TensorCoreMath, Scores::kCount>(scores.values,
+                                                         Tiles::kFindsDqOrDk ? dp.values : nullptr);
     // Rounded as the forward pass rounded the highest score, so that even a huge one cancels against the lse.
-    for_each_value([&](int i) { scores.values[i] = __fmul_rn(scores.values[i], problem_.score.unit); });
+    problem_.score.scale<Scores::kCount>(scores.values);
     if constexpr (Tiles::kOptions) add_biases(scores, step);
     if (!open_.covers({step.first_other, step.first_other + Tiles::kOthers}))
       hide_scores(scores, band_, row_, step.first_other);
@@ -61,28 +58,27 @@ class GradientWarp {
     return Operand::of([&](int i) { return weights.values[i]; });
   }
 
-  /// Beside the values' sums there are no registers to keep the weights as floats, so it takes them
-  /// `rounded`.
-  SUREKERN_DEVICE Operand score_gradients(const Scores& weights, const Operand& rounded,
-                                          const Scores& changes, const Terms& terms) const {
+  /// dS = P * (dP - delta). Beside dV there are no registers to keep P as floats, so it is taken `rounded`.
+  SUREKERN_DEVICE Operand score_gradients(const Scores& weights, const Operand& rounded, const Scores& dp,
+                                          const Terms& terms) const {
     return Operand::of([&](int i) {
-      return (Tiles::kFindsValues ? rounded[i] : weights.values[i]) *
-             (Tiles::kOptions ? changes.values[i] : changes.values[i] - delta(terms, i));
+      return (Tiles::kFindsDv ? rounded[i] : weights.values[i]) *
+             (Tiles::kOptions ? dp.values[i] : dp.values[i] - delta(terms, i));
     });
   }
 
   /// Once its products are in the sums.
   SUREKERN_DEVICE void end_step() {
     if (++steps_ % kRunSteps != 0) return;
-    if constexpr (Tiles::kFindsFirst) first_runs_.take(first_sums, steps_ == kRunSteps);
-    if constexpr (Tiles::kFindsValues) value_runs_.take(value_sums, steps_ == kRunSteps);
+    if constexpr (Tiles::kFindsDqOrDk) dq_or_dk_runs_.take(dq_or_dk, steps_ == kRunSteps);
+    if constexpr (Tiles::kFindsDv) dv_runs_.take(dv, steps_ == kRunSteps);
   }
 
   template <bool kAnyLayout>
   SUREKERN_DEVICE void store() {
     if (steps_ >= kRunSteps) {
-      if constexpr (Tiles::kFindsFirst) first_runs_.give_back(first_sums);
-      if constexpr (Tiles::kFindsValues) value_runs_.give_back(value_sums);
+      if constexpr (Tiles::kFindsDqOrDk) dq_or_dk_runs_.give_back(dq_or_dk);
+      if constexpr (Tiles::kFindsDv) dv_runs_.give_back(dv);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -92,14 +88,13 @@ class GradientWarp {
         share = own_terms_[half].share;
         if (is_live(half) && threadIdx.x % 4 == 0) stored_terms(half).share = share;
       }
-      if constexpr (Tiles::kFindsFirst)
-        store_row<kAnyLayout>(first_sums, 0, half, problem_.product_factor() * share);
-      if constexpr (Tiles::kFindsValues) store_row<kAnyLayout>(value_sums, 1, half, 1.0f);
+      if constexpr (Tiles::kFindsDqOrDk)
+        store_row<kAnyLayout>(dq_or_dk, 0, half, problem_.score.gradient_factor() * share);
+      if constexpr (Tiles::kFindsDv) store_row<kAnyLayout>(dv, 1, half, 1.0f);
     }
   }
 
-  /// The gradients of q or k, and of v.
-  Accumulator<Tiles::kSize> first_sums, value_sums;
+  Accumulator<Tiles::kSize> dq_or_dk, dv;
 
  private:
   /// Without a mask, the lse has lost no more to rounding than the scores have.
@@ -174,8 +169,8 @@ class GradientWarp {
   const GradientProblem& problem_;
   const Band<int>& band_;
   int row_;
-  KeyRange<int> open_;  // all of the warp's rows meet these
-  Runs first_runs_, value_runs_;
+  Interval<int> open_;  // all of the warp's rows meet these
+  Runs dq_or_dk_runs_, dv_runs_;
   unsigned steps_ = 0;
   RowTerms own_terms_[2];
   float weight_sums_[2] = {0, 0};

@@ -139,7 +139,7 @@ class DecodingWarp {
   };
 
   SUREKERN_DEVICE Loader loader_from(int first_key) const {
-    const KeyRange<int> keys = int(sequence_.queries) > 0 ? narrowed(sequence_.keys) : KeyRange<int>{};
+    const Interval<int> keys = int(sequence_.queries) > 0 ? narrowed(sequence_.keys) : Interval<int>{};
     return {params_,
             int(sequence_.index),
             kv_head_,
@@ -148,10 +148,10 @@ class DecodingWarp {
             shape_.team_warps * Tiles::kKeys};
   }
 
-  static SUREKERN_DEVICE KeyRange<int> narrowed(KeyRange<int64_t> keys) {
+  static SUREKERN_DEVICE Interval<int> narrowed(Interval<int64_t> keys) {
     return {int(keys.begin), int(keys.end)};
   }
-  SUREKERN_DEVICE KeyRange<int> visible(int query) const {
+  SUREKERN_DEVICE Interval<int> visible(int query) const {
     if constexpr (Tiles::kOptions) return narrowed(sequence_.visible(query));
     return {0, lesser(int(sequence_.keys.end), int(sequence_.reach.end) + query)};
   }
@@ -206,8 +206,11 @@ class DecodingWarp {
     products_.find_scores(scores, tiles.k);
     const auto change = [&](auto step) { change_scores(scores, first_key, step); };
     change([&](float product, int half, int) { return __fmul_rn(product, factors_[half]); });
-    if (Tiles::kOptions && problem_.score.caps)
-      change([&](float score, int, int) { return __fmul_rn(fast_tanh(score), problem_.score.unit); });
+    if (Tiles::kOptions && problem_.score.caps) {
+      const ScoreRule rest{true, 1, problem_.score.unit};  // `factors_` include the rule's first factor
+      rest.cap<TensorCoreMath, Scores::kCount>(scores.values);
+      rest.scale<Scores::kCount>(scores.values);
+    }
     if (Tiles::kOptions && problem_.slopes) add_alibi(scores, first_key);
     if constexpr (Tiles::kOptions && sizeof(typename Tiles::Stored) > 1) {  // only a dense cache has a mask
       if (problem_.mask) add_mask(scores, first_key);
@@ -267,12 +270,12 @@ class DecodingWarp {
   const Sequence& sequence_;
   int kv_head_, first_row_;  // among the rows of that head
   float factors_[2];
-  KeyRange<int> visible_[2], open_;  // every query sees these
+  Interval<int> visible_[2], open_;  // every query sees these
   bool is_valid_;
   Products products_;
   typename Products::Outputs outputs_;
   Runs earlier_runs_;
-  RunningSoftmax softmax_;
+  OnlineSoftmax softmax_;
 };
 
 template <class T, class Tiles>

@@ -21,7 +21,7 @@ template <class Tiles, class Tile>
 class DecodingLoader {
  public:
   /// The first tile can start after `finish_copies`.
-  SUREKERN_DEVICE DecodingLoader(const DecodingParams& params, int index, int kv_head, KeyRange<int> keys,
+  SUREKERN_DEVICE DecodingLoader(const DecodingParams& params, int index, int kv_head, Interval<int> keys,
                                  int first_key, int step_keys)
       : problem_(params.problem),
         by_page_size_(params.plan.by_page_size),
@@ -91,7 +91,7 @@ class DecodingLoader {
   const AttentionProblem& problem_;
   const Divisor& by_page_size_;  // a dense cache has one page for each sequence
   unsigned index_, kv_head_;
-  KeyRange<int> keys_;
+  Interval<int> keys_;
   int key_, step_keys_, turn_ = 0;
   bool met_bad_page_ = false;
 };

@@ -1,4 +1,5 @@
-// How decoding divides its work, as far as shapes decide it, and the scratch memory that this takes.
+// Split-KV: how decoding divides its work, as far as shapes decide it, and the scratch memory that this
+// takes.
 //
 // A row is one query of one head. The rows that share a KV head go to a team of warps, 16 to each. All the
 // sequences' keys, end to end, are cut into equal ranges, and each range has a team for every KV head. A

@@ -2,9 +2,14 @@
 #pragma once
 
 #include "surekern/core/divisor.h"
-#include "surekern/fmha/tuning.h"
+#include "surekern/fmha/items.h"
 
 namespace surekern::detail::fmha {
+
+/// The usual call has a variant of its own, because memory idles while a kernel starts and ends.
+inline constexpr Features kServedByPlainDecoding =
+    kCacheFeatures | Features{Feature::causal, Feature::kv_lens, Feature::extreme_scale};
+inline constexpr Features kServedByDecoding = kRowFeatures | kScoreFeatures | kCacheFeatures;
 
 /// A warp's tiles of K and V. Three of 8 KiB let eight warps share an H100's multiprocessor, and keep far
 /// more in flight than its share of the bandwidth needs, so that others make up for one that changes
@@ -13,6 +18,7 @@ namespace surekern::detail::fmha {
 template <class StoredType, int kSize, bool kWithOptions, bool kOneStage = false>
 struct DecodingTiles {
   static constexpr bool kOptions = kWithOptions;
+  static constexpr Features kServes = kOptions ? kServedByDecoding : kServedByPlainDecoding;
   using Stored = StoredType;
   static constexpr int kHeadSize = kSize;
   static constexpr int kRowBytes = kSize * sizeof(Stored);
@@ -30,14 +36,9 @@ struct DecodingTiles {
       kStageBytes + kDecodingThreads * (8 * kEntriesAhead + 16 * kShelvedSteps) + 1024;
 };
 
-/// The usual call: the last query sees its whole sequence, and the scores and the rows need no special care.
-/// It has a variant of its own, because memory idles while a kernel starts and ends.
 inline bool is_plain_decoding(const AttentionProblem& problem) {
-  const bool sees_all = !problem.is_packed() && !problem.q_lens && !problem.kv_starts &&
-                        !problem.has_q_offset && problem.left < 0 && problem.right <= 0;
-  return sees_all && !problem.score.caps && !problem.slopes && !problem.mask && !problem.sinks &&
-         problem.head_size == problem.value_size && problem.q.has_aligned_runs(3, 4) &&
-         problem.out.has_aligned_runs(3, 8);
+  return kServedByPlainDecoding.covers(features_of(problem)) && problem.head_size == problem.value_size &&
+         problem.q.has_aligned_runs(3, 4) && problem.out.has_aligned_runs(3, 8);
 }
 
 /// On a multiprocessor. Registers allow two. CUDA keeps 1 KiB for each, of which `gpu` has left out one.
@@ -74,7 +75,7 @@ auto dispatch_decoding_tiles(const AttentionProblem& problem, const DecodingShap
 
 inline bool decoding_serves(const AttentionProblem& problem, const DecodingShape& shape,
                             const GpuFacts& gpu) {
-  if (shape.queries == 0) return false;
+  if (shape.queries == 0 || !kServedByDecoding.covers(features_of(problem))) return false;
   const bool counts_in_32_bits = double(shape.sequences) * double(problem.k_length / 16 + 2) < 0x1p30;
   const auto fits = [&](auto tiles) {
     return decltype(tiles)::type::kSharedBytes <= gpu.shared_bytes_per_block;

@@ -16,10 +16,10 @@ class HopperCacheLoader {
   SUREKERN_DEVICE void load_keys(const QueryTile& work) {
     for_each_tile(work, [&](int first_key, int left) {
       const int page = page_of_own_piece(work, first_key, Tiles::kKeys);
-      Barrier& full = shared_.k_ring.claim(slot_);
+      Barrier& full = shared_.k_ring.claim(cursor_);
       // Finding the next item takes as long as starting two tiles on small pages.
       if (left == lesser(work.key_tiles, 2) && leads_warp()) shared_.wants_work.arrive();
-      start_mapped(shared_.k[slot_.stage], params_.k_map, work, first_key, page, full);
+      start_mapped(shared_.k[cursor_.stage], params_.k_map, work, first_key, page, full);
     });
   }
 
@@ -27,9 +27,9 @@ class HopperCacheLoader {
   /// a weight of 0 would not hide, so the warp copies such a tile itself.
   SUREKERN_DEVICE void load_values(const QueryTile& work) {
     for_each_tile(work, [&](int first_key, int) {
-      auto& tile = shared_.v[slot_.stage];
+      auto& tile = shared_.v[cursor_.stage];
       const int page = page_of_own_piece(work, first_key, Tiles::kKeys);
-      Barrier& full = shared_.v_ring.claim(slot_);
+      Barrier& full = shared_.v_ring.claim(cursor_);
       if (has_no_stray_rows(work, first_key))
         return start_mapped(tile, params_.v_map, work, first_key, page, full);
 #pragma unroll 1
@@ -49,7 +49,7 @@ class HopperCacheLoader {
   }
 
  private:
-  using Slot = Cursor<Tiles::kStages>;
+  using TileCursor = Cursor<Tiles::kStages>;
   static constexpr int kHalf = Tiles::kKeys / 2;
 
   static SUREKERN_DEVICE int lane() { return (Tiles::kOptions ? fresh_thread_number() : threadIdx.x) % 32; }
@@ -59,11 +59,11 @@ class HopperCacheLoader {
 #pragma unroll 1
     for (int left = work.key_tiles, key = work.last_tile_key; left > 0; --left, key -= Tiles::kKeys) {
       body(key, left);
-      slot_.advance();
+      cursor_.advance();
     }
   }
 
-  /// With a slot to spare, the next half is on its way while one is finished.
+  /// With a stage to spare, the next half is on its way while one is finished.
   template <class Tile>
   SUREKERN_DEVICE void load_halves(Tile* tiles, const QueryTile& work, int warp) {
     constexpr int kAhead = Tiles::kStages > 2;
@@ -74,7 +74,7 @@ class HopperCacheLoader {
     for (int step = -kAhead; step < work.key_tiles; ++step) {
       if (step + kAhead < work.key_tiles) {
         const int first_key = work.last_tile_key - (step + kAhead) * Tiles::kKeys;
-        Slot next = slot_;
+        TileCursor next = cursor_;
         if (kAhead && step >= 0) next.advance();
         const int page = is_mapped ? page_of_own_piece(work, first_key + half * kHalf, kHalf) : -1;
         ring.claim(next);
@@ -89,10 +89,10 @@ class HopperCacheLoader {
       end_copy_group();
       if (step < 0) continue;
 
-      Tile& tile = tiles[slot_.stage];
+      Tile& tile = tiles[cursor_.stage];
       if (is_mapped) {
-        const KeyRange<int> rows = work.keys.shifted(step * Tiles::kKeys - work.last_tile_key);
-        shared_.float8_landed[warp][slot_.stage].wait(slot_.lap);
+        const Interval<int> rows = work.keys.shifted(step * Tiles::kKeys - work.last_tile_key);
+        shared_.float8_landed[warp][cursor_.stage].wait(cursor_.lap);
 #pragma unroll 1
         for (int row = half * kHalf + lane(); row < (half + 1) * kHalf; row += 32)
           rows.holds(row) ? widen_row<T>(tile, row) : clear_row(tile, row);
@@ -100,8 +100,8 @@ class HopperCacheLoader {
         finish_copy_groups<kAhead>();
         if (problem_.is_quantised() && has_chunks(of_values)) widen_filled<T, 64>(tile, 32 * half + lane());
       }
-      hand_over(ring.full(slot_));
-      slot_.advance();
+      hand_over(ring.full(cursor_));
+      cursor_.advance();
     }
   }
 
@@ -116,7 +116,7 @@ class HopperCacheLoader {
 
   /// Whether TMA would bring only the sequence's visible rows, and zeros.
   SUREKERN_DEVICE bool has_no_stray_rows(const QueryTile& work, int first_key) const {
-    const KeyRange<int> tile{first_key, lesser(first_key + Tiles::kKeys, int(problem_.k_length))},
+    const Interval<int> tile{first_key, lesser(first_key + Tiles::kKeys, int(problem_.k_length))},
         seen = work.keys.within(tile);
     if (work.keys.covers(tile)) return true;
     const unsigned piece = params_.piece_keys;
@@ -131,7 +131,7 @@ class HopperCacheLoader {
   }
 
   template <bool kFloat8, class Tile>
-  SUREKERN_DEVICE void start_pieces(Tile& tile, KeyRange<int> rows, const CUtensorMap& map,
+  SUREKERN_DEVICE void start_pieces(Tile& tile, Interval<int> rows, const CUtensorMap& map,
                                     const QueryTile& work, int first_key, int page, Barrier& landed) const {
     constexpr int kRowBytes = ceil_div(Tile::kPanels, 1 + kFloat8) * Tile::kPanelBytes / Tile::kRows;
     if (leads_warp()) landed.arrive_expecting((rows.end - rows.begin) * kRowBytes);
@@ -169,7 +169,7 @@ class HopperCacheLoader {
   const HopperParams& params_;
   const AttentionProblem& problem_;
   HopperShared<Tiles>& shared_;
-  Slot slot_;
+  TileCursor cursor_;
 };
 
 }  // namespace surekern::detail::fmha

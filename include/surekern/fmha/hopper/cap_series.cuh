@@ -4,8 +4,8 @@
 // limits the whole kernel. This form joins the exponential's argument, and leaves that unit alone.
 #pragma once
 
+#include "surekern/fmha/hopper/tuning.h"
 #include "surekern/fmha/softmax.cuh"
-#include "surekern/fmha/tuning.h"
 
 namespace surekern::detail::fmha {
 
@@ -29,7 +29,7 @@ class CapSeries {
 
   /// From products that need no masking. False, with nothing changed, if the tile must go the long way.
   template <class Scores, class Weights>
-  SUREKERN_DEVICE bool try_weighing(const Scores& products, RunningSoftmax& softmax, Weights& weights) const {
+  SUREKERN_DEVICE bool try_weighing(const Scores& products, OnlineSoftmax& softmax, Weights& weights) const {
     // Squares rank as their bits do, and Hopper takes the maximum of three integers in one instruction.
     uint32_t highest = 0, waiting = 0;
     const auto exponent = [&](int i, float offset) {

@@ -1,13 +1,13 @@
-// One multiplying warpgroup of the Hopper kernel, which owns 64 queries of each item.
+// A consumer: one multiplying warpgroup of the Hopper kernel, which owns 64 queries of each item.
 //
-// In each step it starts one tile's scores and the output of the tile before, then computes the softmax while
-// another warpgroup's products are on the tensor cores. The steps run on from one item into the next.
-// A step is one chain of dependent work, so every branch in it costs about a percent.
+// Step j starts S_j = Q K_j^T and O += P_(j-1) V_(j-1), then finds P_j while another consumer's products are
+// on the tensor cores (ping-pong). The steps run on from one item into the next. A step is one chain of
+// dependent work, so every branch in it costs about a percent.
 #pragma once
 
 #include "surekern/cuda/wgmma.cuh"
+#include "surekern/fmha/epilogue.cuh"
 #include "surekern/fmha/hopper/shared.cuh"
-#include "surekern/fmha/results.cuh"
 #include "surekern/fmha/scores.cuh"
 
 namespace surekern::detail::fmha {
@@ -35,7 +35,7 @@ class HopperConsumer {
 
  private:
   using Weights = Operand16<T, Tiles::kKeys>;
-  using WorkSlot = Cursor<HopperShared<Tiles>::kWorkStages>;
+  using WorkCursor = Cursor<HopperShared<Tiles>::kWorkStages>;
 
   SUREKERN_DEVICE void work_through_items() {
     start_scores();
@@ -43,14 +43,14 @@ class HopperConsumer {
     take_scores<0>();
     weigh(weights_);
 
-    WorkSlot finished;
+    WorkCursor finished;
     RowEnds ends;
     bool has_outputs = false;
     while (true) {
       const bool ends_item = tiles_left_ == 0;
       if (ends_item) {
-        finished = work_slot_;
-        work_slot_.advance();
+        finished = work_cursor_;
+        work_cursor_.advance();
         if (!begin_item()) break;
       }
       start_scores();
@@ -83,8 +83,8 @@ class HopperConsumer {
 
   /// False if there is none left.
   SUREKERN_DEVICE bool begin_item() {
-    shared_.work_ring.wait_until_full(work_slot_);
-    const QueryTile& work = shared_.work[work_slot_.stage];
+    shared_.work_ring.wait_until_full(work_cursor_);
+    const QueryTile& work = shared_.work[work_cursor_.stage];
     tiles_left_ = uniform(work.key_tiles);
     if (tiles_left_ == 0) return false;
     first_key_ = uniform(work.last_tile_key);
@@ -92,24 +92,24 @@ class HopperConsumer {
     if constexpr (Tiles::kOptions) {
       // What padding holds must not decide how its neighbours round.
       const bool may_use_series = cap_series_.applies() && uniform(work.queries) >= first_row_ + 16;
-      by_series_ = may_use_series ? open_.within(uniform(work.clear)) : KeyRange<int>{};
+      by_series_ = may_use_series ? open_.within(uniform(work.clear)) : Interval<int>{};
     }
-    shared_.q_rings[number_].wait_until_full(q_slot_);
+    shared_.q_rings[number_].wait_until_full(q_cursor_);
     return true;
   }
 
   SUREKERN_DEVICE void start_scores() {
-    shared_.k_ring.wait_until_full(k_slot_);
+    shared_.k_ring.wait_until_full(k_cursor_);
     turns_.wait();
-    start_product_transposed<T>(scores_, shared_.q[number_][q_slot_.stage], shared_.k[k_slot_.stage]);
+    start_product_transposed<T>(scores_, shared_.q[number_][q_cursor_.stage], shared_.k[k_cursor_.stage]);
   }
 
   template <int kLaterProducts>
   SUREKERN_DEVICE void take_scores() {
     wait_for_products<kLaterProducts>();
     pin(scores_);
-    shared_.k_ring.release_for_warp(k_slot_);
-    if (--tiles_left_ == 0) shared_.q_rings[number_].release_for_warp(q_slot_);
+    shared_.k_ring.release_for_warp(k_cursor_);
+    if (--tiles_left_ == 0) shared_.q_rings[number_].release_for_warp(q_cursor_);
   }
 
   SUREKERN_DEVICE Rescale weigh(Weights& weights) {
@@ -121,14 +121,14 @@ class HopperConsumer {
         by_series_ = {};  // the item's other tiles would probably fail too
       }
     }
-    finish_scores<Tiles::kOptions>(scores_, params_, shared_.work[work_slot_.stage], first_row_, first_key,
+    finish_scores<Tiles::kOptions>(scores_, params_, shared_.work[work_cursor_.stage], first_row_, first_key,
                                    open_);
     return softmax_.weigh(scores_, unit(), weights);
   }
 
   /// For the tile that has just been weighed.
   SUREKERN_DEVICE void prepare_outputs(Rescale rescale) {
-    const KeyRuns<T, Tiles> runs(shared_.work[work_slot_.stage]);
+    const KeyRuns<T, Tiles> runs(shared_.work[work_cursor_.stage]);
     const bool starts_run = runs.starts_at(tiles_left_);
     rescale.is_needed |= starts_run;  // so that one branch skips both
     if (!rescale.is_needed) return;
@@ -138,33 +138,33 @@ class HopperConsumer {
     earlier_runs_.take(outputs_, runs.is_in_first(tiles_left_ + 1));
   }
 
-  SUREKERN_DEVICE bool has_earlier_runs(WorkSlot slot) const {
-    return KeyRuns<T, Tiles>(shared_.work[slot.stage]).are_several();
+  SUREKERN_DEVICE bool has_earlier_runs(WorkCursor cursor) const {
+    return KeyRuns<T, Tiles>(shared_.work[cursor.stage]).are_several();
   }
 
   SUREKERN_DEVICE void start_outputs(bool adds) {
-    shared_.v_ring.wait_until_full(v_slot_);
-    start_product<T>(outputs_, weights_, shared_.v[v_slot_.stage], adds);
+    shared_.v_ring.wait_until_full(v_cursor_);
+    start_product<T>(outputs_, weights_, shared_.v[v_cursor_.stage], adds);
   }
 
   SUREKERN_DEVICE void take_outputs() {
     wait_for_products<0>();
     pin(outputs_);
     pin(weights_);
-    shared_.v_ring.release_for_warp(v_slot_);
+    shared_.v_ring.release_for_warp(v_cursor_);
   }
 
-  SUREKERN_DEVICE RowEnds end_softmax(WorkSlot slot) {
-    const RowEnds ends(softmax_, unit(), params_, shared_.work[slot.stage]);
-    if (has_earlier_runs(slot)) softmax_.lead(earlier_runs_, unit());
+  SUREKERN_DEVICE RowEnds end_softmax(WorkCursor cursor) {
+    const RowEnds ends(softmax_, unit(), params_, shared_.work[cursor.stage]);
+    if (has_earlier_runs(cursor)) softmax_.lead(earlier_runs_, unit());
     softmax_ = {};
     return ends;
   }
 
-  SUREKERN_DEVICE void end_item(WorkSlot slot, RowEnds ends) {
-    if (has_earlier_runs(slot)) earlier_runs_.give_back(outputs_);
-    store_results<T, Tiles::kOptions>(params_, shared_.work[slot.stage], first_row_, ends, outputs_);
-    shared_.work_ring.release(slot);
+  SUREKERN_DEVICE void end_item(WorkCursor cursor, RowEnds ends) {
+    if (has_earlier_runs(cursor)) earlier_runs_.give_back(outputs_);
+    store_results<T, Tiles::kOptions>(params_, shared_.work[cursor.stage], first_row_, ends, outputs_);
+    shared_.work_ring.release(cursor);
   }
 
   SUREKERN_DEVICE float unit() const {
@@ -178,18 +178,18 @@ class HopperConsumer {
   int first_row_;  // this warp's, in the item
   Turns<Tiles::kConsumers> turns_;
 
-  WorkSlot work_slot_;
-  Cursor<Tiles::kQueryStages> q_slot_;
-  Cursor<Tiles::kStages> k_slot_, v_slot_;
+  WorkCursor work_cursor_;
+  Cursor<Tiles::kQueryStages> q_cursor_;
+  Cursor<Tiles::kStages> k_cursor_, v_cursor_;
   int tiles_left_, first_key_;
-  KeyRange<int> open_;       // all of the warp's queries see these keys
-  KeyRange<int> by_series_;  // and these may be soft-capped by the polynomial
+  Interval<int> open_;       // all of the warp's queries see these keys
+  Interval<int> by_series_;  // and these may be soft-capped by the polynomial
 
   Accumulator<Tiles::kKeys> scores_;
   Weights weights_;
   Accumulator<Tiles::kValueSize> outputs_;
   Runs earlier_runs_;
-  RunningSoftmax softmax_;
+  OnlineSoftmax softmax_;
 };
 
 }  // namespace surekern::detail::fmha

@@ -51,7 +51,7 @@ Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace worksp
                       {problem, order, {}, wide, folds_unit(problem)},
                       CapSeries(problem),
                       int(std::gcd<int64_t>(problem.pages.page_size, warp_keys)),
-                      portable_access(problem),
+                      chunk_access(problem),
                       loading};
   if (wide.q) {
     SUREKERN_TRY(make_tensor_map(params.q_map, problem.q,
@@ -73,11 +73,9 @@ Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace worksp
 template <class T>
 Status launch_hopper(const AttentionProblem& problem, TileWorkspace workspace, const GpuFacts& gpu,
                      Cuda cuda) {
-  const auto launch_tiles = [&](auto tiles) {
+  return dispatch_hopper_tiles(problem, [&](auto tiles) {
     return launch_hopper_tiles<T, typename decltype(tiles)::type>(problem, workspace, gpu, cuda);
-  };
-  return needs_options(problem, hopper_access(problem)) ? dispatch_hopper_tiles<true>(problem, launch_tiles)
-                                                        : dispatch_hopper_tiles<false>(problem, launch_tiles);
+  });
 }
 
 }  // namespace surekern::detail::fmha

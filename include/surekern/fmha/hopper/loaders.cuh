@@ -1,10 +1,11 @@
-// The Hopper kernel's first four warps. One chooses the block's work, and the others load Q, K and V.
+// The producers: the Hopper kernel's first four warps. One chooses the block's work, and the others load Q, K
+// and V.
 //
 // Where TMA alone cannot load K and V, each of the four also takes half of every tile of one of them.
 #pragma once
 
+#include "surekern/fmha/epilogue.cuh"
 #include "surekern/fmha/hopper/cache_loader.cuh"
-#include "surekern/fmha/results.cuh"
 
 namespace surekern::detail::fmha {
 
@@ -27,7 +28,7 @@ class HopperLoader {
 
  private:
   enum { kScheduler, kKeys, kQueries, kValues };
-  using WorkSlot = Cursor<HopperShared<Tiles>::kWorkStages>;
+  using WorkCursor = Cursor<HopperShared<Tiles>::kWorkStages>;
 
   template <int kFirstWarp, int kAlike>
   SUREKERN_DEVICE void work_among() {
@@ -35,10 +36,10 @@ class HopperLoader {
 #pragma unroll 1
     for (uint32_t done = 0;; ++done) {
       const int warp = kFirstWarp | (kAlike > 1 ? uniform(fresh_thread_number() / 32) & (kAlike - 1) : 0);
-      const WorkSlot slot = WorkSlot::after(done);
-      if (warp == kScheduler) publish_work(slot, done == 0);
-      shared_.work_ring.wait_until_full(slot);
-      const QueryTile& work = shared_.work[slot.stage];
+      const WorkCursor cursor = WorkCursor::after(done);
+      if (warp == kScheduler) publish_work(cursor, done == 0);
+      shared_.work_ring.wait_until_full(cursor);
+      const QueryTile& work = shared_.work[cursor.stage];
       if (work.key_tiles == 0) return;
 
       if (warp == kQueries) load_queries(work, Cursor<Tiles::kQueryStages>::after(done));
@@ -51,25 +52,25 @@ class HopperLoader {
       } else if (warp == kScheduler) {
         shared_.wants_work.wait(done % 2);  // so that the soonest free block gets the next item
       }
-      shared_.work_ring.release(slot);
+      shared_.work_ring.release(cursor);
     }
   }
 
   /// The block's next item that has keys, or else one that ends its work.
-  SUREKERN_DEVICE void publish_work(WorkSlot slot, bool is_first) {
+  SUREKERN_DEVICE void publish_work(WorkCursor cursor, bool is_first) {
     for (int item = is_first ? blockIdx.x : next_item(); item < params_.common.items().items;
          item = next_item()) {
       const QueryTile described = describe_item<Tiles>(params_.common, item);
-      if (described.key_tiles > 0) return publish(slot, described);
+      if (described.key_tiles > 0) return publish(cursor, described);
       store_blank<T>(params_.common, described, 0, Tiles::kQueries);
     }
-    publish(slot, {});
+    publish(cursor, {});
   }
 
-  SUREKERN_DEVICE void publish(WorkSlot slot, const QueryTile& work) {
-    Barrier& full = shared_.work_ring.claim(slot);
+  SUREKERN_DEVICE void publish(WorkCursor cursor, const QueryTile& work) {
+    Barrier& full = shared_.work_ring.claim(cursor);
     if (leads_warp()) {
-      shared_.work[slot.stage] = work;
+      shared_.work[cursor.stage] = work;
       full.arrive();
     }
   }
@@ -84,12 +85,12 @@ class HopperLoader {
     return uniform(item);
   }
 
-  SUREKERN_DEVICE void load_queries(const QueryTile& work, Cursor<Tiles::kQueryStages> slot) {
+  SUREKERN_DEVICE void load_queries(const QueryTile& work, Cursor<Tiles::kQueryStages> cursor) {
     const bool is_mapped = !Tiles::kOptions || params_.common.wide.q;
     const auto corner = [&](int consumer) {
       return TileCorner{problem_.is_packed() ? 0 : work.index, work.first_row + 64 * consumer, work.head};
     };
-    // With one slot, a load starts only just before it is needed.
+    // With one stage, a load starts only just before it is needed.
     if (Tiles::kQueryStages == 1 && is_mapped && leads_warp()) {
 #pragma unroll
       for (int consumer = 0; consumer < Tiles::kConsumers; ++consumer) {
@@ -98,8 +99,8 @@ class HopperLoader {
     }
 #pragma unroll 1
     for (int consumer = 0; consumer < Tiles::kConsumers; ++consumer) {
-      auto& tile = shared_.q[consumer][slot.stage];
-      Barrier& full = shared_.q_rings[consumer].claim(slot);
+      auto& tile = shared_.q[consumer][cursor.stage];
+      Barrier& full = shared_.q_rings[consumer].claim(cursor);
       if (is_mapped) {
         if (leads_warp()) start_tile_load(tile, params_.q_map, corner(consumer), full);
       } else {

@@ -1,4 +1,4 @@
-// What the Hopper kernel's loading warps and multiplying warpgroups share.
+// What the Hopper kernel's producers and consumers share.
 #pragma once
 
 #include "surekern/cuda/tma.cuh"

@@ -41,11 +41,11 @@ void find_merge_gradients(const MergeGradientProblem& problem, int64_t row) {
   const MergeShares shares = shares_of(problem, offsets);
   Floats products{};
   for_each_vector(problem.width, [&](int64_t first, int count) {
-    const Floats change = line(problem.kGradOut).load(first, count);
+    const Floats grad_out = line(problem.kGradOut).load(first, count);
     products = multiply_add(
-        change, line(problem.kOutA).load(first, count) - line(problem.kOutB).load(first, count), products);
-    line(problem.kGradOutA).store(first, count, shares.a == 0 ? Floats{} : change * shares.a);
-    line(problem.kGradOutB).store(first, count, shares.b == 0 ? Floats{} : change * shares.b);
+        grad_out, line(problem.kOutA).load(first, count) - line(problem.kOutB).load(first, count), products);
+    line(problem.kGradOutA).store(first, count, shares.a == 0 ? Floats{} : grad_out * shares.a);
+    line(problem.kGradOutB).store(first, count, shares.b == 0 ? Floats{} : grad_out * shares.b);
   });
   problem.store_lse_gradients(offsets, shares, sum_lanes(products));
 }

@@ -75,11 +75,11 @@ __global__ void __launch_bounds__(kMergeThreads, 2)
         return problem.row<T>(array, offsets) + column * problem.arrays[array].strides[0];
       };
       const Values a = Values::load(at(problem.kOutA)), b = Values::load(at(problem.kOutB)),
-                   change = Values::load(at(problem.kGradOut));
+                   grad_out = Values::load(at(problem.kGradOut));
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) product = fmaf(change[i], a[i] - b[i], product);
+      for (int i = 0; i < kCount; ++i) product = fmaf(grad_out[i], a[i] - b[i], product);
       const auto shared_out = [&](float share) {
-        return Values::of([&](int i) { return share == 0 ? 0.0f : change[i] * share; });
+        return Values::of([&](int i) { return share == 0 ? 0.0f : grad_out[i] * share; });
       };
       shared_out(shares.a).store(at(problem.kGradOutA));
       shared_out(shares.b).store(at(problem.kGradOutB));

@@ -60,10 +60,10 @@ struct MergeGradientProblem : MergeRows<5, 10> {
   /// `product` is grad_out . (out_a - out_b), which counts only if both parts have a share.
   SUREKERN_HOST_DEVICE void store_lse_gradients(const Offsets& offsets, MergeShares shares,
                                                 float product) const {
-    const float change = arrays[kGradLse] ? *row<float>(kGradLse, offsets) : 0.0f;
+    const float grad_lse = arrays[kGradLse] ? *row<float>(kGradLse, offsets) : 0.0f;
     if (shares.a == 0 || shares.b == 0) product = 0;
-    *row<float>(kGradLseA, offsets) = shares.a == 0 ? 0 : shares.a * fmaf(shares.b, product, change);
-    *row<float>(kGradLseB, offsets) = shares.b == 0 ? 0 : shares.b * fmaf(-shares.a, product, change);
+    *row<float>(kGradLseA, offsets) = shares.a == 0 ? 0 : shares.a * fmaf(shares.b, product, grad_lse);
+    *row<float>(kGradLseB, offsets) = shares.b == 0 ? 0 : shares.b * fmaf(-shares.a, product, grad_lse);
   }
 };
 

@@ -46,7 +46,7 @@ class GradientColumns {
     place_ = {problem_.rows.locate(row), slice_first_};
     if constexpr (kStages) finish_copies();
     load(Problem::kInput, inputs_);
-    load(Problem::kGradOut, changes_);
+    load(Problem::kGradOut, dy_);
     if (Types::kGates || (kStages && has_second())) load(Problem::kSecond, seconds_);
   }
 
@@ -69,7 +69,7 @@ class GradientColumns {
   /// Adds to the sums of the values, their squares, g, and g times the values.
   SUREKERN_DEVICE void add_raw(float4& sums) const {
     for_each_column([&](int i) {
-      const float g = __fmul_rn(change(i), weight(i));
+      const float g = __fmul_rn(dy(i), weight(i));
       sums = {sums.x + value(i), fmaf(value(i), value(i), sums.y), sums.z + g, fmaf(g, value(i), sums.w)};
     });
   }
@@ -89,7 +89,7 @@ class GradientColumns {
     forget_floats();
     const unsigned thread = fresh_thread_number();
     for_each_column([&](int i) {
-      if (holds(i, thread)) sums.x = fmaf(__fmul_rn(change(i), weight(i)), normalised(i, row), sums.x);
+      if (holds(i, thread)) sums.x = fmaf(__fmul_rn(dy(i), weight(i)), normalised(i, row), sums.x);
     });
   }
 
@@ -105,13 +105,13 @@ class GradientColumns {
 #pragma unroll
       for (int j = 0, i = chunk * kCount; j < kCount; ++j, ++i) {
         const float n = normalised(i, row);
-        weight_sums_[i] = fmaf(change(i), n, weight_sums_[i]);
-        if (!Types::kGates) bias_sums_[i] += change(i);
-        const float gradient = __fmul_rn(
-            fmaf(-n, row.mean_product, fmaf(change(i), weight(i), -row.mean_change)), row.inverse_deviation);
+        weight_sums_[i] = fmaf(dy(i), n, weight_sums_[i]);
+        if (!Types::kGates) bias_sums_[i] += dy(i);
+        const float gradient =
+            __fmul_rn(fmaf(-n, row.mean_gn, fmaf(dy(i), weight(i), -row.mean_g)), row.inverse_deviation);
         if constexpr (Types::kGates) {
-          const float of_silu = problem_.norm_first ? __fmul_rn(changes_[chunk][j], weight(i)) * n
-                                                    : gradient * inputs_[chunk][j];
+          const float of_silu =
+              problem_.norm_first ? __fmul_rn(dy_[chunk][j], weight(i)) * n : gradient * inputs_[chunk][j];
           of_x[j] = problem_.norm_first ? gradient : gradient * silu_of_gate(i);
           of_gate[j] = of_silu * fmaf(silu_of_gate(i), 1.0f - sigmoid_of_gate(i), sigmoid_of_gate(i));
         } else {
@@ -203,8 +203,8 @@ class GradientColumns {
   SUREKERN_DEVICE float value(int i) const {
     return gated_if(!problem_.norm_first, inputs_[i / kCount][i % kCount], i);
   }
-  SUREKERN_DEVICE float change(int i) const {
-    return gated_if(problem_.norm_first, changes_[i / kCount][i % kCount], i);
+  SUREKERN_DEVICE float dy(int i) const {
+    return gated_if(problem_.norm_first, dy_[i / kCount][i % kCount], i);
   }
   SUREKERN_DEVICE float gated_if(bool gates, float number, int i) const {
     return Types::kGates ? __fmul_rn(number, gates ? silu_of_gate(i) : 1.0f) : number;
@@ -226,7 +226,7 @@ class GradientColumns {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       inputs_[chunk] = inputs_[chunk].afresh();
-      changes_[chunk] = changes_[chunk].afresh();
+      dy_[chunk] = dy_[chunk].afresh();
       if (Types::kGates) seconds_[chunk] = seconds_[chunk].afresh();
     }
   }
@@ -333,7 +333,7 @@ class GradientColumns {
   float sigmoids_[kColumns];
   Problem::Place place_;
   Pack<Input, kCount> inputs_[kChunks], seconds_[kChunks];
-  Pack<T, kCount> changes_[kChunks];
+  Pack<T, kCount> dy_[kChunks];
 };
 
 }  // namespace surekern::detail::norm

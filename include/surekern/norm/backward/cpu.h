@@ -24,8 +24,8 @@ class GradientRows {
         pitch_(scratch_floats(problem.width) / 4),
         weights_{weights ? weights + first_column_ : nullptr, 1},
         values_(scratch),
-        changes_(values_ + pitch_),
-        sums_(changes_ + pitch_) {
+        dy_(values_ + pitch_),
+        sums_(dy_ + pitch_) {
     std::memset(sums_, 0, 2 * size_t(pitch_) * sizeof(float));
   }
 
@@ -59,23 +59,23 @@ class GradientRows {
     return weights_.data ? weights_.load(first, count) + problem_.weight_offset : broadcast(1);
   }
 
-  /// Leaves n in `values_`, and the gradient of n * weight in `changes_`.
+  /// Leaves n in `values_`, and the gradient of n * weight in `dy_`.
   RowGradient find_row_gradient(const Problem::Place& place) const {
     const auto input = line<const Input>(Problem::kInput, place),
                gate = line<const Input>(Problem::kSecond, place);
     const auto grad_out = line<const T>(Problem::kGradOut, place);
-    float *const values = values_, *const changes = changes_;
+    float *const values = values_, *const all_dy = dy_;
     const Moments raw =
         moments_of(problem_.width, [=, norm_first = problem_.norm_first](int64_t first, int count) {
-          Floats value = input.load(first, count), change = grad_out.load(first, count);
-          if (Types::kGates) (norm_first ? change : value) *= silu(gate.load(first, count));
+          Floats value = input.load(first, count), dy = grad_out.load(first, count);
+          if (Types::kGates) (norm_first ? dy : value) *= silu(gate.load(first, count));
           store_vector(values + first, value);
-          store_vector(changes + first, change);
+          store_vector(all_dy + first, dy);
           return value;
         });
     const RowStatistics row = statistics_of(problem_, raw, Line<const float>{values, 1});
     const auto g = [&](int64_t first, int count) {
-      return load_vector(changes + first) * weights(first, count);
+      return load_vector(all_dy + first) * weights(first, count);
     };
     const RowAhead grad_x(problem_, Problem::kGradX, place);
     const Moments products = moments_of(problem_.width, [&](int64_t first, int count) {
@@ -100,14 +100,14 @@ class GradientRows {
     for_each_vector(problem_.width, [=, self = *this](int64_t first, int count) {
       next_input.fetch(first);
       next_grad_out.fetch(first);
-      const Floats n = load_vector(self.values_ + first), change = load_vector(self.changes_ + first),
+      const Floats n = load_vector(self.values_ + first), dy = load_vector(self.dy_ + first),
                    weight = self.weights(first, count);
       float *const weight_sums = self.sums_ + first, *const bias_sums = weight_sums + self.pitch_;
-      store_vector(weight_sums, multiply_add(change, n, load_vector(weight_sums)));
-      if (sums_biases) store_vector(bias_sums, change + load_vector(bias_sums));
-      Floats of_x = multiply_add(-n, broadcast(row.mean_product),
-                                 multiply_add(change, weight, broadcast(-row.mean_change))) *
-                    row.inverse_deviation;
+      store_vector(weight_sums, multiply_add(dy, n, load_vector(weight_sums)));
+      if (sums_biases) store_vector(bias_sums, dy + load_vector(bias_sums));
+      Floats of_x =
+          multiply_add(-n, broadcast(row.mean_gn), multiply_add(dy, weight, broadcast(-row.mean_g))) *
+          row.inverse_deviation;
       Floats of_second;
       if constexpr (Types::kGates) {
         const Floats gate = second.load(first, count);
@@ -128,7 +128,7 @@ class GradientRows {
   const Problem& problem_;
   int64_t first_column_, pitch_;
   Line<const float> weights_;
-  float *values_, *changes_, *sums_;
+  float *values_, *dy_, *sums_;
 };
 
 template <class Types>

@@ -1,8 +1,11 @@
 // What the gradients of the norms are, on either device.
 //
-// With n the normalised row and g = grad_out * weight, the gradient of what is normalised is
-// (g - mean(g) - n * mean(g * n)) / deviation; RMSNorm has no mean(g). The statistics are found again from
-// the row, which has to be read anyway.
+// With n the normalised row, and dy the gradient of the output:
+//
+//   g = dy * weight        dx = (g - mean(g) - n * mean(g * n)) / deviation
+//   dweight = sum over the rows of dy * n        dbias = sum over the rows of dy
+//
+// RMSNorm has no mean(g). The statistics are found again from the row, which has to be read anyway.
 #pragma once
 
 #include "surekern/core/part_sums.h"
@@ -27,16 +30,16 @@ struct NormGradientProblem : NormRows<5> {
 /// What each column's gradient needs of its whole row.
 struct alignas(16) RowGradient {
   float mean, inverse_deviation, offset;  ///< As in `RowStatistics`.
-  float mean_change, mean_product;        ///< mean(g), if it counts, and mean(g * n).
+  float mean_g, mean_gn;                  ///< mean(g), if it counts, and mean(g * n).
 
   RowGradient() = default;
   SUREKERN_HOST_DEVICE RowGradient(const NormForm& form, const RowStatistics& row, float per_column,
-                                   float changes, float products)
+                                   float sum_g, float sum_gn)
       : mean(row.mean),
         inverse_deviation(row.inverse_deviation),
         offset(row.offset),
-        mean_change(form.centres ? rounded_product(changes, per_column) : 0.0f),
-        mean_product(rounded_product(products, per_column)) {}
+        mean_g(form.centres ? rounded_product(sum_g, per_column) : 0.0f),
+        mean_gn(rounded_product(sum_gn, per_column)) {}
 };
 
 }  // namespace surekern::detail::norm

@@ -4,8 +4,10 @@
 // and the next K under the softmax and the output's, as in the FlashAttention-2 paper (Dao, 2023).
 #pragma once
 
+#include "surekern/cuda/tile_products.cuh"
 #include "surekern/fmha/cache_tile.cuh"
-#include "surekern/fmha/results.cuh"
+#include "surekern/fmha/epilogue.cuh"
+#include "surekern/fmha/portable/tuning.h"
 #include "surekern/fmha/scores.cuh"
 #include "surekern/fmha/softmax.cuh"
 
@@ -41,19 +43,19 @@ class PortableBlock {
       __syncthreads();  // K is whole, and the last V has been read
       start_values(first_key);
       Scores scores[kBlocks];
-      add_scores(scores);
+      multiply_transposed<T, kBlocks>(scores, shared_.q, first_row(0), shared_.k);
       finish_copies();
       __syncthreads();  // V is whole, and K has been read
       if (tiles_left > 1) start_keys(first_key - Tiles::kKeys);
 
-      const KeyRange<int> open = work_.visible_to_all(first_row(0), 16 * kBlocks);
+      const Interval<int> open = work_.visible_to_all(first_row(0), 16 * kBlocks);
       Weights weights[kBlocks];
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         finish_scores<Tiles::kOptions>(scores[block], params_, work_, first_row(block), first_key, open);
         softmax_[block].weigh(scores[block], params_.softmax_unit(), weights[block]).apply(outputs_[block]);
       }
-      add_values(weights);
+      add_tile_product<T, kBlocks>(outputs_, weights, shared_.v);
       if (tiles_left == 1 || !key_runs.starts_at(tiles_left - 2)) continue;
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
@@ -117,47 +119,12 @@ class PortableBlock {
     start_cache_load(shared_.v, problem_.v, params_.wide.v, first_key, problem_.value_size);
   }
 
-  SUREKERN_DEVICE void add_scores(Scores (&scores)[kBlocks]) {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) scores[block].clear();
-#pragma unroll
-    for (int column = 0; column < Tiles::kHeadSize; column += 16) {
-      uint32_t queries[kBlocks][4], keys[4];
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
-        load_left(queries[block], shared_.q, first_row(0), 16 * block, column);
-#pragma unroll
-      for (int key = 0; key < Tiles::kKeys; key += 16) {
-        load_right_transposed(keys, shared_.k, key, column);
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-          add_product<T>(scores[block].values + key / 2, queries[block], keys);
-        }
-      }
-    }
-  }
-
-  SUREKERN_DEVICE void add_values(const Weights (&weights)[kBlocks]) {
-#pragma unroll
-    for (int key = 0; key < Tiles::kKeys; key += 16) {
-#pragma unroll
-      for (int column = 0; column < Tiles::kValueSize; column += 16) {
-        uint32_t values[4];
-        load_right(values, shared_.v, key, column);
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-          add_product<T>(outputs_[block].values + column / 2, weights[block].words + key / 4, values);
-        }
-      }
-    }
-  }
-
   const TensorCoreParams& params_;
   const AttentionProblem& problem_;
   PortableShared<Tiles>& shared_;
   const QueryTile& work_;
   Accumulator<Tiles::kValueSize> outputs_[kBlocks];
-  RunningSoftmax softmax_[kBlocks];
+  OnlineSoftmax softmax_[kBlocks];
 };
 
 template <class T, class Tiles>
@@ -185,7 +152,7 @@ template <class T, class Tiles>
 Status launch_portable_tiles(const AttentionProblem& problem, TileWorkspace workspace, const GpuFacts& gpu,
                              Cuda cuda) {
   TensorCoreParams params{
-      problem, order_items(problem, Tiles::kQueries, gpu), {}, portable_access(problem), folds_unit(problem)};
+      problem, order_items(problem, Tiles::kQueries, gpu), {}, chunk_access(problem), folds_unit(problem)};
   SUREKERN_TRY(fill_workspace(params.problem, workspace, Tiles::kQueries, false, cuda, params.scratch));
   return launch<attention_portable_kernel<T, Tiles>>(
       {params.order.items, Tiles::kThreads, sizeof(PortableShared<Tiles>)}, cuda, params);
@@ -194,12 +161,9 @@ Status launch_portable_tiles(const AttentionProblem& problem, TileWorkspace work
 template <class T>
 Status launch_portable(const AttentionProblem& problem, TileWorkspace workspace, const GpuFacts& gpu,
                        Cuda cuda) {
-  const auto launch_tiles = [&](auto tiles) {
+  return dispatch_portable_tiles(problem, [&](auto tiles) {
     return launch_portable_tiles<T, typename decltype(tiles)::type>(problem, workspace, gpu, cuda);
-  };
-  return problem.pages || needs_options(problem, portable_access(problem))
-             ? dispatch_portable_tiles<true>(problem, launch_tiles)
-             : dispatch_portable_tiles<false>(problem, launch_tiles);
+  });
 }
 
 }  // namespace surekern::detail::fmha

@@ -1,16 +1,10 @@
-// Batches of sequences: padded to one length, or packed end to end.
+// Sequences that are packed end to end. Whatever the offsets hold, what follows from them is in bounds.
 #pragma once
 
-#include "surekern/fmha/cache.h"
+#include "surekern/core/interval.h"
+#include "surekern/core/strided.h"
 
-namespace surekern::detail::fmha {
-
-inline constexpr int kMaxHeadSize = 512;
-
-/// As (batch, length, heads, head size).
-inline Dims padded_shape(const Dims& shape) {
-  return shape.rank() == 3 ? Dims{1, shape[0], shape[1], shape[2]} : shape;
-}
+namespace surekern::detail {
 
 /// The offsets of packed sequences. False for a padded batch.
 struct Packing {
@@ -30,8 +24,18 @@ struct Packing {
   }
 
   /// Number `sequences` is the tokens after the last.
-  SUREKERN_HOST_DEVICE KeyRange<int64_t> tokens_of(int64_t number) const {
+  SUREKERN_HOST_DEVICE Interval<int64_t> tokens_of(int64_t number) const {
     return {bound(number), number == sequences ? tokens : bound(number + 1)};
+  }
+
+  SUREKERN_HOST_DEVICE int64_t sequence_of(int64_t token) const {
+    int64_t number = 0;
+    SUREKERN_KEEP_ROLLED
+    for (int64_t last = sequences; number < last;) {
+      const int64_t middle = (number + last + 1) >> 1;
+      offsets.integer(middle) > token ? last = middle - 1 : number = middle;
+    }
+    return number;
   }
 
   /// Tiles of `tile_rows` rows, with `group` rows a token, are numbered without knowing the lengths: each
@@ -65,4 +69,4 @@ struct Packing {
   bool given_ = false;
 };
 
-}  // namespace surekern::detail::fmha
+}  // namespace surekern::detail

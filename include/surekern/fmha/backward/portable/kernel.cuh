@@ -3,6 +3,8 @@
 // A block takes one band. Its loads run under the products of the other blocks on its multiprocessor.
 #pragma once
 
+#include "surekern/cuda/tile_products.cuh"
+#include "surekern/fmha/backward/portable/tuning.h"
 #include "surekern/fmha/backward/warp.cuh"
 
 namespace surekern::detail::fmha {
@@ -20,7 +22,7 @@ struct PortablePassShared {
 /// Starts to fill a pair of tiles from row `first` on. Rows outside `rows` become 0.
 template <class T, class Tile>
 SUREKERN_DEVICE void start_loading_pair(Tile (&tiles)[2], const PassParams& params, bool of_keys, int index,
-                                        int head, int first, KeyRange<int> rows) {
+                                        int head, int first, Interval<int> rows) {
 #pragma unroll 1
   for (int member = 0; member < 2; ++member) {
     const DenseRows<T> source(params.problem.pair(of_keys, member), index, head);
@@ -29,39 +31,6 @@ SUREKERN_DEVICE void start_loading_pair(Tile (&tiles)[2], const PassParams& para
       start_copying_rows<kPortablePassThreads, false>(tiles[member], source, first, extent, threadIdx.x);
     } else {
       gather_rows<kPortablePassThreads, T>(tiles[member], source, first, extent, threadIdx.x);
-    }
-  }
-}
-
-/// product = the warp's rows of `left`, times right^T.
-template <class T, int kLeftRows, int kRightRows, int kDepth>
-SUREKERN_DEVICE void multiply_transposed(Accumulator<kRightRows>& product,
-                                         SwizzledTile<kLeftRows, kDepth>& left,
-                                         SwizzledTile<kRightRows, kDepth>& right) {
-  product.clear();
-#pragma unroll
-  for (int column = 0; column < kDepth; column += 16) {
-    uint32_t left_words[4], right_words[4];
-    load_left(left_words, left, threadIdx.x / 32 * 16, 0, column);
-#pragma unroll
-    for (int row = 0; row < kRightRows; row += 16) {
-      load_right_transposed(right_words, right, row, column);
-      add_product<T>(product.values + row / 2, left_words, right_words);
-    }
-  }
-}
-
-/// sum += left * right.
-template <class T, int kDepth, int kColumns>
-SUREKERN_DEVICE void add_product(Accumulator<kColumns>& sum, const Operand16<T, kDepth>& left,
-                                 SwizzledTile<kDepth, kColumns>& right) {
-#pragma unroll
-  for (int row = 0; row < kDepth; row += 16) {
-#pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
-      uint32_t right_words[4];
-      load_right(right_words, right, row, column);
-      add_product<T>(sum.values + column / 2, left.words + row / 4, right_words);
     }
   }
 }
@@ -87,7 +56,8 @@ __global__ void __launch_bounds__(kPortablePassThreads, 2)
                           band.first_row, band.live.shifted(band.first_row));
   }
   typename GradientWarp<T, Tiles>::RunsMemory runs;
-  GradientWarp<T, Tiles> warp(params, band, threadIdx.x / 32 * 16, runs);
+  const int first_row = threadIdx.x / 32 * 16;
+  GradientWarp<T, Tiles> warp(params, band, first_row, runs);
 #pragma unroll 1
   for (; step.any_left(); step.advance()) {
     start_loading_pair<T>(shared.others, params, !kOwnsKeys, band.index,
@@ -96,15 +66,17 @@ __global__ void __launch_bounds__(kPortablePassThreads, 2)
       shared.terms.set(threadIdx.x, load_terms(params.problem, band, step, threadIdx.x));
     finish_copies();
     __syncthreads();  // the tiles and the terms are whole
-    Accumulator<Tiles::kOthers> scores, changes;
-    multiply_transposed<T>(scores, shared.own[0], shared.others[0]);
-    if constexpr (Tiles::kFindsFirst) multiply_transposed<T>(changes, shared.own[1], shared.others[1]);
-    warp.weigh(scores, changes, step, shared.terms);
+    Accumulator<Tiles::kOthers> scores, dp;
+    multiply_transposed<T, 1>(&scores, shared.own[0], first_row, shared.others[0]);
+    if constexpr (Tiles::kFindsDqOrDk)
+      multiply_transposed<T, 1>(&dp, shared.own[1], first_row, shared.others[1]);
+    warp.weigh(scores, dp, step, shared.terms);
     const auto weights = warp.rounded(scores);
-    if constexpr (Tiles::kFindsFirst)
-      add_product<T>(warp.first_sums, warp.score_gradients(scores, weights, changes, shared.terms),
-                     shared.others[0]);
-    if constexpr (Tiles::kFindsValues) add_product<T>(warp.value_sums, weights, shared.others[1]);
+    if constexpr (Tiles::kFindsDqOrDk) {
+      const auto ds = warp.score_gradients(scores, weights, dp, shared.terms);
+      add_tile_product<T, 1>(&warp.dq_or_dk, &ds, shared.others[0]);
+    }
+    if constexpr (Tiles::kFindsDv) add_tile_product<T, 1>(&warp.dv, &weights, shared.others[1]);
     __syncthreads();  // and have been read
     warp.end_step();
   }

@@ -1,10 +1,15 @@
-// Which kernel finds attention's gradients, and how its passes are laid out on a GPU.
+// What the plans of the tensor core kernels' passes share.
 #pragma once
 
 #include "surekern/fmha/backward/args.h"
-#include "surekern/fmha/tuning.h"
+#include "surekern/fmha/items.h"
 
 namespace surekern::detail::fmha {
+
+/// The gradients never depend on the batch, and apply any scale alike.
+inline constexpr Features kServedByPlainPasses =
+    kRowFeatures | Features{Feature::extreme_scale, Feature::invariant};
+inline constexpr Features kServedByPasses = kServedByPlainPasses | kScoreFeatures;
 
 /// A block owns `kOwnRows` rows, 16 to a warp, and meets `kOtherRows` of the other pair in each step.
 template <int kColumns, Pass kWhich, int kOwnRows, int kOtherRows, bool kWithOptions>
@@ -12,10 +17,10 @@ struct GradientTiles {
   static constexpr int kSize = kColumns, kRows = kOwnRows, kOthers = kOtherRows;
   static constexpr Pass kPass = kWhich;
   static constexpr bool kOptions = kWithOptions;
+  static constexpr Features kServes = kOptions ? kServedByPasses : kServedByPlainPasses;
   static constexpr bool kOwnsKeys = owns_keys(kPass);
-  /// Whether it finds the gradient of q or k, and of v.
-  static constexpr bool kFindsFirst = kPass != Pass::values;
-  static constexpr bool kFindsValues = kPass == Pass::keys_and_values || kPass == Pass::values;
+  static constexpr bool kFindsDqOrDk = kPass != Pass::values;
+  static constexpr bool kFindsDv = kPass == Pass::keys_and_values || kPass == Pass::values;
 
   // On Hopper, shared memory goes first to the other pair's tiles in flight.
   static constexpr int kTileBytes = 220 << 10, kOwnBytes = 4 * kRows * kSize,
@@ -25,8 +30,6 @@ struct GradientTiles {
   /// Narrower products are too short to hide the other warpgroup's arithmetic.
   static constexpr bool kTakesTurns = kSize == 128;
 };
-
-inline constexpr int kHopperOwnRows = 128, kPortableOwnRows = 64;
 
 /// Calls `body(Type<Tiles>{})` for each pass in turn.
 template <int kSize, int kOwnRows, int kKeysAStep, int kQueriesAStep, bool kOptions, class Body>
@@ -40,30 +43,8 @@ Status for_each_pass(Body body) {
   }
 }
 
-/// A step is as long as the registers allow. With options, they must also hold a row of the mask.
-template <class Body>
-Status for_each_hopper_pass(const GradientProblem& problem, Body body) {
-  const int size = greater(problem.head_size, problem.value_size);
-  if (size > 128) return for_each_pass<256, kHopperOwnRows, 32, 32, true>(body);
-  if (problem.score.caps || problem.slopes || problem.mask) {
-    return size <= 64 ? for_each_pass<64, kHopperOwnRows, 64, 64, true>(body)
-                      : for_each_pass<128, kHopperOwnRows, 64, 32, true>(body);
-  }
-  return size <= 64 ? for_each_pass<64, kHopperOwnRows, 128, 128, false>(body)
-                    : for_each_pass<128, kHopperOwnRows, 128, 64, false>(body);
-}
-
-/// Each fits the 99 KiB of the smallest GPUs.
-template <class Body>
-Status for_each_portable_pass(const GradientProblem& problem, Body body) {
-  const int size = greater(problem.head_size, problem.value_size);
-  if (size <= 64) return for_each_pass<64, kPortableOwnRows, 64, 64, true>(body);
-  if (size <= 128) return for_each_pass<128, kPortableOwnRows, 64, 32, true>(body);
-  return for_each_pass<256, kPortableOwnRows, 32, 32, true>(body);
-}
-
 inline bool tensor_cores_serve_gradients(const GradientProblem& problem) {
-  return tensor_cores_serve(problem) &&
+  return tensor_cores_serve(problem) && kServedByPasses.covers(features_of(problem)) &&
          double(problem.batch * problem.kv_heads) * double(problem.tiles(true, 32)) < 0x1p30;
 }
 
@@ -83,28 +64,6 @@ inline GradientAccess gradient_access(const GradientProblem& problem) {
     }
   }
   return access;
-}
-
-inline bool hopper_serves_gradients(const GradientProblem& problem) {
-  const GradientAccess access = gradient_access(problem);
-  for (int of_keys = 0; of_keys < 2; ++of_keys) {
-    for (int member = 0; member < 2; ++member) {
-      if (!access.reads[of_keys][member] || !access.writes[of_keys][member] ||
-          !fits_tensor_map(problem.pair(of_keys, member), problem.batch, problem.length(of_keys),
-                           problem.head_count(of_keys)))
-        return false;
-    }
-  }
-  return true;
-}
-
-inline TileKernel choose_gradient_kernel(const GradientProblem& problem, AttentionKernel allowed,
-                                         const GpuFacts& gpu) {
-  if (allowed == AttentionKernel::general || !tensor_cores_serve_gradients(problem))
-    return TileKernel::general;
-  const bool takes_hopper =
-      allowed == AttentionKernel::any && gpu.has_wgmma && hopper_serves_gradients(problem);
-  return takes_hopper ? TileKernel::hopper : TileKernel::portable;
 }
 
 /// As `ItemOrder`, but the last section has enough items to keep the GPU busy beside its longest.

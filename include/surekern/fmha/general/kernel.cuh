@@ -6,7 +6,7 @@
 
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/warp.cuh"
-#include "surekern/fmha/tuning.h"
+#include "surekern/fmha/general/tuning.h"
 #include "surekern/fmha/workspace.cuh"
 
 namespace surekern::detail::fmha {
@@ -17,11 +17,11 @@ using GeneralTile = float[kGeneralTile][kGeneralTile + 4];
 /// Fills `tile` from rows `first` on and `columns` columns from `first_column` on. Rows outside `live` become
 /// 0.
 template <int kInFlight = 8, class Source>
-SUREKERN_DEVICE void load_tile(GeneralTile& tile, const Source& source, int64_t first, KeyRange<int64_t> live,
+SUREKERN_DEVICE void load_tile(GeneralTile& tile, const Source& source, int64_t first, Interval<int64_t> live,
                                int first_column, int columns, float scale = 1) {
   const int column = threadIdx.x % kGeneralTile;
   const int64_t offset = (first_column + column) * source.column_stride();
-  const KeyRange<int> rows = in_tile(live, first, column < columns ? kGeneralTile : 0);
+  const Interval<int> rows = in_tile(live, first, column < columns ? kGeneralTile : 0);
 #pragma unroll kInFlight
   for (int row = threadIdx.x / kGeneralTile; row < kGeneralTile; row += kGeneralThreads / kGeneralTile) {
     tile[row][column] = rows.holds(row) ? to_float(source.row(first + row)[offset]) * scale : 0.0f;
@@ -89,17 +89,9 @@ SUREKERN_DEVICE void add_values(float (&outputs)[4][4], const GeneralTile& weigh
 struct GeneralWork {
   Sequence sequence;
   int64_t head, kv_head, first_query;
-  KeyRange<int64_t> seen;
+  Interval<int64_t> seen;
   int first_column;
 };
-
-SUREKERN_DEVICE float score_of(float product, const AttentionProblem& problem, int64_t index, int64_t head,
-                               int64_t query, int64_t key, int64_t distance) {
-  const ScoreRule& rule = problem.score;
-  float score = __fmul_rn(rule.caps ? tanhf(product * rule.cap_factor) : product, rule.unit);
-  if (problem.slopes) score = ScoreRule::with_alibi(score, problem.slope(head), float(distance));
-  return problem.mask ? ScoreRule::with_mask(score, problem.mask_term(index, head, query, key)) : score;
-}
 
 template <class T, bool kPaged>
 SUREKERN_DEVICE void load_cache_tile(GeneralTile& tile, const AttentionProblem& problem,
@@ -146,14 +138,14 @@ SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, const GeneralW
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int64_t query = work.first_query + row + i;
-      const KeyRange<int> visible = in_tile(sequence.visible(query), first_key, kGeneralTile);
+      const Interval<int> visible = in_tile(sequence.visible(query), first_key, kGeneralTile);
       float new_highest = highest[i];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int key = lane + 16 * j;
         scores[i][j] = visible.holds(key)
-                           ? score_of(scores[i][j], problem, sequence.index, work.head, query,
-                                      first_key + key, sequence.position + query - (first_key + key))
+                           ? problem.score_of(scores[i][j], sequence.index, work.head, query, first_key + key,
+                                              sequence.position + query - (first_key + key))
                            : -kInfinity;
         new_highest = fmaxf(new_highest, scores[i][j]);
       }

@@ -6,6 +6,7 @@
 
 #include "surekern/cuda/tma.cuh"
 #include "surekern/cuda/wgmma.cuh"
+#include "surekern/fmha/backward/hopper/tuning.h"
 #include "surekern/fmha/backward/warp.cuh"
 
 namespace surekern::detail::fmha {
@@ -44,11 +45,11 @@ struct HopperPassShared {
 
   template <class Body>
   SUREKERN_DEVICE void for_each_band(Body body) {
-    for (Cursor<kBandStages> slot;; slot.advance()) {
-      band_ring.wait_until_full(slot);
-      if (uniform(bands[slot.stage].rows) == 0) return;
-      body(bands[slot.stage]);
-      band_ring.release(slot);
+    for (Cursor<kBandStages> cursor;; cursor.advance()) {
+      band_ring.wait_until_full(cursor);
+      if (uniform(bands[cursor.stage].rows) == 0) return;
+      body(bands[cursor.stage]);
+      band_ring.release(cursor);
     }
   }
 };
@@ -66,15 +67,15 @@ SUREKERN_DEVICE void start_pair_load(Tile (&tiles)[2], const CUtensorMap (&maps)
 template <class Tiles>
 SUREKERN_DEVICE void schedule_bands(const HopperPassParams& params, HopperPassShared<Tiles>& shared) {
   const bool leads = threadIdx.x % 32 == 0;
-  Cursor<HopperPassShared<Tiles>::kBandStages> band_slot;
-  Cursor<Tiles::kOwnStages> own_slot;
+  Cursor<HopperPassShared<Tiles>::kBandStages> band_cursor;
+  Cursor<Tiles::kOwnStages> own_cursor;
   const auto publish = [&](const Band<int>& band) {
-    Barrier& full = shared.band_ring.claim(band_slot);
+    Barrier& full = shared.band_ring.claim(band_cursor);
     if (leads) {
-      shared.bands[band_slot.stage] = band;
+      shared.bands[band_cursor.stage] = band;
       full.arrive();
     }
-    band_slot.advance();
+    band_cursor.advance();
   };
   for (int item = blockIdx.x; item < params.common.order.items();
        item = uniform(leads ? atomicAdd(params.counter, 1) : 0) + gridDim.x) {
@@ -86,16 +87,16 @@ SUREKERN_DEVICE void schedule_bands(const HopperPassParams& params, HopperPassSh
       return TileCorner{band.index, band.first_row + 64 * consumer,
                         Tiles::kOwnsKeys ? band.kv_head : band.head};
     };
-    // With one slot, a load starts only just before it is needed.
+    // With one stage, a load starts only just before it is needed.
     if (const int lane = threadIdx.x % 32; Tiles::kOwnStages == 1 && lane < 2 * kPassConsumers)
       prefetch_tile<SwizzledTile<64, Tiles::kSize>>(params.own_maps[lane % 2], corner(lane / 2));
 #pragma unroll 1
     for (int consumer = 0; consumer < kPassConsumers; ++consumer) {
-      Barrier& full = shared.own_rings[consumer].claim(own_slot);
+      Barrier& full = shared.own_rings[consumer].claim(own_cursor);
       if (leads)
-        start_pair_load(shared.own[own_slot.stage][consumer], params.own_maps, corner(consumer), full);
+        start_pair_load(shared.own[own_cursor.stage][consumer], params.own_maps, corner(consumer), full);
     }
-    own_slot.advance();
+    own_cursor.advance();
   }
   publish({});
 }
@@ -108,10 +109,10 @@ SUREKERN_DEVICE void stream_others(const HopperPassParams& params, HopperPassSha
   constexpr int kTerms = kOwnsKeys ? ceil_div(Tiles::kOthers, kStreamingThreads) : 0;
   const GradientProblem& problem = params.common.problem;
   const int thread = threadIdx.x % kStreamingThreads;
-  Cursor<Tiles::kStages> slot;
+  Cursor<Tiles::kStages> cursor;
   shared.for_each_band([&](const Band<int>& band) {
 #pragma unroll 1
-    for (Steps<Tiles> step(band.met, band.heads); step.any_left(); step.advance(), slot.advance()) {
+    for (Steps<Tiles> step(band.met, band.heads); step.any_left(); step.advance(), cursor.advance()) {
       RowTerms terms[kTerms + 1];
 #pragma unroll
       for (int i = 0; i < kTerms; ++i)
@@ -119,13 +120,13 @@ SUREKERN_DEVICE void stream_others(const HopperPassParams& params, HopperPassSha
       const TileCorner corner{band.index, step.first_other, kOwnsKeys ? band.head + step.head : band.kv_head};
       const bool has_stray_rows =
           band.others.end < lesser(corner.row + Tiles::kOthers, int(problem.length(!kOwnsKeys)));
-      Barrier& full = shared.other_ring.claim(slot);
-      auto& tiles = shared.others[slot.stage];
+      Barrier& full = shared.other_ring.claim(cursor);
+      auto& tiles = shared.others[cursor.stage];
       if (!has_stray_rows && thread == 0) start_pair_load(tiles, params.other_maps, corner, full);
 #pragma unroll
       for (int i = 0; i < kTerms; ++i) {
         const int query = thread + i * kStreamingThreads;
-        if (query < Tiles::kOthers) shared.terms[slot.stage].set(query, terms[i]);
+        if (query < Tiles::kOthers) shared.terms[cursor.stage].set(query, terms[i]);
       }
       if (has_stray_rows) {
 #pragma unroll 1
@@ -148,46 +149,46 @@ template <class T, class Tiles>
 SUREKERN_DEVICE void multiply_bands(const PassParams& params, HopperPassShared<Tiles>& shared, int consumer) {
   using Warp = GradientWarp<T, Tiles>;
   const int first_row = uniform(64 * consumer + int(threadIdx.x) % 128 / 32 * 16);
-  Cursor<Tiles::kOwnStages> own_slot;
-  Cursor<Tiles::kStages> slot;
+  Cursor<Tiles::kOwnStages> own_cursor;
+  Cursor<Tiles::kStages> cursor;
   const Turns<Tiles::kTakesTurns ? kPassConsumers : 1> turns(consumer);
   typename Warp::RunsMemory runs;
   shared.for_each_band([&](const Band<int>& band) {
     Warp warp(params, band, first_row, runs);
-    auto& own = shared.own[own_slot.stage][consumer];
+    auto& own = shared.own[own_cursor.stage][consumer];
     Steps<Tiles> step(uniform(band.met), uniform(band.heads));
-    if (step.any_left()) shared.own_rings[consumer].wait_until_full(own_slot);
+    if (step.any_left()) shared.own_rings[consumer].wait_until_full(own_cursor);
 #pragma unroll 1
     while (step.any_left()) {
-      auto& others = shared.others[slot.stage];
-      const auto& terms = shared.terms[slot.stage];
-      typename Warp::Scores scores, changes;
-      typename Warp::Operand weights, gradients;
-      shared.other_ring.wait_until_full(slot);
+      auto& others = shared.others[cursor.stage];
+      const auto& terms = shared.terms[cursor.stage];
+      typename Warp::Scores scores, dp;
+      typename Warp::Operand weights, ds;
+      shared.other_ring.wait_until_full(cursor);
       turns.wait();
       start_product_transposed<T>(scores, own[0], others[0]);
-      if constexpr (Tiles::kFindsFirst) start_product_transposed<T>(changes, own[1], others[1]);
+      if constexpr (Tiles::kFindsDqOrDk) start_product_transposed<T>(dp, own[1], others[1]);
       turns.pass();
-      wait_for_products<Tiles::kFindsFirst && !Tiles::kOptions>();
+      wait_for_products<Tiles::kFindsDqOrDk && !Tiles::kOptions>();
       pin(scores);
-      if constexpr (Tiles::kFindsFirst && Tiles::kOptions) pin(changes);
-      warp.weigh(scores, changes, step, terms);
-      if constexpr (Tiles::kFindsValues) weights = warp.rounded(scores);
-      if constexpr (Tiles::kFindsFirst) {
-        if constexpr (Tiles::kFindsValues) pin(weights);  // found under the second product
+      if constexpr (Tiles::kFindsDqOrDk && Tiles::kOptions) pin(dp);
+      warp.weigh(scores, dp, step, terms);
+      if constexpr (Tiles::kFindsDv) weights = warp.rounded(scores);
+      if constexpr (Tiles::kFindsDqOrDk) {
+        if constexpr (Tiles::kFindsDv) pin(weights);  // found under the second product
         wait_for_products<0>();
-        pin(changes);
-        gradients = warp.score_gradients(scores, weights, changes, terms);
-        start_product<T>(warp.first_sums, gradients, others[0], true);
+        pin(dp);
+        ds = warp.score_gradients(scores, weights, dp, terms);
+        start_product<T>(warp.dq_or_dk, ds, others[0], true);
       }
-      if constexpr (Tiles::kFindsValues) start_product<T>(warp.value_sums, weights, others[1], true);
+      if constexpr (Tiles::kFindsDv) start_product<T>(warp.dv, weights, others[1], true);
       step.advance();
-      if (!step.any_left()) shared.own_rings[consumer].release_for_warp(own_slot);
+      if (!step.any_left()) shared.own_rings[consumer].release_for_warp(own_cursor);
       wait_for_products<0>();
-      if constexpr (Tiles::kFindsValues) pin(warp.value_sums), pin(weights);
-      if constexpr (Tiles::kFindsFirst) pin(warp.first_sums), pin(gradients);
-      if (Tiles::kOwnsKeys || threadIdx.x % 32 == 0) shared.other_ring.release(slot);
-      slot.advance();
+      if constexpr (Tiles::kFindsDv) pin(warp.dv), pin(weights);
+      if constexpr (Tiles::kFindsDqOrDk) pin(warp.dq_or_dk), pin(ds);
+      if (Tiles::kOwnsKeys || threadIdx.x % 32 == 0) shared.other_ring.release(cursor);
+      cursor.advance();
       warp.end_step();
     }
     warp.template store<false>();

@@ -1,12 +1,12 @@
 // The norm kernel for any width, alignment and strides: the resident one, with its arrays moved through
-// stages.
+// buffers.
 //
 // It has twice the instructions, so it avoids branches: what lies past a row's end is zeros, and is computed
 // too. Its general variant has twice the registers, for what is rare here: float8, weights of another type or
 // layout, and rows that a cluster cannot hold. Those go in rounds.
 #pragma once
 
-#include "surekern/cuda/stage.cuh"
+#include "surekern/cuda/bounce_buffer.cuh"
 #include "surekern/norm/passes.cuh"
 
 namespace surekern::detail::norm {
@@ -32,35 +32,35 @@ __device__ __noinline__ Pack<Weight, kCount> gather_columns(const void* data, DT
   return gather(Type<Weight>{});
 }
 
-/// A team's span of a row. The whole warp calls each function.
+/// A subwarp's span of a row. The whole warp calls each function.
 template <class Types, class Weight, bool kGeneral>
-class StagedSpan {
+class BufferedSpan {
  public:
   using Chunk = NormChunk<Types, Weight>;
 
-  SUREKERN_DEVICE StagedSpan(const NormProblem& problem, const NormPlan& plan, const Cluster& cluster,
-                             unsigned char* memory)
+  SUREKERN_DEVICE BufferedSpan(const NormProblem& problem, const NormPlan& plan, const Cluster& cluster,
+                               unsigned char* memory)
       : problem_(problem),
         plan_(plan),
         cluster_(cluster),
-        memory_(memory + thread() / 32 * plan.teams * plan.team_bytes),
-        x_stage_(stage(0)),
-        second_stage_(stage(1)) {}
+        memory_(memory + thread() / 32 * plan.subwarps * plan.subwarp_bytes),
+        x_buffer_(buffer(0)),
+        second_buffer_(buffer(1)) {}
 
   SUREKERN_DEVICE void turn_to(int round) {
     reach_ = reach_of(round);
-    if constexpr (kGeneral) Stage::finish_reads();  // of the last round's results
+    if constexpr (kGeneral) BounceBuffer::finish_reads();  // of the last round's results
   }
 
   /// Into the registers. Returns the moments of the thread's chunks.
   SUREKERN_DEVICE Moments load(int round) {
     turn_to(round);
     const NormProblem::Place place = locate();
-    start_load<T>(NormProblem::kX, place, x_stage_);
+    start_load<T>(NormProblem::kX, place, x_buffer_);
     if (Chunk::has_second(problem_))
-      start_load<typename Types::Second>(NormProblem::kSecond, place, second_stage_);
+      start_load<typename Types::Second>(NormProblem::kSecond, place, second_buffer_);
     read_ahead(plan_);
-    Stage::finish_loads();
+    BounceBuffer::finish_loads();
     Moments parts[kSpanChunks];
     if constexpr (kGeneral) {  // or the last round's would stay alive
 #pragma unroll
@@ -68,14 +68,14 @@ class StagedSpan {
     }
     const auto fill = [&](bool has_second) {
       for_each_chunk([&](int chunk) {
-        const auto x = x_stage_.read<typename Chunk::Inputs>(column_of(chunk));
-        const auto second = has_second ? second_stage_.read<typename Chunk::Seconds>(column_of(chunk))
+        const auto x = x_buffer_.read<typename Chunk::Inputs>(column_of(chunk));
+        const auto second = has_second ? second_buffer_.read<typename Chunk::Seconds>(column_of(chunk))
                                        : typename Chunk::Seconds{};
         parts[chunk] = chunks[chunk].fill(problem_, x, second, has_second);
       });
     };
     Chunk::has_second(problem_) ? fill(true) : fill(false);
-    Stage::finish_reads();
+    BounceBuffer::finish_reads();
     return sum_in_pairs<kSpanChunks>([&](int chunk) { return parts[chunk]; });
   }
 
@@ -121,7 +121,7 @@ class StagedSpan {
   using Weights = typename Chunk::Weights;
   static constexpr int kCount = Chunk::kCount, kSpan = 32 * kSpanChunks * kCount;
 
-  /// The span's columns, of which a team without a row has none.
+  /// The span's columns, of which a subwarp without a row has none.
   struct Reach {
     std::conditional_t<kGeneral, int64_t, int> first;
     int count;
@@ -131,7 +131,7 @@ class StagedSpan {
 
   static SUREKERN_DEVICE int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
   /// In the warp.
-  SUREKERN_DEVICE int team() const { return threadIdx.y & (plan_.teams - 1); }
+  SUREKERN_DEVICE int subwarp() const { return threadIdx.y & (plan_.subwarps - 1); }
   SUREKERN_DEVICE int column_of(int chunk) const { return (chunk * plan_.lanes + threadIdx.x % 32) * kCount; }
 
   SUREKERN_DEVICE Reach reach_of(int round) const {
@@ -153,17 +153,17 @@ class StagedSpan {
     for (int chunk = 1; chunk < kSpanChunks; ++chunk) visit(chunk);
   }
 
-  /// A warp's stages for x come first, and then those for the second input.
-  SUREKERN_DEVICE Stage stage(int input) const {
-    return {memory_ + input * plan_.teams * plan_.stage_bytes[0] + team() * plan_.stage_bytes[input],
+  /// A warp's buffers for x come first, and then those for the second input.
+  SUREKERN_DEVICE BounceBuffer buffer(int input) const {
+    return {memory_ + input * plan_.subwarps * plan_.buffer_bytes[0] + subwarp() * plan_.buffer_bytes[input],
             int(threadIdx.x % 32), plan_.lanes};
   }
 
   template <class Element>
-  SUREKERN_DEVICE void start_load(int array, const NormProblem::Place& place, Stage& stage) {
-    stage.start_load<kCount>(problem_.at<const Element>(array, place, reach_.first),
-                             problem_.arrays[array].strides[0], reach_.count, problem_.extents[array],
-                             reach_.is_short);
+  SUREKERN_DEVICE void start_load(int array, const NormProblem::Place& place, BounceBuffer& buffer) {
+    buffer.start_load<kCount>(problem_.at<const Element>(array, place, reach_.first),
+                              problem_.arrays[array].strides[0], reach_.count, problem_.extents[array],
+                              reach_.is_short);
   }
 
   /// The weight or the bias, from the thread's first column on.
@@ -203,18 +203,19 @@ class StagedSpan {
   SUREKERN_DEVICE void store(int input, int array, Values values) {
     using Element = typename decltype(values(0))::Element;
     Element* first = problem_.at<Element>(array, locate(), reach_.first);
-    Stage to = stage(input);
+    BounceBuffer to = buffer(input);
     int count = reach_.count;
     decltype(values(0)) packs[kSpanChunks];
     for_each_chunk([&](int chunk) { packs[chunk] = values(chunk); });
     if (!kGeneral && plan_.joins_rows) {
       const int width = int(problem_.width);
-      to = Stage(memory_ + input * plan_.teams * plan_.stage_bytes[0], thread() % 32, 32);
+      to = BounceBuffer(memory_ + input * plan_.subwarps * plan_.buffer_bytes[0], thread() % 32, 32);
       for_each_chunk([&](int chunk) {
-        to.write_anywhere(team() * width + column_of(chunk), packs[chunk], count - column_of(chunk));
+        to.write_anywhere(subwarp() * width + column_of(chunk), packs[chunk], count - column_of(chunk));
       });
-      first = problem_.arrays[array].at<Element>() + (row() - team()) * width;
-      count = int(greater<int64_t>(lesser<int64_t>(plan_.rows - (row() - team()), plan_.teams), 0)) * width;
+      first = problem_.arrays[array].at<Element>() + (row() - subwarp()) * width;
+      count =
+          int(greater<int64_t>(lesser<int64_t>(plan_.rows - (row() - subwarp()), plan_.subwarps), 0)) * width;
     } else {
       for_each_chunk([&](int chunk) { to.write(column_of(chunk), packs[chunk]); });
     }
@@ -225,7 +226,7 @@ class StagedSpan {
   const NormPlan& plan_;
   const Cluster& cluster_;
   unsigned char* memory_;  // the warp's
-  Stage x_stage_, second_stage_;
+  BounceBuffer x_buffer_, second_buffer_;
   Reach reach_;  // of what is in the registers
 };
 
@@ -235,22 +236,22 @@ __global__ void __launch_bounds__(kNormMaxThreads / Types::kWidening, kGeneral ?
                                                                       : Types::kWidening > 1 && Types::kGates
                                                                           ? 3
                                                                           : 2)
-    norm_staged_kernel(const __grid_constant__ NormProblem problem, const __grid_constant__ NormPlan plan) {
+    norm_buffered_kernel(const __grid_constant__ NormProblem problem, const __grid_constant__ NormPlan plan) {
   alignas(16) extern __shared__ unsigned char norm_memory[];
   const Cluster cluster(plan.blocks_per_row);
-  StagedSpan<Types, Weight, kGeneral> span(problem, plan, cluster, norm_memory);
+  BufferedSpan<Types, Weight, kGeneral> span(problem, plan, cluster, norm_memory);
   wait_for_earlier_kernels();
   normalise<Types>(problem, plan, cluster, kGeneral ? plan.rounds : 1, span);
 }
 
 template <class T>
-Status launch_staged(const NormProblem& problem, const NormPlan& plan, Cuda cuda) {
+Status launch_buffered(const NormProblem& problem, const NormPlan& plan, Cuda cuda) {
   return dispatch_kernel_types<T>(problem, [&](auto types, auto weight) {
     using Types = decltype(types);
     using Weight = typename decltype(weight)::type;
     return plan.kernel == NormKernel::general
-               ? launch_norm<norm_staged_kernel<Types, Weight, true>>(problem, plan, cuda)
-               : launch_norm<norm_staged_kernel<Types, T, false>>(problem, plan, cuda);
+               ? launch_norm<norm_buffered_kernel<Types, Weight, true>>(problem, plan, cuda)
+               : launch_norm<norm_buffered_kernel<Types, T, false>>(problem, plan, cuda);
   });
 }
 

@@ -11,17 +11,17 @@ inline constexpr int kSamplingWarps = kSamplingThreads / 32;
 
 /// Exchanges alternate between two sets: by the time that one is written again, the barrier of the exchange
 /// in between has seen all its readers finish.
-struct TeamShared {
+struct ExchangeShared {
   uint64_t of_columns[2][kSamplingThreads];
   uint64_t of_warps[2][kSamplingWarps];
 };
 
 /// All threads make each call together.
-class Team {
+class Exchange {
  public:
   Cluster cluster;
 
-  SUREKERN_DEVICE Team(int blocks, TeamShared& shared) : cluster(blocks), shared_(shared) {}
+  SUREKERN_DEVICE Exchange(int blocks, ExchangeShared& shared) : cluster(blocks), shared_(shared) {}
 
   /// Combines the values of the threads that have this one's number, in every block.
   template <class Value, class Combine>
@@ -87,7 +87,7 @@ class Team {
   static SUREKERN_DEVICE int warp() { return threadIdx.x / 32; }
   SUREKERN_DEVICE uint64_t* next_set() { return shared_.of_warps[(sets_ ^= 1) % 2]; }
 
-  TeamShared& shared_;
+  ExchangeShared& shared_;
   unsigned sets_ = 0;  // a bit for each kind
 };
 

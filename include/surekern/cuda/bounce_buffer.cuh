@@ -32,10 +32,10 @@ __device__ __noinline__ void gather_to_shared(uint32_t to, const T* from, int64_
   }
 }
 
-/// A team's shared memory. All 32 lanes call `finish_loads`, `finish_reads` and `store`, even idle ones.
-class Stage {
+/// A subwarp's shared memory. All 32 lanes call `finish_loads`, `finish_reads` and `store`, even idle ones.
+class BounceBuffer {
  public:
-  SUREKERN_DEVICE Stage(unsigned char* memory, int lane, int lanes)
+  SUREKERN_DEVICE BounceBuffer(unsigned char* memory, int lane, int lanes)
       : memory_(memory), lane_(lane), lanes_(lanes) {}
 
   /// Fills a span of chunks of `kCount`, and `kLead` elements besides, with the elements and then zeros. If
@@ -148,7 +148,7 @@ class Stage {
     return reinterpret_cast<T*>(memory_);
   }
 
-  /// Reads up to 8 bytes past the pack, for which `stage_bytes` has room.
+  /// Reads up to 8 bytes past the pack, for which `buffer_bytes` has room.
   template <class Values>
   SUREKERN_DEVICE Values shifted(int byte, int skew) const {
     constexpr int kWords = Values::kWords;

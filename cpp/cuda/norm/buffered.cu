@@ -1,0 +1,5 @@
+#include "surekern/norm/buffered.cuh"
+
+namespace surekern::detail::norm {
+template Status launch_buffered<SUREKERN_ELEMENT>(const NormProblem&, const NormPlan&, Cuda);
+}
