@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "surekern/core/config.h"
+#include "surekern/core/interval.h"
 
 namespace surekern::detail {
 
@@ -11,6 +12,7 @@ inline constexpr unsigned kWholeWarp = 0xffffffff;
 
 /// The first lane's value. Through a shuffle, the compiler knows that the warp agrees on it.
 SUREKERN_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+SUREKERN_DEVICE Interval<int> uniform(Interval<int> both) { return {uniform(both.begin), uniform(both.end)}; }
 
 template <class T>
 SUREKERN_DEVICE T* from_lane(T* own, int lane) {

@@ -8,8 +8,6 @@
 
 namespace surekern::detail::fmha {
 
-SUREKERN_DEVICE Interval<int> uniform(Interval<int> keys) { return {uniform(keys.begin), uniform(keys.end)}; }
-
 /// What both kernels are launched with.
 struct TensorCoreParams {
   AttentionProblem problem;

@@ -52,8 +52,10 @@ template <class T, class Body>
 auto dispatch_decoding_tiles(const AttentionProblem& problem, const DecodingShape& shape, const GpuFacts& gpu,
                              Body body) {
   const int size = greater(problem.head_size, problem.value_size);
-  // Widening float8, or several warps' products on each tile, needs eight warps more than it needs stages.
-  const bool needs_warps = problem.is_quantised() || shape.team_warps > 1;
+  // Several warps' products on each tile need eight warps more than they need stages, if there is work for
+  // all.
+  const double tiles = double(shape.sequences) * double(problem.k_length / 16) * shape.teams;
+  const bool needs_warps = shape.team_warps > 1 && tiles > 16.0 * gpu.multiprocessors;
   const auto with_size = [&](auto stored, auto rounded) {
     using Stored = typename decltype(stored)::type;
     constexpr int kSize = decltype(rounded)::value;
