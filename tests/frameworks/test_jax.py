@@ -6,9 +6,15 @@ import pytest
 import torch
 
 import surekern as sk
-from helpers import torch_definitions
 from helpers.arrays import as_tuple, randn, to_numpy
-from helpers.cases import CASES, convert_tensors, every_case, every_case_with_gradients, of_arrays
+from helpers.cases import (
+    CASES,
+    WITH_GRADIENTS,
+    convert_tensors,
+    every_case,
+    every_case_with_gradients,
+    of_arrays,
+)
 from helpers.checks import assert_holds_the_bits_of
 from helpers.gradients import gradients, leaves_of, random_like
 from helpers.programs import run_python
@@ -174,7 +180,7 @@ def test_a_gradient_that_is_not_offered_raises(case, to_jax, device):
     gradient = jax.grad(lambda x: sum(result.astype(x.dtype).sum() ** 2 for result in function([x, *others])))
     if case.name == "sample":  # tokens have no gradient to lose
         assert not gradient(first).any()
-    elif hasattr(torch_definitions, case.name):
+    elif case in WITH_GRADIENTS:
         with pytest.raises(NotImplementedError, match=f"^{case.name}: .* no second derivative"):
             jax.grad(lambda x: gradient(x).sum())(first)
         with pytest.raises(TypeError, match="forward-mode"):

@@ -104,5 +104,5 @@ def test_frameworks_may_be_mixed():
 def test_a_sampler_takes_arrays_for_logits_slots_and_settings():
     logits, sampler = torch.randn(2, 1000), sk.Sampler(4)
     sampler.setup(np.array([3, 1]), top_p=np.array([0.5, 0.9]), seed=np.uint64(2**63))
-    expected = sk.sample(logits, top_p=[0.5, 0.9], seed=[2**63] * 2, logprobs="raw")
+    expected = sk.sample(logits, top_p=[0.5, 0.9], seed=2**63, logprobs="raw")
     assert_as_with_torch(sampler.sample(logits.numpy(), np.array([3, 1]), logprobs="raw"), expected)

@@ -8,9 +8,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 
 import surekern as sk
-from helpers import torch_definitions
 from helpers.arrays import as_tuple, randn
-from helpers.cases import convert_tensors, every_case
+from helpers.cases import WITH_GRADIENTS, convert_tensors, every_case
 from helpers.checks import assert_same_bits
 
 
@@ -24,7 +23,7 @@ def test_a_gradient_that_is_not_offered_raises(case, device):
     if case.name == "sample":
         assert_same_bits(case.call(args, kwargs), expected)  # tokens have no gradient to lose
         return
-    if not hasattr(torch_definitions, case.name):
+    if case not in WITH_GRADIENTS:
         with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
             case.call(args, kwargs)[0].sum().backward()
     with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
@@ -44,7 +43,7 @@ def test_parameters_work(device):
 @pytest.mark.parametrize("name", ["mask", "alibi_slopes"])
 def test_a_mask_or_slopes_work_until_their_gradient_is_needed(name, with_a_list, device):
     q = randn(1, 4, 4, 16, device=device)
-    options = {name: randn(4, device=device).requires_grad_(), "q_lens": [4] if with_a_list else None}
+    options = {name: randn(4, device=device).requires_grad_(), "kv_starts": [0] if with_a_list else None}
     out = sk.attention(q, q, q, **options)
     with pytest.raises(NotImplementedError, match=f"^attention: a gradient is needed, but {name} has none"):
         out.sum().backward()

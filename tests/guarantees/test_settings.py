@@ -1,5 +1,6 @@
 """Threads, instruction sets and the environment's settings."""
 
+import re
 import threading
 import time
 from pathlib import Path
@@ -113,6 +114,22 @@ def test_the_attention_kernel_can_be_capped(cuda):
     fastest = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "portable"
     for cap in ("", "portable", "general"):
         assert f"attention_{cap or fastest}_kernel" in run_python(code, SUREKERN_ATTENTION=cap)
+
+
+def test_the_log_has_a_line_for_each_distinct_plan(cuda):
+    code = """
+        import os, torch, surekern as sk
+        os.dup2(1, 2)
+        for length, softcap in [(200, None), (900, None), (200, 30.0)]:
+            q = torch.ones(1, length, 1, 128, device="cuda", dtype=torch.float16)
+            sk.attention(q, q, q, softcap=softcap)
+    """
+    plain, with_options = run_python(code, SUREKERN_LOG="1").splitlines()
+    assert re.match(
+        r"surekern: fmha::attention_\w+_kernel<Float16, .*false.*>: \d+ blocks of \d+ threads", plain
+    )
+    assert "true" in with_options
+    assert run_python(code) == ""
 
 
 def test_an_unknown_attention_kernel_is_refused():

@@ -1,6 +1,6 @@
-"""A row for each public function, or two: small calls that use all its arrays.
+"""A few rows for each public function: small calls that together use all its arrays.
 
-The tests in guarantees/ and frameworks/ run over this table, and one of them fails if a function has no row.
+The tests in guarantees/ and frameworks/ run over this table, and fail if it lacks a function or an array.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import torch
 
 import surekern as sk
 from helpers import torch_definitions
-from helpers.arrays import Poisoned, as_tuple, map_arguments, randn, to_numpy
+from helpers.arrays import FLOAT8, Poisoned, as_tuple, map_arguments, randn, to_numpy
 from helpers.checks import assert_close, output_keywords, reference
 
 
@@ -24,6 +24,7 @@ class Case:
     # The positions of the arguments that are updated in place. They are also the last results.
     updates: tuple = ()
     atol_in_eps: float = 0.0
+    gives_float8: bool = False
 
     @property
     def function(self):
@@ -77,6 +78,14 @@ def _add_norm(values, array):
     return (values(3, 5, 200), values(3, 5, 200), values(200), values(200)), {"weight_offset": 1.0}
 
 
+def _to_float8(build):
+    def scaled(values, array):
+        args, options = build(values, array)
+        return args, options | {"out_scale": array([0.25])}
+
+    return scaled
+
+
 def _gated_norm(values, array):
     return (values(3, 5, 200), values(3, 5, 200), values(200)), {"group_size": 40}
 
@@ -108,16 +117,32 @@ def _sample(values, array):
     return args, {**settings, "seed": array([5, 6, 7, 8]), "step": 2**40 + 3, "logprobs": "filtered"}
 
 
+def _filters_by_row(values, array):
+    settings = {"temperature": array([0.7, 1.0, 0.0, 2.0]), "min_p": array([0.0, 0.1, 0.0, 0.02])}
+    return (values(4, 1000),), {**settings, "top_k": 500, "top_p": 0.95}
+
+
+def _sample_by_row(values, array):
+    args, settings = _filters_by_row(values, array)
+    return args, {**settings, "seed": 5, "step": array([0, 1, 2, 3]), "logprobs": "filtered"}
+
+
 def _attention(values, array):
     options = {"q_lens": array([70, 33]), "kv_lens": array([150, 140]), "kv_starts": array([0, 9])}
     options |= {"causal": True, "sinks": values(4), "return_lse": True}
     return (values(2, 70, 4, 64), values(2, 150, 2, 64), values(2, 150, 2, 64)), options
 
 
+def _masked_attention(values, array):
+    options = {"mask": values(2, 1, 70, 150) > -1, "q_offset": array([0, 90]), "causal": True}
+    options |= {"alibi_slopes": array([0.25, 0.06, 0.02, 0.004]), "return_lse": True}
+    return (values(2, 70, 4, 64), values(2, 150, 2, 64), values(2, 150, 2, 64)), options
+
+
 def _packed_attention(values, array):
     options = {"cu_seqlens_q": array([0, 70, 70, 100]), "cu_seqlens_k": array([0, 140, 150, 200])}
     options |= {"max_seqlen_q": 70, "window": (90, None), "softcap": 5.0, "return_lse": True}
-    options["alibi_slopes"] = array([0.25, 0.06, 0.02, 0.004])
+    options |= {"alibi_slopes": array([0.25, 0.06, 0.02, 0.004]), "sinks": values(4)}
     return (values(103, 4, 64), values(200, 2, 64), values(200, 2, 64)), options
 
 
@@ -136,12 +161,22 @@ def _decoding(values, array):
 
 def _mixed_batch(values, array):
     options = {"cu_seqlens_q": array([0, 70, 71, 73]), "return_lse": True}
+    options["alibi_slopes"] = array([0.25, 0.06, 0.02, 0.004])
     return (values(75, 4, 64), *_cache(values, array), array([80, 53, 20])), options
 
 
 def _append(values, array):
     arrays = values(25, 2, 64), values(25, 2, 64), *_cache(values, array), array([80, 53, 20])
     return arrays, {"cu_seqlens": array([0, 20, 21, 23])}
+
+
+def _on_float8_caches(build):
+    def scaled(values, array):
+        (*news, k_cache, v_cache, table, lengths), options = build(values, array)
+        scales = {"k_scale": array([0.5, 0.25]), "v_scale": array([1.0, 0.5])}
+        return (*news, k_cache.to(FLOAT8), v_cache.to(FLOAT8), table, lengths), options | scales
+
+    return scaled
 
 
 def _merge(values, array):
@@ -166,9 +201,18 @@ CASES = [
     Case("paged_attention", _mixed_batch, atol_in_eps=1.0),
     Case("append_kv", _append, updates=(2, 3)),
     Case("merge_attention", _merge),
+    Case("rms_norm", _to_float8(_norm), gives_float8=True),
+    Case("layer_norm", _to_float8(_norm), gives_float8=True),
+    Case("add_rms_norm", _to_float8(_add_norm), gives_float8=True),
+    Case("add_layer_norm", _to_float8(_add_norm), gives_float8=True),
+    Case("sample", _sample_by_row),
+    Case("filtered_probs", _filters_by_row),
+    Case("attention", _masked_attention, atol_in_eps=1.0),
+    Case("paged_attention", _on_float8_caches(_decoding), atol_in_eps=1.0),
+    Case("append_kv", _on_float8_caches(_append), updates=(2, 3), gives_float8=True),
 ]
 
-WITH_GRADIENTS = [case for case in CASES if hasattr(torch_definitions, case.name)]
+WITH_GRADIENTS = [case for case in CASES if hasattr(torch_definitions, case.name) and not case.gives_float8]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 every_case_with_gradients = pytest.mark.parametrize("case", WITH_GRADIENTS, ids=lambda case: case.name)
