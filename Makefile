@@ -11,10 +11,17 @@ else
 endif
 export PATH := $(tools_path)
 
-# Only what this machine can run: its own GPUs from compute capability 8.0 on, or no CUDA at all.
+# With ccache installed, every build and every clone shares compiled code.
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= $(CMAKE_CXX_COMPILER_LAUNCHER)
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
+
+# Only what this machine can run: its widest instruction set, and its own GPUs from compute capability 8.0 on.
 gpus := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | sort -u | \
           awk '/^[0-9]+$$/ && $$1 >= 80 { printf "%s%s%s-real", separator, $$1, $$1 == 90 ? "a" : ""; separator = ";" }')
-for_this_machine := $(if $(gpus),SUREKERN_CUDA_ARCHITECTURES="$(gpus)",SUREKERN_CUDA=OFF)
+instruction_sets := SUREKERN_INSTRUCTION_SETS="$(or $(SUREKERN_INSTRUCTION_SETS),$(SUREKERN_CPU),native)"
+for_this_machine := $(instruction_sets) $(if $(gpus),SUREKERN_CUDA_ARCHITECTURES="$(gpus)",SUREKERN_CUDA=OFF)
 # A GPU that cannot be used must not pass as one that is absent.
 require_gpu := $(if $(gpus),--require-gpu)
 pip_build = --verbose --no-deps --no-index --no-build-isolation --config-settings=build-dir=build/$(1)
@@ -47,8 +54,9 @@ sanitizer_flags = -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 # g++ misaligns AVX-512 vectors in the frames that it makes to find a use after return.
 sanitize-cpu: export ASAN_OPTIONS = detect_leaks=0:allocator_may_return_null=1:detect_stack_use_after_return=0
 sanitize-cpu: $(call environment,demo test)
-	SUREKERN_CUDA=OFF SUREKERN_STRICT=OFF $(PYTHON) -m pip install --upgrade --target build/sanitize/site \
-	  $(call pip_build,sanitize) --config-settings=cmake.build-type=Sanitized --config-settings=build.targets=_core \
+	$(instruction_sets) SUREKERN_CUDA=OFF SUREKERN_STRICT=OFF $(PYTHON) -m pip install --upgrade \
+	  --target build/sanitize/site $(call pip_build,sanitize) \
+	  --config-settings=cmake.build-type=Sanitized --config-settings=build.targets=_core \
 	  --config-settings=cmake.define.CMAKE_CXX_FLAGS="$(sanitizer_flags)" . 2>&1 | $(progress)
 	LD_PRELOAD="$(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" CUDA_VISIBLE_DEVICES= \
 	  PYTHONPATH=$(CURDIR)/build/sanitize/site:$$PYTHONPATH $(sanitized_tests) -m "sanitize and not needs_gpu" --capture=sys

@@ -17,5 +17,6 @@ if(SUREKERN_STRICT)
   target_compile_options(surekern_options INTERFACE
     $<$<COMPILE_LANGUAGE:CXX>:-Werror>
     $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings -Xptxas=--warn-on-spills>)
-  set(CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/refuse-ptxas-notices.sh)
+  # Around a compiler cache, which repeats the notices of what it has stored.
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/refuse-ptxas-notices.sh)
 endif()
