@@ -1,6 +1,7 @@
 // A function of the headers, called from Python with a dictionary of its arguments.
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "call.h"
@@ -16,18 +17,28 @@ struct Signature {
   std::function<size_t(nb::handle stream, nb::handle allocate, const nb::handle* values)> run;
 };
 
-const std::vector<Signature>& signatures();
+/// Null if there is none.
+const Signature* find_signature(const std::string& name);
+
+/// Python's `Arguments`: a value for each field, by name.
+using Arguments = nb::typed<nb::dict, nb::str, nb::any>;
 
 class Function {
  public:
+  /// In the order of the fields. They are borrowed from the `Arguments`.
+  using Values = std::array<nb::handle, detail::kMostFields>;
+
   /// `flags` ask for optional outputs. Those that are no field are Python's own, and are only checked.
   Function(const std::string& name, const std::vector<std::string>& flags);
 
   std::vector<std::pair<std::string, std::string>> fields() const { return fields_; }
+  const std::vector<nb::object>& keys() const { return keys_; }
+  int place_of(const std::string& field) const;
+  Values values_in(const Arguments& arguments) const;
 
   /// `stream` is a CUDA stream's handle, or None for the one that the first array's framework reports.
   /// `allocate(first array, bytes)` returns scratch as an array, and None uses CUDA's own allocator.
-  size_t operator()(nb::handle stream, nb::handle allocate, const nb::dict& arguments) const;
+  size_t run(nb::handle stream, nb::handle allocate, const Values& values) const;
 
  private:
   const Signature* signature_;

@@ -66,10 +66,13 @@ void bind_functions(nb::module_& module) {
   nb::class_<Function>(module, "Function")
       .def(nb::init<const std::string&, const std::vector<std::string>&>(), "name"_a, "flags"_a)
       .def_prop_ro("fields", &Function::fields)
-      .def("run", &Function::operator(), "stream"_a.none(), "allocate"_a.none(), "arguments"_a);
-  std::vector<std::string> names;
-  for (const Signature& signature : signatures()) names.push_back(signature.name);
-  module.attr("function_names") = names;
+      .def(
+          "run",
+          [](const Function& self, nb::handle stream, nb::handle allocate, const Arguments& arguments) {
+            return self.run(stream, allocate, self.values_in(arguments));
+          },
+          "stream"_a.none(), "allocate"_a.none(), "arguments"_a);
+  module.def("has_function", [](const std::string& name) { return find_signature(name) != nullptr; });
   nb::class_<SamplerMemory>(module, "SamplerMemory")
       .def(nb::init<int64_t, DeviceNumber>(), "slots"_a, "device"_a)
       .def("inspect", &SamplerMemory::inspect, "slots"_a)

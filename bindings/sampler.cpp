@@ -56,7 +56,7 @@ void SamplerMemory::wait(const char* function) const {
   if (device_ != kCpu) require(function, without_gil(device_, compiled::wait_for_device));
 }
 
-nb::dict SamplerMemory::inspect(nb::handle slots) const {
+nb::typed<nb::dict, nb::str, nb::any> SamplerMemory::inspect(nb::handle slots) const {
   constexpr const char* kName = "Sampler.inspect";
   Call host(kName, nb::none(), nb::none());
   const AnyInput given = host.array("slots", slots, false);

@@ -30,7 +30,7 @@ class SamplerMemory {
   /// For every earlier call, and for graph replays on streams unknown here.
   void wait(const char* function) const;
   /// Each of the state's arrays in these slots, as a list, after `wait`.
-  nb::dict inspect(nb::handle slots) const;
+  nb::typed<nb::dict, nb::str, nb::any> inspect(nb::handle slots) const;
 
  private:
   std::vector<uint64_t> snapshot(const char* function) const;

@@ -16,6 +16,8 @@ nb::object call(nb::handle function, Handles... arguments) {
   return checked(PyObject_CallFunctionObjArgs(function.ptr(), arguments.ptr()..., nullptr));
 }
 
+nb::object call(nb::handle function) { return checked(PyObject_CallNoArgs(function.ptr())); }
+
 nb::object attribute(nb::handle owner, nb::handle name) {
   return checked(PyObject_GetAttr(owner.ptr(), name.ptr()));
 }
@@ -59,29 +61,29 @@ bool is_plain_value(nb::handle value) {
          PyBool_Check(object) || PyUnicode_CheckExact(object);
 }
 
-/// A key of the arguments, or null.
-using Name = nb::object;
+using Name = std::optional<std::string>;
 
-/// What the shortcut knows of an `Output`.
+/// What the shortcut knows of an `Output`. A `Field` is a field's name, or its place.
+template <class Field>
 struct Result {
-  Name name;
+  Field name;
   /// The input that it is `empty_like`, `unless` another is given. Otherwise the adapter allocates it.
-  Name like, unless;
-  Name wanted_if;
+  Field like, unless;
+  Field wanted_if;
   /// It keeps any memory order of `like`, and is left out with it.
   bool keeps_memory_order;
 };
 
+inline constexpr int kNoPlace = -1;
+
 /// Those of a call, which only they need be asked about.
 class Tensors {
  public:
-  Tensors(const nb::dict& arguments, nb::handle state) {
-    PyObject *name, *value;
-    for (Py_ssize_t place = 0;
-         count_ < detail::kMostFields && PyDict_Next(arguments.ptr(), &place, &name, &value);) {
-      if (torch->is_plain_tensor(value)) {
-        tensors_[count_++] = value;
-      } else if (!is_plain_value(value) && !state.is(name)) {
+  Tensors(const Function& function, const Function::Values& values, int state) {
+    for (int place = 0; place < int(function.keys().size()); ++place) {
+      if (torch->is_plain_tensor(values[place])) {
+        tensors_[count_++] = values[place].ptr();
+      } else if (!is_plain_value(values[place]) && place != state) {
         is_beside_others = true;
       }
     }
@@ -90,7 +92,7 @@ class Tensors {
   /// Whether the call must go through PyTorch's dispatcher.
   bool are_traced() const {
     for (int i = 0; i < count_; ++i) {
-      if (holds(call(torch->is_neg, tensors_[i]))) return true;
+      if (holds(call(torch->is_neg, nb::handle(tensors_[i])))) return true;
     }
     for (const nb::object& is_active : torch->tracers) {
       if (holds(call(is_active))) return true;
@@ -110,37 +112,43 @@ class Tensors {
   bool is_beside_others = false;
 
  private:
-  nb::handle tensors_[detail::kMostFields];
+  PyObject* tensors_[detail::kMostFields];
   int count_ = 0;
 };
 
 class Shortcut {
  public:
-  Shortcut(const Function& function, std::vector<Result> results, bool differentiable, bool autocasts)
-      : function_(function),
-        first_(interned(function.fields()[0].first)),
-        results_(std::move(results)),
-        differentiable_(differentiable),
-        autocasts_(autocasts) {
+  Shortcut(const Function& function, const std::vector<Result<Name>>& results, bool differentiable,
+           bool autocasts)
+      : function_(function), differentiable_(differentiable), autocasts_(autocasts) {
+    const auto place = [&](const Name& name) { return name ? function.place_of(*name) : kNoPlace; };
+    for (const auto& [name, like, unless, wanted_if, keeps_memory_order] : results)
+      results_.push_back({place(name), place(like), place(unless), place(wanted_if), keeps_memory_order});
     for (const auto& [name, kind] : function.fields()) {
-      if (kind == "UPDATED_ARRAY" || kind == "OUTPUT") written_.push_back(interned(name));
-      if (kind == "STATE") state_ = interned(name);
+      if (kind == "UPDATED_ARRAY" || kind == "OUTPUT") written_.push_back(place(name));
+      if (kind == "STATE") state_ = place(name);
     }
   }
 
   /// Puts the new results into `arguments`. False if it declines, and has done nothing.
-  bool run(nb::handle operation, const nb::dict& arguments) const {
-    if (!torch || !torch->is_plain_tensor(at(arguments, first_))) return false;
-    const Tensors tensors(arguments, state_);
+  bool run(nb::handle operation, const Arguments& arguments) const {
+    const nb::handle first = PyDict_GetItemWithError(arguments.ptr(), function_.keys()[0].ptr());
+    if (!torch || !first || !torch->is_plain_tensor(first)) return false;
+    Function::Values values = function_.values_in(arguments);
+    const Tensors tensors(function_, values, state_);
     if (tensors.is_beside_others || is_observed(tensors) || tensors.are_traced() ||
         !attribute(torch->stream_override, torch->handle).is_none())
       return false;
-    const nb::object overwritten = given_to_write(arguments);
-    allocate(operation, arguments);
-    function_(nb::handle(Py_None), torch->scratch, arguments);
+    const nb::object overwritten = given_to_write(values);
+    allocate(operation, arguments, values);
+    function_.run(nb::handle(Py_None), torch->scratch, values);
     // Autograd must learn that a tensor which it saved has been overwritten.
     if (overwritten) call(torch->increment_versions, overwritten);
     return true;
+  }
+
+  Tensors tensors_in(const Arguments& arguments) const {
+    return {function_, function_.values_in(arguments), state_};
   }
 
   /// Whether autograd or autocast must see the call.
@@ -149,48 +157,44 @@ class Shortcut {
   }
 
  private:
-  /// None if it is missing, which the function goes on to refuse.
-  static nb::handle at(const nb::dict& arguments, const Name& name) {
-    PyObject* const value = name ? PyDict_GetItemWithError(arguments.ptr(), name.ptr()) : nullptr;
-    return value ? value : Py_None;
-  }
-
-  nb::object given_to_write(const nb::dict& arguments) const {
+  nb::object given_to_write(const Function::Values& values) const {
     nb::object list;
-    for (const Name& name : written_) {
-      const nb::handle value = at(arguments, name);
-      if (value.is_none()) continue;
+    for (const int place : written_) {
+      if (values[place].is_none()) continue;
       if (!list) list = nb::list();
-      PyList_Append(list.ptr(), value.ptr());
+      PyList_Append(list.ptr(), values[place].ptr());
     }
     return list;
   }
 
-  void allocate(nb::handle operation, const nb::dict& arguments) const {
+  void allocate(nb::handle operation, const Arguments& arguments, Function::Values& values) const {
+    const auto at = [&](int place) { return place == kNoPlace ? nb::handle(Py_None) : values[place]; };
     const auto add = [&](nb::handle name, nb::handle result) {
       prefer_huge_pages(result);
       PyDict_SetItem(arguments.ptr(), name.ptr(), result.ptr());
+      return result;
     };
-    for (const Result& result : results_) {
-      const nb::handle model = at(arguments, result.like), flag = at(arguments, result.wanted_if);
-      if (!at(arguments, result.name).is_none() ||
-          (result.like && result.keeps_memory_order && model.is_none()) ||
-          (result.wanted_if && !(is_plain_value(flag) && holds(nb::borrow(flag)))))
+    for (const Result<int>& result : results_) {
+      const nb::handle model = at(result.like), flag = at(result.wanted_if);
+      if (!at(result.name).is_none() ||
+          (result.like != kNoPlace && result.keeps_memory_order && model.is_none()) ||
+          (result.wanted_if != kNoPlace && !(is_plain_value(flag) && holds(nb::borrow(flag)))))
         continue;
-      if (!torch->is_plain_tensor(model) || !at(arguments, result.unless).is_none() ||
+      if (!torch->is_plain_tensor(model) || !at(result.unless).is_none() ||
           !(result.keeps_memory_order || is_row_major(model))) {
         const auto missing = nb::borrow<nb::dict>(call(torch->allocate_missing, operation, arguments));
         for (const auto& [name, tensor] : missing) add(name, tensor);
+        values = function_.values_in(arguments);
         return;
       }
-      add(result.name, call(torch->empty_like, model));
+      values[result.name] = add(function_.keys()[result.name], call(torch->empty_like, model));
     }
   }
 
   Function function_;
-  Name first_, state_;
-  std::vector<Name> written_;
-  std::vector<Result> results_;
+  int state_ = kNoPlace;
+  std::vector<int> written_;
+  std::vector<Result<int>> results_;
   bool differentiable_, autocasts_;
 };
 
@@ -198,23 +202,19 @@ class Shortcut {
 
 void bind_shortcut(nb::module_& module) {
   using namespace nb::literals;
-  using Text = const std::optional<std::string>&;
   module.def("lend_torch", [](nb::handle hooks) { torch = new Torch(hooks); }, "hooks"_a);
-  module.def("are_traced", [](const nb::dict& arguments) { return Tensors(arguments, {}).are_traced(); });
-  nb::class_<Result>(module, "Result")
-      .def(
-          "__init__",
-          [](Result* self, Text name, Text like, Text unless, Text wanted_if, bool keeps_memory_order) {
-            const auto key = [](Text text) { return text ? interned(*text) : Name(); };
-            new (self) Result{key(name), key(like), key(unless), key(wanted_if), keeps_memory_order};
-          },
-          "name"_a, "like"_a.none(), "unless"_a.none(), "wanted_if"_a.none(), "keeps_memory_order"_a);
+  nb::class_<Result<Name>>(module, "Result")
+      .def(nb::init<Name, Name, Name, Name, bool>(), "name"_a, "like"_a.none(), "unless"_a.none(),
+           "wanted_if"_a.none(), "keeps_memory_order"_a);
   nb::class_<Shortcut>(module, "Shortcut")
-      .def(nb::init<const Function&, std::vector<Result>, bool, bool>(), "function"_a, "results"_a,
-           "differentiable"_a, "autocasts"_a)
+      .def(nb::init<const Function&, const std::vector<Result<Name>>&, bool, bool>(), "function"_a,
+           "results"_a, "differentiable"_a, "autocasts"_a)
       .def("run", &Shortcut::run)
-      .def("is_observed",
-           [](const Shortcut& self, const nb::dict& arguments) { return self.is_observed({arguments, {}}); });
+      .def("is_traced", [](const Shortcut& self,
+                           const Arguments& arguments) { return self.tensors_in(arguments).are_traced(); })
+      .def("is_observed", [](const Shortcut& self, const Arguments& arguments) {
+        return self.is_observed(self.tensors_in(arguments));
+      });
 }
 
 }  // namespace surekern::binding

@@ -83,7 +83,7 @@ Signature signature(Function function, const Entry<Args>& entry) {
 
 }  // namespace
 
-const std::vector<Signature>& signatures() {
+const Signature* find_signature(const std::string& name) {
   using namespace detail;
   const compiled::Kernels& kernels = backends().kernels;
   static const std::vector<Signature> all = {
@@ -113,7 +113,10 @@ const std::vector<Signature>& signatures() {
       signature(fmha::kVarlenAttentionBackward, kernels.varlen_attention_backward),
       signature(fmha::kMergeAttentionBackward, kernels.merge_attention_backward),
   };
-  return all;
+  for (const Signature& each : all) {
+    if (each.name == name) return &each;
+  }
+  return nullptr;
 }
 
 }  // namespace surekern::binding

@@ -117,7 +117,7 @@ class Operation:
         self.has_state = Kind.STATE in self.kinds.values()
         self._check_names(outputs)
 
-        has_backward = f"{name}_backward" in _core.function_names
+        has_backward = _core.has_function(f"{name}_backward")
         self.backward = Operation(f"{name}_backward", gradients) if has_backward else None
         # The inputs and outputs that the backward pass takes.
         self.saved = tuple(field for field in self.kinds if self.backward and field in self.backward.inputs)

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import surekern as sk
-from helpers.arrays import Poisoned, randn
+from helpers.arrays import FLOAT8, Poisoned, randn
 from helpers.cases import WITH_GRADIENTS, every_case, every_case_with_gradients, grown, of_arrays
 from helpers.checks import assert_same_bits
 from helpers.gradients import gradients, random_like
@@ -114,7 +114,11 @@ def test_opcheck_passes_for_every_operator(case, device):
             if torch.is_tensor(value) and value.is_floating_point() and parameter.name != "alibi_slopes":
                 value.requires_grad_()
     for operator, arguments in seen.calls:
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+        checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+        # PyTorch's check of the schema has no way to compare float8 tensors.
+        if not any(torch.is_tensor(value) and value.dtype == FLOAT8 for value in (*arguments, *results)):
+            checks.append("test_schema")
+        assert set(torch.library.opcheck(operator, arguments, test_utils=checks).values()) == {"SUCCESS"}
 
 
 def test_calls_compile_among_other_work_with_their_gradients(device):

@@ -8,7 +8,7 @@ import torch
 from helpers.arrays import LAYOUTS, as_tuple
 from helpers.both_passes import Call, every_function
 from helpers.cases import array_arguments, convert_tensors, every_case
-from helpers.checks import assert_same_bits
+from helpers.checks import assert_same_bits, output_keywords
 from helpers.relocation import without_shortcut
 from surekern._frameworks.torch import ADAPTER
 
@@ -55,7 +55,7 @@ def test_the_same_arrays_are_returned_and_marked_as_written(case, device):
         outs = [torch.empty_like(model) for model in models]
         arrays = [container[key] for container, key in array_arguments(args, kwargs)] + outs
         before = [array._version for array in arrays]
-        results = as_tuple(case.function(*args, **kwargs, **case.out_keywords(outs)))
+        results = as_tuple(case.function(*args, **kwargs, **output_keywords(case.name, outs)))
         written = [number for number, array in enumerate(arrays) if array._version > before[number]]
         return written, [[array is result for array in arrays].index(True) for result in results]
 

@@ -25,7 +25,7 @@ def test_a_gradient_that_is_not_offered_raises(case, device):
         return
     if case not in WITH_GRADIENTS:
         with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
-            case.call(args, kwargs)[0].sum().backward()
+            case.call(args, kwargs)[0].float().sum().backward()
     with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
         case.function(*args, **kwargs, **case.out_keywords(expected))
 

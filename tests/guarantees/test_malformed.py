@@ -41,12 +41,14 @@ def faults(tensor):
         stride if size > 1 else None for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     ]
     misaligned = [field("byte_offset", st.just(1))] if tensor.element_size() > 1 else []
+    huge_strides = st.integers(2**57, 2**60) | st.integers(-(2**63), -(2**57))
+    too_far = [with_one_of("strides", strides, huge_strides)] if tensor.numel() > 1 else []
     return st.one_of(
         field("rank", INT32.filter(lambda rank: not 0 <= rank <= 8)),
         field("sizes", st.none()),
         with_one_of("sizes", tensor.shape, st.integers(-(2**63), -1) | HUGE),
         field("sizes", st.just(int64s([2**57] * tensor.ndim))),  # the product wraps to 0
-        with_one_of("strides", strides, st.integers(2**57, 2**60) | st.integers(-(2**63), -(2**57))),
+        *too_far,
         field("lanes", st.sampled_from([0, 2, 4, 65535])),
         field("bits", st.integers(0, 255).filter(lambda bits: bits not in (8, 16, 32, 64))),
         field("type_code", st.sampled_from([3, 5]) | st.integers(18, 255)),

@@ -228,7 +228,7 @@ def grown(array):
     """With twice the width, channels, vocabulary or head size, which each case has one size for."""
     for axis, size in enumerate(array.shape):
         if size in (24, 64, 72, 1000) or (size == 200 and axis == array.ndim - 1):
-            return torch.cat([array, array.flip(axis)], axis)
+            return array.index_select(axis, torch.arange(2 * size, device=array.device) // 2)
     return array.clone()
 
 

@@ -170,7 +170,10 @@ def without_shortcut():
     """Calls with PyTorch tensors take the Python path."""
     with ExitStack() as patches:
         for operation in OPERATIONS:
-            declining = SimpleNamespace(run=lambda *_: False, is_observed=operation.shortcut.is_observed)
+            shortcut = operation.shortcut
+            declining = SimpleNamespace(
+                run=lambda *_: False, is_observed=shortcut.is_observed, is_traced=shortcut.is_traced
+            )
             patches.enter_context(mock.patch.object(operation, "shortcut", declining))
         yield
 

@@ -8,13 +8,16 @@ from surekern._operation import Arguments, Operation
 
 def run(operation: Operation, arguments: Arguments) -> Arguments:
     """Return each output (None if it is not wanted) and each updated input. `arguments` may be changed."""
-    first = arguments[operation.first]
     torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(first, torch.Tensor):
+    if (
+        torch is not None
+        and torch.compiler.is_dynamo_compiling()
+        and isinstance(arguments[operation.first], torch.Tensor)
+    ):
         # Dynamo runs an import instead of tracing it, so this registers the operators even on first use.
         from surekern._frameworks.torch_compiling import call_while_compiling
 
         return call_while_compiling(operation, arguments)
     if operation.shortcut.run(operation, arguments):
         return arguments
-    return adapter_for(first).run(operation, arguments)
+    return adapter_for(arguments[operation.first]).run(operation, arguments)

@@ -43,10 +43,10 @@ class Adapter:
         for name, result in self.allocate_missing(operation, arguments).items():
             _core.prefer_huge_pages(result)
             results[name] = result
-        converted, direct_types = results.copy(), self.direct_types
+        converted, direct_types, first = results.copy(), self.direct_types, arguments[operation.first]
         for name, value in results.items():
             if type(value) not in direct_types:
-                converted[name] = self.convert(operation, name, value, arguments[operation.first])
+                converted[name] = self.convert(operation, name, value, first)
         operation.function.run(stream, self.scratch, converted)
         return results
 
@@ -86,7 +86,8 @@ class Adapter:
             return _core.Frozen(self.fresh_seed(first), FROZEN_SEED)
         if operation.is_list(name, value):
             return _core.Frozen(list_as_array(operation, name, value), FROZEN_LIST)
-        return adapter_for(value).export(value, f"{operation.name}: {name}", name in operation.written)
+        adapter = self if isinstance(value, self.array_types) else adapter_for(value)
+        return adapter.export(value, f"{operation.name}: {name}", name in operation.written)
 
     def export(self, array: Array, label: str, writes: bool) -> Any:
         """One of this framework's arrays in the form that the binding takes. `label` begins an error."""

@@ -17,7 +17,8 @@ class TorchAdapter(TensorAdapter):
     def run(self, operation: Operation, arguments: Arguments) -> Arguments:
         others = [value for value in arguments.values() if type(value) not in self.direct_types]
         # DLPack's exchange table would bypass all that PyTorch has to see.
-        is_traced = any(isinstance(value, torch.Tensor) for value in others) or _core.are_traced(arguments)
+        has_subclass = any(isinstance(value, torch.Tensor) for value in others)
+        is_traced = has_subclass or operation.shortcut.is_traced(arguments)
         if not (is_traced or operation.shortcut.is_observed(arguments)):
             return _run_unobserved(operation, arguments)
         if operation.has_state:
