@@ -75,7 +75,6 @@ class DecodingWarp {
       end_copy_group();
       if constexpr (Tiles::kStages == 1) {
         finish_copies();
-        if (left > 1) loader.prefetch_next();
         for_any_of_team(false);  // they are whole
       }
 #pragma unroll 1

@@ -37,34 +37,16 @@ class DecodingLoader {
   /// Once the copies of the tile `kAhead` before have finished. Keys that no query sees become zeros, as do
   /// those on a bad page.
   SUREKERN_DEVICE void start_next(KeysAndValues<Tile>& tiles) {
-    const uint2 entry = next_entry();
-    const bool is_live = keys_.holds(key_), has_page = is_page(entry);
-    met_bad_page_ |= is_live && !has_page;
-    const unsigned live = __ballot_sync(kWholeWarp, is_live && has_page),
-                   slot = by_page_size_.remainder(key_);
+    const uint2 entry = problem_.pages ? entry_at(turn_) : uint2{index_, 0};
+    const bool is_live = keys_.holds(key_),
+               is_page = !problem_.pages || (entry.y == 0 && entry.x < unsigned(problem_.pages.pages));
+    met_bad_page_ |= is_live && !is_page;
+    const unsigned live = __ballot_sync(kWholeWarp, is_live && is_page), slot = by_page_size_.remainder(key_);
     start_rows(tiles.k, problem_.k.at<const Stored>(entry.x, slot, kv_head_), live, problem_.head_size);
     start_rows(tiles.v, problem_.v.at<const Stored>(entry.x, slot, kv_head_), live, problem_.value_size);
     start_entry(turn_, key_ + kAhead * step_keys_);
     key_ += step_keys_;
     turn_ = turn_ + 1 == kAhead ? 0 : turn_ + 1;
-  }
-
-  /// Once `start_next`'s copies have finished. Without a second stage, the next tile can at least wait in L2.
-  SUREKERN_DEVICE void prefetch_next() const {
-    const uint2 entry = next_entry();
-    if (!keys_.holds(key_) || !is_page(entry)) return;
-    const unsigned slot = by_page_size_.remainder(key_);
-    // Where two lanes have one key, each takes one of its rows.
-#pragma unroll 1
-    for (int of_values = threadIdx.x % 32 / Tiles::kKeys; of_values < 2; of_values += 32 / Tiles::kKeys) {
-      const auto* row =
-          (of_values ? problem_.v : problem_.k).template at<const Stored>(entry.x, slot, kv_head_);
-      const int size = of_values ? problem_.value_size : problem_.head_size;
-#pragma unroll
-      for (int column = 0; column < Tiles::kHeadSize; column += 64 / sizeof(Stored)) {
-        if (column < size) prefetch_to_l2(row + column);
-      }
-    }
   }
 
   /// In this lane.
@@ -78,11 +60,6 @@ class DecodingLoader {
   static SUREKERN_DEVICE uint2& entry_at(int turn) {
     __shared__ uint2 entries[kAhead][kDecodingThreads];
     return entries[turn][threadIdx.x];
-  }
-
-  SUREKERN_DEVICE uint2 next_entry() const { return problem_.pages ? entry_at(turn_) : uint2{index_, 0}; }
-  SUREKERN_DEVICE bool is_page(uint2 entry) const {
-    return !problem_.pages || (entry.y == 0 && entry.x < unsigned(problem_.pages.pages));
   }
 
   SUREKERN_DEVICE void start_entry(int turn, int key) const {

@@ -52,10 +52,9 @@ template <class T, class Body>
 auto dispatch_decoding_tiles(const AttentionProblem& problem, const DecodingShape& shape, const GpuFacts& gpu,
                              Body body) {
   const int size = greater(problem.head_size, problem.value_size);
-  // Several warps' products on each tile need eight warps more than they need stages, if there is work for
-  // all.
+  // Four warps' products on each tile need a second block more than they need stages, given enough work.
   const double tiles = double(shape.sequences) * double(problem.k_length / 16) * shape.teams;
-  const bool needs_warps = shape.team_warps > 1 && tiles > 16.0 * gpu.multiprocessors;
+  const bool needs_warps = shape.team_warps == kDecodingWarps && tiles > 16.0 * gpu.multiprocessors;
   const auto with_size = [&](auto stored, auto rounded) {
     using Stored = typename decltype(stored)::type;
     constexpr int kSize = decltype(rounded)::value;
