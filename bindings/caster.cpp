@@ -118,12 +118,10 @@ std::optional<DLTensor> peek(nb::handle array) {
   return std::nullopt;
 }
 
-bool is_row_major(nb::handle array) {
-  const std::optional<DLTensor> tensor = peek(array);
-  if (!tensor) return false;
+bool is_row_major(const DLTensor& tensor) {
   int64_t stride = 1;
-  for (int axis = tensor->ndim - 1; axis >= 0 && tensor->strides; stride *= tensor->shape[axis--]) {
-    if (tensor->shape[axis] != 1 && tensor->strides[axis] != stride) return false;
+  for (int axis = tensor.ndim - 1; axis >= 0 && tensor.strides; stride *= tensor.shape[axis--]) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
   }
   return true;
 }

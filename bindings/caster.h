@@ -43,8 +43,8 @@ const DLPackExchangeAPI* exchange_table(nb::handle array);
 Imported import_by_table(Argument argument, nb::handle array, const DLPackExchangeAPI& table);
 /// An array's descriptor, unchecked, if it has a table that exports it.
 std::optional<DLTensor> peek(nb::handle array);
-/// Whether a table's array has no gaps, and its last axis innermost. False if it cannot be exported.
-bool is_row_major(nb::handle array);
+/// Whether it has no gaps, and its last axis innermost.
+bool is_row_major(const DLTensor& tensor);
 void* current_stream(const DLPackExchangeAPI& table, DeviceNumber device);
 
 DeviceNumber device_of(Argument argument, nb::handle array);

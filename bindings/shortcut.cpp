@@ -169,8 +169,8 @@ class Shortcut {
 
   void allocate(nb::handle operation, const Arguments& arguments, Function::Values& values) const {
     const auto at = [&](int place) { return place == kNoPlace ? nb::handle(Py_None) : values[place]; };
-    const auto add = [&](nb::handle name, nb::handle result) {
-      prefer_huge_pages(result);
+    const auto add = [&](nb::handle name, nb::handle result, bool may_be_on_cpu) {
+      if (may_be_on_cpu) prefer_huge_pages(result);
       PyDict_SetItem(arguments.ptr(), name.ptr(), result.ptr());
       return result;
     };
@@ -180,14 +180,15 @@ class Shortcut {
           (result.like != kNoPlace && result.keeps_memory_order && model.is_none()) ||
           (result.wanted_if != kNoPlace && !(is_plain_value(flag) && holds(nb::borrow(flag)))))
         continue;
-      if (!torch->is_plain_tensor(model) || !at(result.unless).is_none() ||
-          !(result.keeps_memory_order || is_row_major(model))) {
+      const std::optional<DLTensor> tensor = torch->is_plain_tensor(model) ? peek(model) : std::nullopt;
+      if (!tensor || !at(result.unless).is_none() || !(result.keeps_memory_order || is_row_major(*tensor))) {
         const auto missing = nb::borrow<nb::dict>(call(torch->allocate_missing, operation, arguments));
-        for (const auto& [name, tensor] : missing) add(name, tensor);
+        for (const auto& [name, array] : missing) add(name, array, true);
         values = function_.values_in(arguments);
         return;
       }
-      values[result.name] = add(function_.keys()[result.name], call(torch->empty_like, model));
+      values[result.name] = add(function_.keys()[result.name], call(torch->empty_like, model),
+                                tensor->device.device_type == kDLCPU);
     }
   }
 
