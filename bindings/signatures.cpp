@@ -112,6 +112,10 @@ const Signature* find_signature(const std::string& name) {
       signature(fmha::kAttentionBackward, kernels.attention_backward),
       signature(fmha::kVarlenAttentionBackward, kernels.varlen_attention_backward),
       signature(fmha::kMergeAttentionBackward, kernels.merge_attention_backward),
+      signature(scan::kSelectiveScan, kernels.selective_scan),
+      signature(scan::kSelectiveStateUpdate, kernels.selective_state_update),
+      signature(scan::kGatedDeltaRule, kernels.gated_delta_rule),
+      signature(scan::kGatedDeltaUpdate, kernels.gated_delta_update),
   };
   for (const Signature& each : all) {
     if (each.name == name) return &each;

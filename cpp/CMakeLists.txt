@@ -16,10 +16,11 @@ endfunction()
 # Each CUDA kernel is a unit of its own, so that a change to one rebuilds little else.
 set(cuda_units
   conv1d/backward conv1d/ends conv1d/across_channels conv1d/along_time conv1d/step
-  fmha/general fmha/backward/general fmha/append fmha/merge topp conv1d fmha norm)
+  fmha/general fmha/backward/general fmha/append fmha/merge scan/recurrent scan topp conv1d fmha norm)
 # The slowest are one for each type.
 set(float_units norm/backward norm/buffered norm/resident)
-set(Float16_units fmha/hopper fmha/portable fmha/decoding fmha/backward/hopper fmha/backward/portable ${float_units})
+set(Float16_units fmha/hopper fmha/portable fmha/decoding fmha/backward/hopper fmha/backward/portable scan/chunked
+  ${float_units})
 set(BFloat16_units ${Float16_units})
 
 # Turns a list of units into the files of those whose family is built.

@@ -6,6 +6,8 @@
 #include "surekern/fmha/backward/args.h"
 #include "surekern/fmha/merge/args.h"
 #include "surekern/norm/backward/args.h"
+#include "surekern/scan/delta/args.h"
+#include "surekern/scan/selective/args.h"
 #include "surekern/topp/sampler.h"
 
 namespace surekern::compiled {
@@ -31,6 +33,10 @@ struct Kernels {
   Entry<AttentionArgs<>> attention, varlen_attention, paged_attention;
   Entry<AppendKvArgs<>> append_kv;
   Entry<MergeAttentionArgs<>> merge_attention;
+  Entry<SelectiveScanArgs<>> selective_scan;
+  Entry<SelectiveUpdateArgs<>> selective_state_update;
+  Entry<DeltaRuleArgs<>> gated_delta_rule;
+  Entry<DeltaUpdateArgs<>> gated_delta_update;
 
   Entry<NormBackwardArgs<>> rms_norm_backward, layer_norm_backward, add_rms_norm_backward,
       add_layer_norm_backward, gated_rms_norm_backward;
@@ -48,6 +54,8 @@ template <class Device>
 void fill_topp(Kernels& kernels);
 template <class Device>
 void fill_fmha(Kernels& kernels);
+template <class Device>
+void fill_scan(Kernels& kernels);
 
 }  // namespace surekern::compiled
 

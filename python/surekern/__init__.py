@@ -8,6 +8,7 @@ from surekern.conv1d import causal_conv1d, causal_conv1d_update
 from surekern.fmha import append_kv, attention, merge_attention, paged_attention, varlen_attention
 from surekern.norm import add_layer_norm, add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from surekern.sampler import Sampler
+from surekern.scan import gated_delta_rule, gated_delta_update, selective_scan, selective_state_update
 from surekern.topp import filtered_probs, sample
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_update",
     "filtered_probs",
+    "gated_delta_rule",
+    "gated_delta_update",
     "gated_rms_norm",
     "get_cmake_dir",
     "get_include",
@@ -31,6 +34,8 @@ __all__ = [
     "reference",
     "rms_norm",
     "sample",
+    "selective_scan",
+    "selective_state_update",
     "set_num_threads",
     "stream",
     "varlen_attention",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from surekern._frameworks import run
-from surekern._operation import Arguments, Operation, Output, output_pair
+from surekern._operation import Arguments, Operation, Output, option_pair
 
 DRAWS = (
     Output("out", lambda logits: logits[:-1], ("logits",), dtype="int64"),
@@ -20,6 +20,6 @@ def run_draws(operation: Operation, arguments: Arguments, logprobs: Any, out: An
         error = ValueError if isinstance(logprobs, str) else TypeError
         raise error(f'{operation.name}: logprobs is {logprobs!r}, but must be None, "raw" or "filtered"')
     rule = "with logprobs it must be (tokens, logprobs)"
-    arguments["out"], arguments["logprobs"] = output_pair(operation.name, out, rule)
+    arguments["out"], arguments["logprobs"] = option_pair(operation.name, "out", out, rule)
     results = run(operation, arguments)
     return results["out"], results["logprobs"]

@@ -51,7 +51,7 @@ class Output:
 
     name: str
     # Takes the shapes of the inputs named in `shape_from` (None for one left out). Those are not checked
-    # yet, so it must not fail on any.
+    # yet, so it must not fail on any. Without it, the shape is that of the one input named there.
     shape: Callable[..., Shape] | None = None
     shape_from: tuple[str, ...] = ()
     dtype: str | None = None
@@ -70,13 +70,24 @@ def gradient_name(name: str) -> str:
     return f"grad_{name}"
 
 
-def output_pair(function: str, out: Any, rule: str) -> tuple[Any, Any]:
-    """`out=` for a function with two results. `rule` ends the error for anything else."""
-    if out is None:
+def option_pair(function: str, name: str, value: Any, rule: str) -> tuple[Any, Any]:
+    """An argument of two parts, such as `out=` for two results. `rule` ends the error for anything else."""
+    if value is None:
         return None, None
-    if isinstance(out, (tuple, list)) and len(out) == 2:
-        return out[0], out[1]
-    raise TypeError(f"{function}: out is not a pair, but {rule}")
+    if isinstance(value, (tuple, list)) and len(value) == 2:
+        return value[0], value[1]
+    raise TypeError(f"{function}: {name} is not a pair, but {rule}")
+
+
+def update_results(function: str, results: Arguments, state: Array, return_state: bool) -> Any:
+    """What a function returns that advances `state` in place."""
+    if return_state:
+        return results["out"], results["state"]
+    if results["state"] is not state:
+        raise ValueError(
+            f"{function}: state is immutable, so its new value would be lost; pass return_state=True"
+        )
+    return results["out"]
 
 
 OPERATIONS: list["Operation"] = []
@@ -182,7 +193,7 @@ class Operation:
         if output.like:
             return self._shape(output.like, arguments)
         if output.shape is None:
-            return None
+            return self._shape(output.shape_from[0], arguments) if output.shape_from else None
         return output.shape(*[self._shape(name, arguments) for name in output.shape_from])
 
     def _shape(self, name: str, arguments: Arguments) -> Shape | None:

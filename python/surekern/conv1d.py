@@ -8,6 +8,7 @@ from surekern._operation import Array
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
 from surekern._operation import Shape as _Shape
+from surekern._operation import update_results as _update_results
 
 __all__ = ["causal_conv1d", "causal_conv1d_update"]
 
@@ -113,12 +114,4 @@ def causal_conv1d_update(
         "rewind": rewind,
         "out": out,
     }
-    results = _run(_UPDATE, arguments)
-    y, new_state = results["out"], results["state"]
-    if return_state:
-        return y, new_state
-    if new_state is not state:
-        raise ValueError(
-            "causal_conv1d_update: state is immutable, so its new value would be lost; pass return_state=True"
-        )
-    return y
+    return _update_results("causal_conv1d_update", _run(_UPDATE, arguments), state, return_state)

@@ -9,7 +9,7 @@ from surekern._operation import Arguments as _Arguments
 from surekern._operation import Array, Integers, Reals
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
-from surekern._operation import output_pair as _pair
+from surekern._operation import option_pair as _pair
 
 __all__ = ["append_kv", "attention", "merge_attention", "paged_attention", "varlen_attention"]
 
@@ -255,14 +255,18 @@ def merge_attention(
     >>> o, lse = sk.merge_attention(*over_prefix, *over_suffix)
     """
     arguments = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
-    arguments["out"], arguments["lse"] = _pair("merge_attention", out, "it must be (out, lse)")
+    arguments["out"], arguments["lse"] = _pair("merge_attention", "out", out, "it must be (out, lse)")
     results = _run(_MERGE_ATTENTION, arguments)
     return results["out"], results["lse"]
 
 
 def _attend(operation: _Operation, arguments: _Arguments, window: Any, out: Any) -> Any:
     return_lse = arguments["return_lse"]
-    outs = _pair(operation.name, out, "with return_lse it must be (out, lse)") if return_lse else (out, None)
+    outs = (
+        _pair(operation.name, "out", out, "with return_lse it must be (out, lse)")
+        if return_lse
+        else (out, None)
+    )
     arguments["out"], arguments["lse"] = outs
     arguments["window[0]"], arguments["window[1]"] = _sides(operation.name, window)
     results = _run(operation, arguments)

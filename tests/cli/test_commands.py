@@ -9,7 +9,7 @@ import torch
 import surekern as sk
 from helpers.arrays import as_tuple
 from helpers.programs import run_python
-from surekern._bench import backward, conv1d, decode, fmha, measure, model, norm, scaling, topp
+from surekern._bench import backward, conv1d, decode, fmha, measure, model, norm, scaling, scan, topp
 from surekern._cli import main
 
 
@@ -24,6 +24,10 @@ def tiny_benchmarks(monkeypatch):
         monkeypatch.setitem(conv1d.SHAPES, device, [(1, 8, 32)])
         monkeypatch.setitem(conv1d.UPDATE_SHAPES, device, [(2, 8)])
         monkeypatch.setitem(decode.SHAPES, device, [(2, 256)])
+        monkeypatch.setitem(
+            scan.SHAPES, device, {name: [(2, 40, 2, 2 if name == "delta rule" else 1)] for name in scan.KINDS}
+        )
+        monkeypatch.setitem(scan.UPDATE_BATCHES, device, [2, 1])
         monkeypatch.setitem(topp.SHAPES, device, [(2, 500)])
         monkeypatch.setitem(scaling.USUAL, device, dict.fromkeys(scaling.USUAL[device], (1, 64)))
         sizes = {"layers": 2, "heads": 2, "kv_heads": 1, "head_size": 64, "mlp": 64, "vocabulary": 100}
@@ -34,6 +38,7 @@ def tiny_benchmarks(monkeypatch):
     monkeypatch.setattr(norm, "OPTION_SHAPE", (4, 64))
     monkeypatch.setattr(norm, "SWEPT_WIDTHS", [500, 4099])
     monkeypatch.setattr(conv1d, "PACKED_LENGTHS", [30, 1, 9])
+    monkeypatch.setattr(scan, "PACKED_LENGTHS", [30, 1, 9])
     monkeypatch.setattr(conv1d, "SWEPT_LENGTHS", [16, 1025])
     for name in ("CPU_PROBLEMS", "GPU_PROBLEMS", "OTHER_GPU_PROBLEMS"):
         monkeypatch.setattr(fmha, name, [small])
@@ -69,6 +74,7 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
         "sampling",
         "attention",
         "decode",
+        "scan",
         "backward",
         "scaling",
         *["model"] * bool(find_spec("transformers")),

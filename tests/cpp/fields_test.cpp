@@ -10,6 +10,8 @@
 #include "surekern/fmha/backward/args.h"
 #include "surekern/fmha/merge/args.h"
 #include "surekern/norm/backward/args.h"
+#include "surekern/scan/delta/args.h"
+#include "surekern/scan/selective/args.h"
 #include "surekern/topp/sampler.h"
 
 using namespace surekern;
@@ -100,6 +102,10 @@ int main() {
   test_list<AppendKvArgs<>>(fmha::kAppendKv);
   test_list<MergeAttentionArgs<>>(fmha::kMergeAttention);
   test_list<MergeAttentionBackwardArgs<>>(fmha::kMergeAttentionBackward);
+  test_list<SelectiveScanArgs<>>(scan::kSelectiveScan);
+  test_list<SelectiveUpdateArgs<>>(scan::kSelectiveStateUpdate);
+  test_list<DeltaRuleArgs<>>(scan::kGatedDeltaRule);
+  test_list<DeltaUpdateArgs<>>(scan::kGatedDeltaUpdate);
   test_sampler_state();
   test_a_field_of_another_function_is_refused();
   return failures != 0;

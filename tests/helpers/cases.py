@@ -14,6 +14,7 @@ import surekern as sk
 from helpers import torch_definitions
 from helpers.arrays import FLOAT8, Poisoned, as_tuple, map_arguments, randn, to_numpy
 from helpers.checks import assert_close, output_keywords, reference
+from helpers.scans import assert_accurate
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ class Case:
             drawn = np.take_along_axis(probs, tokens[..., None], -1)[..., 0]
             assert (drawn > 0).all()
             assert_close(results[1], np.log(drawn), atol=atol)
+            return
+        if self.name.startswith(("selective", "gated_delta")):
+            # A few small results may be all that is left of larger terms.
+            assert_accurate(
+                tuple(results), reference(self.name, *args, **kwargs), args[0].dtype, least_size=2.0
+            )
             return
         atol += self.atol_in_eps * torch.finfo(args[0].dtype).eps
         for actual, expected in zip(results, as_tuple(reference(self.name, *args, **kwargs)), strict=True):
@@ -184,6 +191,64 @@ def _merge(values, array):
     return (values(3, 5, 72), lse_a, values(3, 5, 72), lse_b), {}
 
 
+def _slots(values, array, *state_shape):
+    options = {"state": values(2, *state_shape), "has_state": array([True, False]), "return_state": True}
+    return options | {"slots": array([0, 0]), "slots_out": array([1, 0])}
+
+
+def _selective(values, array, tokens, state=()):
+    arrays = values(*tokens, 4, 24), *state, values(*tokens, 4), -values(4).abs()
+    options = {
+        "gate": values(*tokens, 4, 24),
+        "dt_bias": values(4),
+        "dt_softplus": True,
+        "dt_limit": (0.0, 1.0),
+    }
+    return (*arrays, values(*tokens, 2, 16), values(*tokens, 2, 16), values(4, 24)), options
+
+
+def _packed_selective(values, array):
+    args, options = _selective(values, array, (70,))
+    return args, options | _slots(values, array, 4, 24, 16) | {"cu_seqlens": array([0, 9, 61])}
+
+
+def _mamba1(values, array):
+    arrays = (
+        values(2, 70, 24, 1),
+        values(2, 70, 24),
+        -values(24, 16).abs(),
+        values(2, 70, 1, 16),
+        values(2, 70, 1, 16),
+    )
+    return arrays, {"dt_softplus": True, "return_state": True}
+
+
+def _selective_update(values, array):
+    args, options = _selective(values, array, (3, 2), [values(6, 4, 24, 16)])
+    slots = {"slots": array([4, -1, 1]), "slots_out": array([[4, 5], [2, 2], [-1, 0]])}
+    return args, options | slots | {"return_state": True}
+
+
+def _delta(values, *tokens):
+    keys = values(*tokens, 2, 16), values(*tokens, 2, 16)
+    return *keys, values(*tokens, 4, 24), -values(*tokens, 4).abs(), values(*tokens, 4).sigmoid()
+
+
+def _packed_delta(values, array):
+    options = {"l2_norm": True, "scale": 0.5, "cu_seqlens": array([0, 9, 61])}
+    return _delta(values, 70), options | _slots(values, array, 4, 16, 24)
+
+
+def _delta_update(values, array):
+    options = {
+        "l2_norm": True,
+        "slots": array([4, -1, 1]),
+        "slots_out": array([3, 2, 1]),
+        "return_state": True,
+    }
+    return (*_delta(values, 3), values(5, 4, 16, 24)), options
+
+
 CASES = [
     Case("rms_norm", _norm),
     Case("layer_norm", _norm),
@@ -201,6 +266,11 @@ CASES = [
     Case("paged_attention", _mixed_batch, atol_in_eps=1.0),
     Case("append_kv", _append, updates=(2, 3)),
     Case("merge_attention", _merge),
+    Case("selective_scan", _packed_selective),
+    Case("selective_scan", _mamba1),
+    Case("selective_state_update", _selective_update, updates=(1,)),
+    Case("gated_delta_rule", _packed_delta),
+    Case("gated_delta_update", _delta_update, updates=(5,)),
     Case("rms_norm", _to_float8(_norm), gives_float8=True),
     Case("layer_norm", _to_float8(_norm), gives_float8=True),
     Case("add_rms_norm", _to_float8(_add_norm), gives_float8=True),

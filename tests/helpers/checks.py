@@ -49,7 +49,7 @@ def output_keywords(name, arrays):
         return dict(zip(["out"], arrays, strict=False))
     if name.endswith(("attention", "sample")):
         return {"out": tuple(arrays)}
-    return {"out": arrays[0], "state_out" if name == "causal_conv1d" else "residual_out": arrays[1]}
+    return {"out": arrays[0], "residual_out" if name.endswith("norm") else "state_out": arrays[1]}
 
 
 def run(name, *args, **kwargs):

@@ -1,5 +1,6 @@
 """Random valid calls of each public function: sizes, types and options."""
 
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -209,6 +210,58 @@ def _merge(choose):
     return [*parts[0], *parts[1]], {}
 
 
+def _scan_shapes(choose, is_update):
+    """The axes of the tokens, values, keys and a head's state; and the options for sequences and slots."""
+    groups, sequences = choose.pick(1, 1, 2, 3), choose.size(3)
+    entries = choose.pick(16, 64, 128, choose.size(256, least=1))
+    size = choose.pick(1, 64, choose.size(256, least=1))
+    heads = groups * choose.size(40 if size == 1 else 3, least=1)
+    options = choose.some(slots=choose.array(choose.random.sample(range(-1, sequences + 2), sequences)))
+    if is_update:
+        tokens = sequences, *choose.pick([], [choose.size(9)])
+    elif choose.pick(False, True):
+        tokens = (choose.length(90),)
+        options["cu_seqlens"] = choose.array(choose.offsets(sequences, tokens[0]))
+    else:
+        tokens = sequences, choose.length(70)
+    if not is_update:
+        options |= choose.some(has_state=choose.each(sequences, 0, 1, dtype=torch.bool), batch_invariant=True)
+    rows = sequences + 2 * ("slots" in options)
+
+    def state(*shape):
+        return choose.values(rows, heads, *shape, dtype=choose.pick(None, torch.float32), may_broadcast=False)
+
+    return (*tokens, heads, size), (*tokens, groups, entries), state, options | {"return_state": True}
+
+
+def _selective(choose, is_update=False):
+    values, keys, state, options = _scan_shapes(choose, is_update)
+    (heads, size), entries = values[-2:], keys[-1]
+    A = -choose.parameter(heads, *choose.pick([], [entries])).abs()
+    options |= choose.some(gate=choose.values(*values), dt_bias=choose.parameter(heads), dt_limit=(0.01, 0.5))
+    options |= choose.some(D=choose.parameter(heads, *choose.pick([], [size]))) | {"dt_softplus": True}
+    args = [
+        choose.values(*values),
+        choose.parameter(*values[:-1]),
+        A,
+        choose.values(*keys),
+        choose.values(*keys),
+    ]
+    if is_update:
+        return [args[0], state(size, entries), *args[1:]], options
+    return args, options | {"state": state(size, entries)}
+
+
+def _delta(choose, is_update=False):
+    values, keys, state, options = _scan_shapes(choose, is_update)
+    g, beta = -choose.parameter(*values[:-1]).abs(), 2 * choose.parameter(*values[:-1]).sigmoid()
+    args = [choose.values(*keys), choose.values(*keys), choose.values(*values), choose.pick(g, g, None), beta]
+    options |= {"l2_norm": True} | choose.some(scale=0.5)
+    if is_update:
+        return [*args, state(keys[-1], values[-1])], options
+    return args, options | {"state": state(keys[-1], values[-1])}
+
+
 BUILDERS = {
     "rms_norm": _norm,
     "layer_norm": _norm,
@@ -224,4 +277,8 @@ BUILDERS = {
     "paged_attention": _paged_attention,
     "append_kv": _append,
     "merge_attention": _merge,
+    "selective_scan": _selective,
+    "selective_state_update": partial(_selective, is_update=True),
+    "gated_delta_rule": _delta,
+    "gated_delta_update": partial(_delta, is_update=True),
 }

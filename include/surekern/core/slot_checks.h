@@ -27,31 +27,42 @@ inline Status check_rows_of_state(const char* name, const Array& state, const Ar
 }
 
 /// A row that one sequence writes is written by no other and, in place, read by no other. `on_host` has the
-/// slots in host memory, and `has_state` if that is there too.
-inline Status check_row_owners(const SlotArgs& args, const Slots& on_host) {
+/// slots in host memory, and `has_state` if that is there too. Its slots_out may have several a sequence.
+inline Status check_row_owners(const SlotArgs& args, const SlotArgs& on_host) {
+  const bool has_steps = on_host.slots_out.rank() == 2;
+  const int64_t steps = has_steps ? on_host.slots_out.shape[1] : 1;
+  const Slots slots(on_host);
+  const auto row_read = [&](int64_t sequence) {
+    return slots.read ? slots.read.integer(sequence) : sequence;
+  };
+  // Rows, and their places in slots_out.
   std::vector<std::pair<int64_t, int64_t>> owners;
-  for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
-    if (const Slots::Use use = on_host.of(sequence); !use.is_padding())
-      owners.emplace_back(use.row_out, sequence);
+  for (int64_t place = 0; place < args.sequences * steps; ++place) {
+    const int64_t sequence = place / steps;
+    const int64_t row = has_steps ? Strided<2>(on_host.slots_out).integer(sequence, place % steps)
+                                  : slots.of(sequence).row_out;
+    if (row >= 0 && row_read(sequence) >= 0) owners.emplace_back(row, place);
   }
   std::sort(owners.begin(), owners.end());
-  const char* name = args.slots_out ? "slots_out" : "slots";
+  const auto entry = [&](int64_t place) {
+    const std::string step = has_steps ? ", " + std::to_string(place % steps) : "";
+    return (args.slots_out ? "slots_out[" : "slots[") + std::to_string(place / steps) + step + "]";
+  };
   for (size_t i = 1; i < owners.size(); ++i) {
     if (owners[i].first != owners[i - 1].first) continue;
-    return wrong_value(name, "[", owners[i - 1].second, "] and ", name, "[", owners[i].second, "] are both ",
-                       owners[i].first, ", but a row that is written belongs to one sequence");
+    return wrong_value(entry(owners[i - 1].second), " and ", entry(owners[i].second), " are both ",
+                       owners[i].first, ", but a row that is written belongs to one ",
+                       has_steps ? "step" : "sequence");
   }
   // Without data, as under tracing, both addresses are null.
   const bool in_place = args.state.data && args.state.data == args.state_out.data;
   if (!in_place || !args.slots_out || (args.has_state && !on_host.has_state)) return {};
   for (int64_t reader = 0; reader < args.sequences; ++reader) {
-    const Slots::Use use = on_host.of(reader);
-    if (use.is_padding() || !on_host.continues(reader)) continue;
-    const auto owner =
-        std::lower_bound(owners.begin(), owners.end(), std::pair<int64_t, int64_t>(use.row, 0));
-    if (owner == owners.end() || owner->first != use.row || owner->second == reader) continue;
-    return wrong_value("slots_out[", owner->second, "] is ", use.row, ", but sequence ", reader,
-                       " reads that row");
+    const int64_t row = row_read(reader);
+    if ((!has_steps && slots.of(reader).is_padding()) || !slots.continues(reader)) continue;
+    const auto owner = std::lower_bound(owners.begin(), owners.end(), std::pair<int64_t, int64_t>(row, 0));
+    if (owner == owners.end() || owner->first != row || owner->second / steps == reader) continue;
+    return wrong_value(entry(owner->second), " is ", row, ", but sequence ", reader, " reads that row");
   }
   return {};
 }
@@ -70,7 +81,7 @@ Status check_slot_values(const SlotArgs& args, OnHost on_host) {
   SUREKERN_TRY(check_rows(args.slots_out ? "slots_out" : "slots", written, "state_out", args.state_out));
   if (!args.state_out || !written || (args.slots && !slots)) return {};
   return check_row_owners(
-      args, Slots({args.state, args.state_out, on_host(args.has_state), slots, written, args.sequences}));
+      args, {args.state, args.state_out, on_host(args.has_state), slots, written, args.sequences});
 }
 
 }  // namespace surekern::detail

@@ -19,6 +19,12 @@ SUREKERN_DEVICE float fast_reciprocal(float x) {
   return result;
 }
 
+/// Within 1 unit in the last place, by a Newton step.
+SUREKERN_DEVICE float inverse_root(float x) {
+  const float rough = rsqrtf(x);
+  return rough == 0 ? 0 : fmaf(0.5f * rough, fmaf(-x * rough, rough, 1.0f), rough);
+}
+
 /// 0 below -87. `fast_tanh` would be too coarse for float16.
 SUREKERN_DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp2(x * -kLog2E)); }
 

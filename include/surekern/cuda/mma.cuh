@@ -89,4 +89,22 @@ SUREKERN_DEVICE void add_product(float* sums, const uint32_t* left, const uint32
 #undef SUREKERN_MMA
 }
 
+/// To nearest.
+SUREKERN_DEVICE float round_to_tf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+}
+
+/// sums += left * right, with left 16 x 8 and right 8 x 16.
+SUREKERN_DEVICE void add_tf32_product(float* sums, const uint32_t* left, const uint32_t* right) {
+#pragma unroll
+  for (int eight = 0; eight < 2; ++eight, sums += 4, right += 2) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+  }
+}
+
 }  // namespace surekern::detail

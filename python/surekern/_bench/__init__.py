@@ -5,7 +5,7 @@ Some also have `sweep(device)`: one operation at many sizes.
 
 from types import ModuleType
 
-from surekern._bench import backward, conv1d, decode, fmha, model, norm, scaling, topp
+from surekern._bench import backward, conv1d, decode, fmha, model, norm, scaling, scan, topp
 
 FAMILIES: dict[str, ModuleType] = {
     "norm": norm,
@@ -13,6 +13,7 @@ FAMILIES: dict[str, ModuleType] = {
     "sampling": topp,
     "attention": fmha,
     "decode": decode,
+    "scan": scan,
     "backward": backward,
     "model": model,
     "scaling": scaling,

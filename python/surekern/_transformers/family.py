@@ -1,12 +1,14 @@
 """What a family of kernels tells the patching mechanism."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from surekern._transformers.rebinding import StandIns
+from surekern._transformers.rebinding import StandIns, plain_function
 
 Forward = Callable[..., Any]
 
@@ -34,3 +36,17 @@ class Family:
     """Of an unpatched module, and the global names that its methods reach. None means not of this family."""
 
     stand_ins: StandIns = field(default_factory=dict)
+
+
+def defined_beside(module: torch.nn.Module, name: str) -> list[Any]:
+    """What has that name in the files of the module's classes."""
+    files = [sys.modules.get(kind.__module__) for kind in type(module).__mro__]
+    return [plain_function(vars(file)[name]) for file in files if file and name in vars(file)]
+
+
+def has_parameters(module: torch.nn.Module, name: str, parameters: list[str]) -> bool:
+    """Whether each such function begins with these."""
+    return all(
+        callable(function) and list(inspect.signature(function).parameters)[: len(parameters)] == parameters
+        for function in defined_beside(module, name)
+    )

@@ -4,8 +4,6 @@ Each such model's file defines `causal_conv1d_fn` and `causal_conv1d_update`, wh
 or through a function that also keeps the cache.
 """
 
-import inspect
-import sys
 from functools import partial
 from typing import Any
 
@@ -13,9 +11,8 @@ import torch
 
 import surekern
 from surekern._transformers.families import documents
-from surekern._transformers.family import Family, Left, Served
+from surekern._transformers.family import Family, Left, Served, has_parameters
 from surekern._transformers.leaving import or_own, why_unknown, why_unserved
-from surekern._transformers.rebinding import plain_function
 
 SERVED = Served("causal_conv1d")
 
@@ -36,19 +33,9 @@ def _examine(module: torch.nn.Module, names: frozenset[str]) -> Served | Left | 
         return None
     if any(conv.kernel_size[0] > _WIDEST or conv.dilation != (1,) for conv in convs):
         return Left(f"its convolution is wider than {_WIDEST} or dilated")
-    files = [
-        vars(sys.modules[kind.__module__]) for kind in type(module).__mro__ if kind.__module__ in sys.modules
-    ]
-    if not all(
-        _is_known(name, plain_function(file[name])) for name in _PARAMETERS for file in files if name in file
-    ):
+    if not all(has_parameters(module, name, parameters) for name, parameters in _PARAMETERS.items()):
         return Left("its convolution functions have other parameters than transformers' own")
     return SERVED
-
-
-def _is_known(name: str, function: Any) -> bool:
-    parameters = list(inspect.signature(function).parameters) if callable(function) else []
-    return parameters[: len(_PARAMETERS[name])] == _PARAMETERS[name]
 
 
 def _why_left(x: torch.Tensor, weight: torch.Tensor, bias: Any, activation: Any) -> str | None:
@@ -69,7 +56,7 @@ def _convolve(
     **options: Any,
 ) -> Any:
     """The result, or why there is none."""
-    x = hidden_states
+    x, options = hidden_states, documents.handed_down() | options
     if dilation != 1:
         return "it is dilated"
     known = (*documents.KEYWORDS, "is_causal")

@@ -1,11 +1,50 @@
 """Documents that are packed end to end. Offsets count through all rows of a batch."""
 
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
 import torch
 from transformers.utils.import_utils import is_tracing
+
+from surekern._transformers.family import Forward, Served
+from surekern._transformers.leaving import say_left
 
 # The keywords by which transformers says where documents begin.
 KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 NOT_APART = "that code may not keep packed documents apart"
+
+_marks: ContextVar[dict[str, Any] | None] = ContextVar("marks", default=None)
+
+
+@dataclass(frozen=True)
+class HandsDownMarks(Served):
+    """For a model that takes the marks, but drops them on the way to its layers, as Mamba-1 does."""
+
+    def forward(self, rebound: Forward, own: Forward) -> Forward:
+        def with_marks(marks: dict[str, Any], model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if model.training:  # a checkpoint would compute its layers again, without them
+                say_left("its scans", f"it is training; {NOT_APART}")
+                return rebound(model, *args, **kwargs)
+            token = _marks.set(marks)
+            try:
+                return rebound(model, *args, **kwargs)
+            finally:
+                _marks.reset(token)
+
+        uncompiled = torch.compiler.disable(with_marks)
+
+        @wraps(rebound)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            marks = {name: kwargs[name] for name in KEYWORDS if kwargs.get(name) is not None}
+            return uncompiled(marks, *args, **kwargs) if marks else rebound(*args, **kwargs)
+
+        return forward
+
+
+def handed_down() -> dict[str, Any]:
+    return {} if torch.compiler.is_compiling() else _marks.get() or {}
 
 
 def is_free_to_read(array: torch.Tensor, after_a_wait: bool = False) -> bool:

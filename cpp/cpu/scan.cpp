@@ -1,0 +1,3 @@
+#include "families/scan.h"
+
+template void surekern::compiled::fill_scan<surekern::Cpu>(Kernels&);

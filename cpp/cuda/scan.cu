@@ -1,0 +1,14 @@
+#include "families/scan.h"
+
+// The larger kernels are built in scan/.
+namespace surekern::detail::scan {
+extern template Status launch_recurrent<Rule::selective>(const ScanParams&, Cuda);
+extern template Status launch_recurrent<Rule::by_entry>(const ScanParams&, Cuda);
+extern template Status launch_recurrent<Rule::delta>(const ScanParams&, Cuda);
+extern template Status launch_chunked<SelectiveChunk, BFloat16>(const ScanParams&, Cuda);
+extern template Status launch_chunked<SelectiveChunk, Float16>(const ScanParams&, Cuda);
+extern template Status launch_chunked<DeltaChunk, BFloat16>(const ScanParams&, Cuda);
+extern template Status launch_chunked<DeltaChunk, Float16>(const ScanParams&, Cuda);
+}  // namespace surekern::detail::scan
+
+template void surekern::compiled::fill_scan<surekern::Cuda>(Kernels&);

@@ -1,0 +1,261 @@
+// The scans on the CPU, a token at a time. Each lane has one channel, so no sum crosses lanes.
+#pragma once
+
+#include <new>
+
+#include "surekern/cpu/lanes.h"
+#include "surekern/cpu/parallel.h"
+#include "surekern/scan/args.h"
+#include "surekern/scan/decay.h"
+
+namespace surekern::detail::scan {
+inline namespace SUREKERN_ISA {
+
+struct VectorMath {
+  static Floats exp2(Floats x) { return power_of_two(x); }
+  static Floats multiply_add(Floats a, Floats b, Floats c) { return detail::multiply_add(a, b, c); }
+};
+
+/// Two chains of sums hide the latency of a multiply-add.
+inline constexpr int kTaskVectors = 2, kTaskChannels = kTaskVectors * kLanes;
+inline constexpr int kRunTokens = 16;
+
+/// One array's elements for a task's channels, which are neighbours in a group.
+class ChannelLines {
+ public:
+  struct Channels {
+    int count = 0;
+    int heads[kTaskChannels], columns[kTaskChannels];
+  };
+
+  /// `offset(head, column)` is where a channel's line starts, and it runs along `axis`.
+  template <int kRank, class Offset>
+  ChannelLines(const Channels& channels, const Strided<kRank>& array, int axis, Offset offset) {
+    for (int vector = 0, first = 0; vector < kTaskVectors; ++vector, first += kLanes) {
+      lanes_[vector] = {
+          array.data, array.dtype, array.strides[axis], lesser(greater(channels.count - first, 0), kLanes),
+          [&](int lane) { return offset(channels.heads[first + lane], channels.columns[first + lane]); }};
+    }
+  }
+
+  void load(int64_t first, int steps, Floats (*to)[kTaskVectors]) const {
+    for (int vector = 0; vector < kTaskVectors; ++vector)
+      lanes_[vector].load(first, steps, *to + vector, kTaskVectors);
+  }
+  void store(int64_t first, int steps, const Floats (*from)[kTaskVectors]) const {
+    for (int vector = 0; vector < kTaskVectors; ++vector)
+      lanes_[vector].store(first, steps, *from + vector, kTaskVectors);
+  }
+
+ private:
+  Lanes lanes_[kTaskVectors];
+};
+
+template <Rule kRule>
+class CpuTask {
+ public:
+  using Row = Floats[kTaskVectors];
+
+  struct Scratch {
+    Row state[kMostSize], rates[kMostSize];
+    /// `extras` are the gates, or beta.
+    Row values[kRunTokens], steps[kRunTokens], extras[kRunTokens], outputs[kRunTokens];
+    Row bias[1], skip[1];
+    float q[kRunTokens][kMostSize], k[kRunTokens][kMostSize];
+  };
+
+  CpuTask(const ScanProblem& problem, int64_t number, int group, int first_channel, Scratch& scratch)
+      : problem_(problem),
+        number_(number),
+        sequence_(problem.sequence(number)),
+        group_(group),
+        own_(scratch) {
+    channels_.count = lesser(problem.group_heads * problem.head_size - first_channel, kTaskChannels);
+    int head = group * problem.group_heads + first_channel / problem.head_size,
+        column = first_channel % problem.head_size;
+    for (int channel = 0; channel < channels_.count; ++channel) {
+      channels_.heads[channel] = head;
+      channels_.columns[channel] = column;
+      if (++column == problem.head_size) column = 0, ++head;
+    }
+  }
+
+  void run() {
+    if (sequence_.is_blank) return fill_outputs();
+    state_lines(sequence_.reads_state ? problem_.state : Strided<4>{}, sequence_.row)
+        .load(0, problem_.state_size, own_.state);
+    if (sequence_.length > 0) scan_tokens();
+    if (!problem_.step_slots) store_state(sequence_.row_out);
+  }
+
+ private:
+  ChannelLines token_lines(const Strided<4>& array) const {
+    return {channels_, array, 1, [&](int head, int column) {
+              return array.offset(sequence_.index, sequence_.first, head, column);
+            }};
+  }
+  ChannelLines token_lines(const Strided<3>& array) const {
+    return {channels_, array, 1,
+            [&](int head, int) { return array.offset(sequence_.index, sequence_.first, head); }};
+  }
+  ChannelLines state_lines(const Strided<4>& states, int64_t row) const {
+    return {channels_, states, 3, [&](int head, int column) { return states.offset(row, head, column); }};
+  }
+
+  void store_state(int64_t row) const {
+    if (row >= 0) state_lines(problem_.state_out, row).store(0, problem_.state_size, own_.state);
+  }
+
+  void fill_outputs() const {
+    for (Row& row : own_.outputs) std::fill_n(row, kTaskVectors, broadcast(sequence_.blank));
+    const ChannelLines out = token_lines(problem_.out);
+    for (int64_t first = 0; first < sequence_.length; first += kRunTokens)
+      out.store(first, int(lesser<int64_t>(sequence_.length - first, kRunTokens)), own_.outputs);
+  }
+
+  void load_parameters() const {
+    const auto &A = problem_.A, &D = problem_.D;
+    ChannelLines(channels_, A, 1, [&](int head, int) {
+      return A.offset(head);
+    }).load(0, kRule == Rule::by_entry ? problem_.state_size : 1, own_.rates);
+    ChannelLines(channels_, D, 1, [&](int head, int column) {
+      return D.offset(head, column);
+    }).load(0, 1, own_.skip);
+    ChannelLines(channels_, problem_.dt_bias, 0, [&](int head, int) {
+      return problem_.dt_bias.offset(head);
+    }).load(0, 1, own_.bias);
+  }
+
+  void load_keys(const Strided<4>& array, int64_t token, float* to) const {
+    const int size = problem_.state_size;
+    copy_as_floats(array.data, array.dtype, array.offset(sequence_.index, sequence_.first + token, group_),
+                   array.strides[3], size, to);
+    if (!problem_.l2_norm) return;
+    Floats squares{};
+    for (int entry = 0; entry < size; entry += kLanes)
+      squares = multiply_add(load_vector(to + entry), load_vector(to + entry), squares);
+    const float factor = 1 / std::sqrt(sum_lanes(squares) + kNormEpsilon);
+    for (int entry = 0; entry < size; entry += kLanes)
+      store_vector(to + entry, load_vector(to + entry) * factor);
+  }
+
+  void scan_tokens() {
+    if constexpr (kRule != Rule::delta) load_parameters();
+    const ChannelLines v = token_lines(problem_.v), out = token_lines(problem_.out),
+                       step = token_lines(problem_.step);
+    const ChannelLines extra = kRule == Rule::delta ? token_lines(problem_.beta) : token_lines(problem_.gate);
+    for (int64_t first = 0; first < sequence_.length; first += kRunTokens) {
+      const int count = int(lesser<int64_t>(sequence_.length - first, kRunTokens));
+      v.load(first, count, own_.values);
+      step.load(first, count, own_.steps);
+      extra.load(first, count, own_.extras);
+      for (int token = 0; token < count; ++token) {
+        load_keys(problem_.q, first + token, own_.q[token]);
+        load_keys(problem_.k, first + token, own_.k[token]);
+      }
+      if constexpr (kRule == Rule::delta) recall_first();
+      for (int token = 0; token < count; ++token) {
+        advance(token, lesser(token + 1, count - 1));
+        if (problem_.step_slots) store_state(problem_.step_slots.integer(number_, first + token));
+      }
+      out.store(first, count, own_.outputs);
+    }
+  }
+
+  /// Calls `body(entry, first, second)`, which adds to two sums. Those are taken in runs, to round less.
+  template <class Body>
+  void sum_over_entries(Row& first, Row& second, Body body) const {
+    constexpr int kRun = 16;
+    for (int start = 0, size = problem_.state_size; start < size; start += kRun) {
+      Row own_first = {}, own_second = {};
+      for (int entry = start, end = lesser(start + kRun, size); entry < end; ++entry)
+        body(entry, own_first, own_second);
+      for (int i = 0; i < kTaskVectors; ++i) first[i] += own_first[i], second[i] += own_second[i];
+    }
+  }
+
+  void recall_first() {
+    Row sums = {}, unused = {};
+    sum_over_entries(sums, unused, [&](int entry, Row& run, Row&) {
+      for (int i = 0; i < kTaskVectors; ++i)
+        run[i] = multiply_add(own_.state[entry][i], broadcast(own_.k[0][entry]), run[i]);
+    });
+    std::copy_n(sums, kTaskVectors, recalled_);
+  }
+
+  /// The delta rule finds the `next` token's s . k in the same pass over the state.
+  void advance(int token, int next) {
+    Scratch& own = own_;
+    Row steps, weights, sums = {}, recalled = {};
+    Decay<Floats> decays[kTaskVectors];
+    for (int i = 0; i < kTaskVectors; ++i) {
+      if constexpr (kRule == Rule::delta) {
+        decays[i] = Decay<Floats>::of<VectorMath>(own.steps[token][i]);
+        weights[i] = own.extras[token][i] *
+                     (own.values[token][i] - decays[i].apply<VectorMath>(recalled_[i], Floats{}));
+      } else {
+        steps[i] = step_size<VectorMath>(problem_, own.steps[token][i] + own.bias[0][i]);
+        decays[i] = Decay<Floats>::of<VectorMath>(steps[i] * own.rates[0][i]);
+        weights[i] = steps[i] * own.values[token][i];
+      }
+    }
+    sum_over_entries(sums, recalled, [&](int entry, Row& with_q, Row& with_k) {
+      const Floats k = broadcast(own.k[token][entry]), q = broadcast(own.q[token][entry]),
+                   next_k = broadcast(own.k[next][entry]);
+      for (int i = 0; i < kTaskVectors; ++i) {
+        if constexpr (kRule == Rule::by_entry)
+          decays[i] = Decay<Floats>::of<VectorMath>(steps[i] * own.rates[entry][i]);
+        const Floats state = own.state[entry][i] =
+            decays[i].apply<VectorMath>(own.state[entry][i], weights[i] * k);
+        with_q[i] = multiply_add(state, q, with_q[i]);
+        if constexpr (kRule == Rule::delta) with_k[i] = multiply_add(state, next_k, with_k[i]);
+      }
+    });
+    for (int i = 0; i < kTaskVectors; ++i) {
+      if constexpr (kRule == Rule::delta) {
+        recalled_[i] = recalled[i];
+        sums[i] *= problem_.scale;
+      } else {
+        if (problem_.D) sums[i] = multiply_add(own.skip[0][i], own.values[token][i], sums[i]);
+        if (problem_.gate) sums[i] *= silu(own.extras[token][i]);
+      }
+      own.outputs[token][i] = sums[i];
+    }
+  }
+
+  const ScanProblem& problem_;
+  int64_t number_;
+  ScanSequence sequence_;
+  int group_;
+  ChannelLines::Channels channels_;
+  Scratch& own_;
+  Row recalled_;
+};
+
+template <Rule kRule>
+Status scan_on_cpu(const ScanProblem& problem, Cpu cpu) {
+  using Scratch = typename CpuTask<kRule>::Scratch;
+  const int tiles = ceil_div(problem.group_heads * problem.head_size, kTaskChannels);
+  const int64_t each = int64_t{problem.groups} * tiles, sequences = problem.sequence_count();
+  const int64_t tokens =
+      lesser<int64_t>(problem.batch * problem.length / greater<int64_t>(sequences, 1), 1 << 20);
+  const Tasks tasks{sequences * each, (tokens + 2) * kTaskChannels * problem.state_size / 2,
+                    sizeof(Scratch) / sizeof(float)};
+  return parallel_for(cpu, tasks, [&](int64_t task, float* scratch) {
+    const int64_t place = task % each;
+    CpuTask<kRule>(problem, task / each, int(place / tiles), int(place % tiles) * kTaskChannels,
+                   *new (scratch) Scratch)
+        .run();
+  });
+}
+
+template <class T, class Args, class Which>
+Status scan(const Args& args, Which function, Cpu cpu) {
+  return run_checked(args, function, cpu, [&](const ScanProblem& problem, void*) {
+    return dispatch_rule(problem, function,
+                         [&](auto rule) { return scan_on_cpu<decltype(rule)::value>(problem, cpu); });
+  });
+}
+
+}  // namespace SUREKERN_ISA
+}  // namespace surekern::detail::scan

@@ -1,0 +1,54 @@
+// Chooses the scans' kernels, and runs the steps of schedule.h.
+#pragma once
+
+#include "surekern/scan/args.h"
+#include "surekern/scan/chunked.cuh"
+#include "surekern/scan/items.cuh"
+#include "surekern/scan/join.cuh"
+#include "surekern/scan/recurrent.cuh"
+#include "surekern/scan/selective/narrow.cuh"
+
+namespace surekern::detail::scan {
+
+template <class T, Rule kRule>
+Status launch_pass(ScanKernel kernel, const ScanParams& params, Cuda cuda) {
+  if (kernel == ScanKernel::recurrent) return launch_recurrent<kRule>(params, cuda);
+  return dispatch_float<T>(params.problem.v.dtype, [&](auto type) -> Status {
+    using Element = typename decltype(type)::type;
+    if constexpr (std::is_same_v<Element, float>) {
+      if constexpr (kRule == Rule::delta) return launch_recurrent<kRule>(params, cuda);
+    } else if constexpr (kRule == Rule::delta) {
+      return launch_chunked<DeltaChunk, Element>(params, cuda);
+    } else if constexpr (kRule == Rule::selective) {
+      if (kernel == ScanKernel::chunked) return launch_chunked<SelectiveChunk, Element>(params, cuda);
+    }
+    if constexpr (kRule != Rule::delta)
+      return launch_narrow<!std::is_same_v<Element, BFloat16>>(params, cuda);
+  });
+}
+
+template <class T, Rule kRule>
+Status scan_on_gpu(const ScanProblem& problem, void* scratch, Cuda cuda) {
+  GpuFacts gpu;
+  SUREKERN_TRY(gpu_facts<ScanParams>(gpu));
+  const ScanKernel kernel = choose_kernel(problem, gpu);
+  ScanParams params{problem, schedule_for(problem, kernel, gpu, scratch), true};
+  if (problem.packing) SUREKERN_TRY(list_items(params, cuda));
+  if (params.schedule.parts > 0) {
+    SUREKERN_TRY(launch_pass<T, kRule>(kernel, params, cuda));
+    SUREKERN_TRY(launch_join<kRule == Rule::delta>(params, cuda));
+  }
+  params.finds_transitions = false;
+  return launch_pass<T, kRule>(kernel, params, cuda);
+}
+
+template <class T, class Args, class Which>
+Status scan(const Args& args, Which function, Cuda cuda) {
+  return run_checked(args, function, cuda, [&](const ScanProblem& problem, void* scratch) {
+    return dispatch_rule(problem, function, [&](auto rule) {
+      return scan_on_gpu<T, decltype(rule)::value>(problem, scratch, cuda);
+    });
+  });
+}
+
+}  // namespace surekern::detail::scan

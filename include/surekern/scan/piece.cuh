@@ -1,0 +1,68 @@
+// An item as a kernel sees it: its tokens, and where its state comes from and goes to.
+#pragma once
+
+#include <cfloat>
+
+#include "surekern/cuda/launch.cuh"
+#include "surekern/cuda/math.cuh"
+#include "surekern/scan/decay.h"
+#include "surekern/scan/tuning.h"
+
+namespace surekern::detail::scan {
+
+struct GpuMath {
+  static SUREKERN_DEVICE float exp2(float x) { return fast_exp2(x); }
+  static SUREKERN_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+};
+
+/// Finite, so that a step of 0, as in padding, never gives NaN.
+SUREKERN_DEVICE float finite_rate(float rate) { return max_or_nan(rate, -FLT_MAX); }
+
+struct Piece : ScanSequence {
+  int sequence;
+  /// Either may be null.
+  const Strided<4>*from, *to;
+
+  /// False if the item needs nothing of this launch.
+  SUREKERN_DEVICE bool find(const ScanParams& params, int64_t number) {
+    const ScanProblem& problem = params.problem;
+    const Item item = params.schedule.item(number);
+    if (item.sequence < 0) return false;
+    sequence = item.sequence;
+    static_cast<ScanSequence&>(*this) = problem.sequence(sequence);
+    from = reads_state ? &problem.state : nullptr;
+    to = problem.state_out ? &problem.state_out : nullptr;
+    if (item.parts == 1) return !params.finds_transitions;
+
+    const int64_t chunks = ceil_div<int64_t>(length, kChunkTokens);
+    const auto start = [&](int part) {
+      return lesser(divide(chunks * part, item.parts).quotient * kChunkTokens, length);
+    };
+    const int64_t own = start(item.part), next = start(item.part + 1);
+    first += own;
+    length = next - own;
+    row = row_out = number;
+    from = params.finds_transitions ? nullptr : &params.schedule.part_states;
+    to = params.finds_transitions ? &params.schedule.part_states : nullptr;
+    return !(is_blank && params.finds_transitions);
+  }
+
+  /// By a block of `threads`, for `channels` from `first_channel` on, numbered through all the heads.
+  SUREKERN_DEVICE void fill_outputs(const ScanProblem& problem, int first_channel, int channels,
+                                    int threads) const {
+#pragma unroll 1
+    for (int64_t flat = threadIdx.x; flat < length * channels; flat += threads) {
+      const Division place = divide(flat, channels);
+      const int channel = first_channel + int(place.remainder);
+      problem.out.set_real(blank, index, first + place.quotient, channel / problem.head_size,
+                           channel % problem.head_size);
+    }
+  }
+};
+
+/// Where a channel starts without a state.
+SUREKERN_DEVICE float empty_state(const ScanProblem& problem, int column, int entry) {
+  return column - first_transition_column(problem) == entry ? 1.0f : 0.0f;
+}
+
+}  // namespace surekern::detail::scan

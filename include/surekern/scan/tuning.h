@@ -1,0 +1,150 @@
+// Which kernel runs a scan on a GPU, and how it is laid out.
+#pragma once
+
+#include "surekern/core/divisor.h"
+#include "surekern/cuda/access.h"
+#include "surekern/scan/schedule.h"
+
+namespace surekern::detail::scan {
+
+enum class ScanKernel { recurrent, narrow, chunked };
+
+/// Up to this length, a chunk would be mostly padding.
+inline constexpr int kMostRecurrentTokens = 4;
+inline constexpr int kNarrowEntries = 16, kNarrowChannels = 32, kNarrowThreads = 128;
+inline constexpr int kRecurrentThreads = 128;
+inline constexpr int kChunkedWarps = 8, kChunkedThreads = 32 * kChunkedWarps;
+inline constexpr int kFewestStages = 3, kMostStages = 4;
+
+/// Calls `body` with the entries that the chunked kernel's variant has room for, as a constant.
+template <class Body>
+auto dispatch_chunked_size(int state_size, Body body) {
+  return dispatch_size<64, 128, 256>(state_size, body);
+}
+
+/// At most. A stage has a chunk of q, k and all the warps' values.
+constexpr int chunked_shared_bytes(int entries, int stages) {
+  return stages * kChunkTokens * 2 * (2 * entries + kChunkedWarps * kSliceChannels) + (20 << 10);
+}
+
+/// An invariant call's kernel depends on its types and sizes alone.
+inline ScanKernel choose_kernel(const ScanProblem& problem, const GpuFacts& gpu) {
+  const bool is_short = !problem.is_invariant && problem.length <= kMostRecurrentTokens;
+  if (problem.is_update || problem.length == 0 || is_short) return ScanKernel::recurrent;
+  if (problem.rule != Rule::delta && problem.head_size == 1 && problem.state_size <= kNarrowEntries)
+    return ScanKernel::narrow;
+  const bool fits = dispatch_chunked_size(problem.state_size, [&](auto entries) {
+    return chunked_shared_bytes(entries, kFewestStages) <= gpu.shared_bytes_per_block;
+  });
+  const bool has_products = problem.rule != Rule::by_entry && problem.v.dtype != DType::float32;
+  return has_products && fits ? ScanKernel::chunked : ScanKernel::recurrent;
+}
+
+/// Splitting repeats some of the work: in the chunked selective scan under half, and in the delta rule more
+/// than all of it. So it pays only from some number of parts on.
+inline Schedule schedule_for(const ScanProblem& problem, ScanKernel kernel, const GpuFacts& gpu,
+                             void* scratch) {
+  const int64_t channels_each = kernel == ScanKernel::narrow ? 160 : 256;
+  const int fewest_parts = kernel == ScanKernel::narrow    ? 8
+                           : problem.rule == Rule::delta   ? 6
+                           : kernel == ScanKernel::chunked ? 3
+                                                           : 4;
+  return {problem, channels_each * gpu.multiprocessors, fewest_parts, scratch};
+}
+
+/// One launch of a scan's kernel.
+struct ScanParams {
+  ScanProblem problem;
+  Schedule schedule;
+  /// It finds the parts' transitions, and writes no outputs.
+  bool finds_transitions;
+
+  SUREKERN_HOST_DEVICE int columns() const {
+    return finds_transitions ? transition_columns(problem) : problem.head_size;
+  }
+  SUREKERN_HOST_DEVICE int64_t items() const { return finds_transitions ? schedule.parts : schedule.items; }
+};
+
+/// That share a channel. With few, a warp's accesses stay whole sectors when channels are contiguous.
+constexpr int recurrent_lanes(int entries) { return entries == 16 ? 4 : entries == 256 ? 16 : 8; }
+
+/// The axis of a state along which four elements are one aligned access.
+enum class QuadOrder { none, entries, channels };
+
+struct RecurrentPlan {
+  int64_t blocks;
+  Divisor by_blocks_a_group, by_groups, by_columns;
+  /// A, with a state's axes.
+  Strided<4> rates;
+  QuadOrder state, state_out, part_states, rates_order;
+};
+
+inline RecurrentPlan plan_recurrent(const ScanParams& params, int block_channels) {
+  const ScanProblem& problem = params.problem;
+  const auto order_of = [&](const Strided<4>& array) {
+    const int bytes = 4 * size_of(array.dtype);
+    if (problem.state_size % 4 == 0 && array.has_aligned_runs(3, bytes)) return QuadOrder::entries;
+    return params.columns() % 4 == 0 && array.has_aligned_runs(2, bytes) ? QuadOrder::channels
+                                                                         : QuadOrder::none;
+  };
+  const int blocks_a_group = ceil_div(problem.group_heads * params.columns(), block_channels);
+  Strided<4> rates;
+  rates.data = problem.A.data;
+  rates.dtype = problem.A.dtype;
+  rates.strides[1] = problem.A.strides[0];
+  rates.strides[3] = problem.A.strides[1];
+  return {params.items() * problem.groups * blocks_a_group,
+          Divisor(blocks_a_group),
+          Divisor(problem.groups),
+          Divisor(params.columns()),
+          rates,
+          order_of(problem.state),
+          order_of(problem.state_out),
+          order_of(params.schedule.part_states),
+          order_of(rates)};
+}
+
+struct ChunkedPlan {
+  /// A block takes these columns of one head, or two heads of up to 64.
+  int block_columns, block_heads;
+  int blocks_a_head, blocks_a_group;
+  int stages;
+  int64_t blocks;
+  /// Whether 16 bytes can be copied at once, and 8 stored.
+  bool copies_q, copies_k, copies_v, stores_wide;
+};
+
+/// `shared_bytes(stages)` is what a block needs, and registers allow `resident_blocks`.
+template <class SharedBytes>
+ChunkedPlan plan_chunked(const ScanParams& params, const GpuFacts& gpu, int resident_blocks,
+                         SharedBytes shared_bytes) {
+  const ScanProblem& problem = params.problem;
+  ChunkedPlan plan{};
+  const auto lay_out = [&](int columns, int heads) {
+    plan.block_columns = columns;
+    plan.block_heads = heads;
+    plan.blocks_a_head = ceil_div(params.columns(), columns);
+    plan.blocks_a_group = plan.blocks_a_head * ceil_div(problem.group_heads, heads);
+    return int64_t{plan.blocks_a_group} * problem.groups;
+  };
+  // Columns are independent, so narrower blocks fill more multiprocessors and change no result.
+  const int64_t busy_items = params.schedule.parts ? params.items() : problem.sequences;
+  const auto has_room = [&](int columns) { return lay_out(columns, 1) * busy_items <= gpu.multiprocessors; };
+  const bool pairs_heads = problem.rule == Rule::selective && params.columns() <= 64;
+  plan.blocks = params.items() * (has_room(32)   ? lay_out(32, 1)
+                                  : has_room(64) ? lay_out(64, 1)
+                                  : pairs_heads  ? lay_out(64, 2)
+                                                 : lay_out(128, 1));
+
+  const auto fitting = [&](int stages) {
+    return lesser((gpu.shared_bytes_per_block + 1024) / (shared_bytes(stages) + 1024), resident_blocks);
+  };
+  plan.stages = fitting(kMostStages) == fitting(kFewestStages) ? kMostStages : kFewestStages;
+  plan.copies_q = has_whole_accesses(problem.q, problem.state_size, 16);
+  plan.copies_k = has_whole_accesses(problem.k, problem.state_size, 16);
+  plan.copies_v = has_whole_accesses(problem.v, problem.head_size, 16);
+  plan.stores_wide = has_whole_accesses(problem.out, problem.head_size, 8);
+  return plan;
+}
+
+}  // namespace surekern::detail::scan

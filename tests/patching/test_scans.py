@@ -1,0 +1,124 @@
+"""State-space and delta-rule layers, in tiny models of each kind."""
+
+import copy
+
+import pytest
+import torch
+
+from helpers.patched_models import (
+    assert_agree,
+    compiled_whole,
+    functions_called,
+    padded_batch,
+    patch,
+    transformers,
+)
+from helpers.tiny_models import tiny_config, tiny_model
+
+MAMBAS = [
+    "mamba",
+    "falcon_mamba",
+    "jamba",
+    "mamba2",
+    "bamba",
+    "nemotron_h",
+    "granitemoehybrid",
+    "falcon_h1",
+    "zamba2",
+]
+DELTA_RULES = ["qwen3_next", "qwen3_5_text"]
+every_model = pytest.mark.parametrize("model_type", MAMBAS + DELTA_RULES)
+one_of_each = pytest.mark.parametrize("model_type", ["jamba", "bamba", "qwen3_next"])
+
+
+def model_pair(model_type, device):
+    """The model, its patched copy, and the name of its scan."""
+    model = tiny_model(tiny_config(model_type)).to(device).requires_grad_(False)
+    patched, scan = copy.deepcopy(model), "selective_scan" if model_type in MAMBAS else "gated_delta_rule"
+    assert f"causal_conv1d, {scan}" in patch(patched).values()
+    return model, patched, scan
+
+
+def generated(model, *args, **kwargs):
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "pad_token_id": 0}
+    found = model.generate(*args, **kwargs, **options, output_logits=True, return_dict_in_generate=True)
+    return found.sequences, found.logits
+
+
+@every_model
+def test_a_patched_model_generates_what_it_did(model_type, device, recwarn):
+    model, patched, scan = model_pair(model_type, device)
+    ids, mask = padded_batch("left", device)
+    actual, called = functions_called(lambda: generated(patched, ids, attention_mask=mask))
+    assert_agree(actual, generated(model, ids, attention_mask=mask))
+    layers = called["causal_conv1d"]
+    assert layers > 0
+    assert called[scan] + called["selective_state_update"] == 5 * layers
+    assert not [warning for warning in recwarn if "a scan" in str(warning.message)]
+
+
+def packed(lengths, device, **marks):
+    documents = [torch.randint(3, 60, (1, length), device=device) for length in lengths]
+    collate = transformers.DataCollatorWithFlattening(return_seq_idx=True, **marks)
+    batch = collate([{"input_ids": each[0].tolist()} for each in documents])
+    return documents, {
+        name: each.to(device) if torch.is_tensor(each) else each
+        for name, each in batch.items()
+        if name != "labels"
+    }
+
+
+@every_model
+@pytest.mark.parametrize("with_offsets", [False, True])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_packed_documents_are_each_as_if_alone(model_type, with_offsets, use_cache, device):
+    model, patched, _ = model_pair(model_type, device)
+    documents, batch = packed([5, 1, 8], device, return_flash_attn_kwargs=with_offsets)
+    expected = torch.cat([model(each, use_cache=False).logits for each in documents], 1)
+    assert_agree(patched(**batch, use_cache=use_cache).logits, expected)
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "mamba2"])
+def test_a_cache_goes_on_from_the_last_document(model_type, device):
+    model, patched, _ = model_pair(model_type, device)
+    documents, batch = packed([5, 8], device)
+    caches = patched(**batch, use_cache=True)[1], model(documents[1], use_cache=True)[1]
+    token = documents[0][:, :1]
+    assert_agree(*(model(token, cache_params=cache, use_cache=True).logits for cache in caches))
+
+
+@one_of_each
+def test_training_stays_with_the_models_own_scan(model_type, device):
+    model, patched, scan = model_pair(model_type, device)
+    ids = padded_batch(None, device)[0]
+    with pytest.warns(
+        UserWarning, match="leaves a scan to the model's own code, because it needs a gradient"
+    ):
+        logits, called = functions_called(lambda: patched.requires_grad_()(ids, use_cache=False).logits)
+    assert not called[scan]
+    logits.square().mean().backward()
+    model.requires_grad_()(ids, use_cache=False).logits.square().mean().backward()
+    assert_agree(*([weight.grad for weight in each.parameters()] for each in (patched, model)))
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "mamba2", "qwen3_5_text"])
+def test_a_patched_model_compiles_whole(model_type, device):
+    model, patched, scan = model_pair(model_type, device)
+    compiled, operators = compiled_whole(patched)
+    for ids in (padded_batch(None, device)[0][:, :length] for length in (12, 7)):
+        assert_agree(compiled(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
+    assert operators[f"_surekern.{scan}"]
+
+
+@one_of_each
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_is_no_worse_than_the_models_own(model_type, autocast, device):
+    model, patched, _ = model_pair(model_type, device)
+    ids = padded_batch(None, device)[0]
+    exact = model(ids).logits
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        ours, theirs = (
+            ((each if autocast else each.bfloat16())(ids).logits - exact).abs().median()
+            for each in (patched, model)
+        )
+    assert ours <= 1.5 * theirs

@@ -1,0 +1,72 @@
+"""One step or a few, in place."""
+
+import pytest
+import torch
+
+from helpers.arrays import LAYOUTS, either_order, randn
+from helpers.checks import assert_same_bits
+from helpers.scans import Scan, assert_accurate, every_kind
+
+
+@pytest.mark.sanitize
+@every_kind
+@either_order
+@pytest.mark.parametrize(("size", "entries"), [(None, None), (128, 128), (5, 7), (48, 100), (36, 256)])
+@pytest.mark.parametrize("steps", [(), (11,)], ids=["one", "several"])
+def test_any_sizes_and_types_of_state(kind, order, size, entries, steps, device, dtype):
+    scan = Scan.random(kind, (3, *steps), device, dtype, heads=6, size=size, entries=entries)
+    for state_type in {dtype, torch.float32}:
+        scan.check_update(order(scan.states(4, state_type)), slots=[3, -1, 1])
+
+
+def test_an_update_equals_the_last_token_of_a_scan(device):
+    scan = Scan.random("mamba2", (1, 6), device, torch.float32, heads=2, size=4)
+    scan |= {"D": torch.arange(1.0, 9.0, device=device).view(2, 4), "gate": randn(1, 6, 2, 4, device=device)}
+    y, last_state = scan.check()
+    _, state = scan.at(slice(None), slice(5))(return_state=True)
+    last = scan.at(slice(None), 5).update(state)
+    assert_accurate((last, state), (y[:, 5].cpu().numpy(), last_state.cpu().numpy()), torch.float32)
+
+
+@every_kind
+@pytest.mark.parametrize("layout", range(len(LAYOUTS)))
+def test_the_bits_depend_on_neither_the_batch_nor_the_layout_nor_the_cuts(kind, layout, device, dtype):
+    scan = Scan.random(kind, (5, 3), device, dtype)
+    pool = scan.states(5)
+    state = LAYOUTS[layout](pool[2:3])
+    y = scan.update(pool)
+    for step in range(3):
+        assert_same_bits(scan.at(slice(2, 3), step).map_tokens(LAYOUTS[layout]).update(state), y[2:3, step])
+    assert_same_bits(state, pool[2:3])
+
+
+@pytest.mark.sanitize
+@every_kind
+def test_the_state_after_each_step_goes_to_its_own_row(kind, device, dtype):
+    scan = Scan.random(kind, (3, 3), device, dtype)
+    pool = scan.states(9)
+    before = pool.clone()
+    y = scan.check_update(pool, slots=[0, 4, -1], slots_out=[[0, 1, 2], [-1, 5, -1], [6, 7, 8]])
+    assert not y[2].any()
+    assert_same_bits(pool[[3, 4, 6, 7, 8]], before[[3, 4, 6, 7, 8]])
+    # The first draft was accepted, so the next step goes on from its row.
+    assert_same_bits(scan.at(slice(1), 2).update(pool, slots=[1]), y[:1, 2])
+
+
+@every_kind
+def test_an_update_may_overwrite_its_values(kind, device):
+    scan = Scan.random(kind, (3, 11), device, torch.bfloat16)
+    state = scan.states(3)
+    expected = scan.update(state.clone())
+    assert_same_bits(scan.update(state, out=scan.values), expected)
+
+
+@every_kind
+def test_on_a_gpu_one_step_out_of_range_spoils_its_sequence(kind, cuda):
+    scan = Scan.random(kind, (2, 2), cuda, torch.bfloat16)
+    pool = scan.states(4)
+    before = pool.clone()
+    y = scan.update(pool, slots_out=torch.tensor([[0, 4], [1, 3]], device=cuda))
+    assert y[0].isnan().all()
+    assert y[1].isfinite().all()
+    assert_same_bits(pool[0], before[0])
