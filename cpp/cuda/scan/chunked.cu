@@ -1,4 +1,4 @@
-#include "surekern/scan/chunked.cuh"
+#include "surekern/scan/chunked/kernel.cuh"
 
 namespace surekern::detail::scan {
 template Status launch_chunked<SelectiveChunk, SUREKERN_ELEMENT>(const ScanParams&, Cuda);

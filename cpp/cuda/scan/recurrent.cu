@@ -1,4 +1,4 @@
-#include "surekern/scan/recurrent.cuh"
+#include "surekern/scan/recurrent/kernel.cuh"
 
 namespace surekern::detail::scan {
 template Status launch_recurrent<Rule::selective>(const ScanParams&, Cuda);

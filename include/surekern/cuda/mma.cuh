@@ -89,11 +89,9 @@ SUREKERN_DEVICE void add_product(float* sums, const uint32_t* left, const uint32
 #undef SUREKERN_MMA
 }
 
-/// To nearest.
+/// To nearest, by Veltkamp's splitting, in half the instructions of a conversion. NaN from 2^114 on.
 SUREKERN_DEVICE float round_to_tf32(float value) {
-  uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return __uint_as_float(bits);
+  return fmaf(value, -0x1p13f, __fmul_rn(value, 0x1p13f + 1));
 }
 
 /// sums += left * right, with left 16 x 8 and right 8 x 16.

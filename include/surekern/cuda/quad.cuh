@@ -53,18 +53,6 @@ struct Quad {
     Pack<T, 4>::of([&](int i) { return each[i]; }).store(to);
   }
 
-  /// Where it holds 0.
-  template <class T>
-  SUREKERN_DEVICE void set(int index, T element) {
-    const int word = index / (4 / sizeof(T));
-    uint32_t& bits = word == 0 ? words.x : word == 1 ? words.y : word == 2 ? words.z : words.w;
-    if constexpr (sizeof(T) == 4) {
-      bits = __float_as_uint(element);
-    } else {
-      bits |= uint32_t{element.bits} << index % 2 * 16;
-    }
-  }
-
   /// Those past the count are 0.
   static SUREKERN_DEVICE Quad load(const QuadPlace& from) {
     if (from.is_one_access()) {
@@ -104,22 +92,13 @@ SUREKERN_DEVICE void dispatch_on_device(DType dtype, Body body) {
   dtype == DType::bfloat16 ? body(BFloat16{}) : dtype == DType::float16 ? body(Float16{}) : body(float{});
 }
 
-template <class T, int kCount>
-SUREKERN_DEVICE void convert_quads_of(const Quad (&quads)[kCount], float (&values)[4 * kCount]) {
-#pragma unroll
-  for (int i = 0; i < 4 * kCount; ++i) {
-    const uint4& words = quads[i / 4].words;
-    values[i] = Pack<T, kChunk<T>>{{words.x, words.y, words.z, words.w}}[i % 4];
-  }
-}
-
-template <int kCount>
-SUREKERN_DEVICE void convert_quads(const Quad (&quads)[kCount], DType dtype, float (&values)[4 * kCount]) {
-  dispatch_on_device(dtype, [&](auto element) { convert_quads_of<decltype(element)>(quads, values); });
-}
-
 SUREKERN_DEVICE void load_quad(const QuadPlace& from, float (&values)[4]) {
-  convert_quads({Quad::load(from)}, from.dtype, values);
+  const uint4 words = Quad::load(from).words;
+  dispatch_on_device(from.dtype, [&](auto element) {
+    const Pack<decltype(element), kChunk<decltype(element)>> pack{{words.x, words.y, words.z, words.w}};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = pack[i];
+  });
 }
 
 }  // namespace surekern::detail

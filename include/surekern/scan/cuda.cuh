@@ -2,10 +2,10 @@
 #pragma once
 
 #include "surekern/scan/args.h"
-#include "surekern/scan/chunked.cuh"
+#include "surekern/scan/chunked/kernel.cuh"
 #include "surekern/scan/items.cuh"
 #include "surekern/scan/join.cuh"
-#include "surekern/scan/recurrent.cuh"
+#include "surekern/scan/recurrent/kernel.cuh"
 #include "surekern/scan/selective/narrow.cuh"
 
 namespace surekern::detail::scan {
@@ -22,8 +22,7 @@ Status launch_pass(ScanKernel kernel, const ScanParams& params, Cuda cuda) {
     } else if constexpr (kRule == Rule::selective) {
       if (kernel == ScanKernel::chunked) return launch_chunked<SelectiveChunk, Element>(params, cuda);
     }
-    if constexpr (kRule != Rule::delta)
-      return launch_narrow<!std::is_same_v<Element, BFloat16>>(params, cuda);
+    if constexpr (kRule != Rule::delta) return launch_narrow<Element>(params, cuda);
   });
 }
 
@@ -31,7 +30,7 @@ template <class T, Rule kRule>
 Status scan_on_gpu(const ScanProblem& problem, void* scratch, Cuda cuda) {
   GpuFacts gpu;
   SUREKERN_TRY(gpu_facts<ScanParams>(gpu));
-  const ScanKernel kernel = choose_kernel(problem, gpu);
+  const ScanKernel kernel = choose_kernel(problem);
   ScanParams params{problem, schedule_for(problem, kernel, gpu, scratch), true};
   if (problem.packing) SUREKERN_TRY(list_items(params, cuda));
   if (params.schedule.parts > 0) {

@@ -21,14 +21,28 @@ SUREKERN_HOST_DEVICE Number softplus(Number x) {
   return Math::multiply_add(series, small, x > 0 ? x : zero);
 }
 
-/// The selective scan's d, from dt + dt_bias. NaN stays NaN.
+/// From dt + dt_bias to the selective scan's d. NaN stays NaN.
+SUREKERN_EITHER_SIDE
+template <class Math, class Number, int kCount>
+SUREKERN_HOST_DEVICE void step_sizes(const ScanProblem& problem, Number (&steps)[kCount]) {
+  if (problem.softplus) {
+    SUREKERN_UNROLLED
+    for (int i = 0; i < kCount; ++i) steps[i] = softplus<Math>(steps[i]);
+  }
+  if (problem.dt_min == -kInfinity && problem.dt_max == kInfinity) return;
+  SUREKERN_UNROLLED
+  for (int i = 0; i < kCount; ++i) {
+    steps[i] = steps[i] < problem.dt_min ? Number{} + problem.dt_min : steps[i];
+    steps[i] = steps[i] > problem.dt_max ? Number{} + problem.dt_max : steps[i];
+  }
+}
+
 SUREKERN_EITHER_SIDE
 template <class Math, class Number>
 SUREKERN_HOST_DEVICE Number step_size(const ScanProblem& problem, Number biased) {
-  const Number zero{};
-  Number step = problem.softplus ? softplus<Math>(biased) : biased;
-  step = step < problem.dt_min ? zero + problem.dt_min : step;
-  return step > problem.dt_max ? zero + problem.dt_max : step;
+  Number steps[] = {biased};
+  step_sizes<Math>(problem, steps);
+  return steps[0];
 }
 
 /// exp(x) as a sum. In one float, a decay near 1 would be off by up to 3e-8, and a state that lasts for n

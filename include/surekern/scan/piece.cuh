@@ -20,8 +20,9 @@ SUREKERN_DEVICE float finite_rate(float rate) { return max_or_nan(rate, -FLT_MAX
 
 struct Piece : ScanSequence {
   int sequence;
-  /// Either may be null.
-  const Strided<4>*from, *to;
+  bool is_part;
+  /// Either may be absent.
+  Strided<4> from, to;
 
   /// False if the item needs nothing of this launch.
   SUREKERN_DEVICE bool find(const ScanParams& params, int64_t number) {
@@ -30,9 +31,11 @@ struct Piece : ScanSequence {
     if (item.sequence < 0) return false;
     sequence = item.sequence;
     static_cast<ScanSequence&>(*this) = problem.sequence(sequence);
-    from = reads_state ? &problem.state : nullptr;
-    to = problem.state_out ? &problem.state_out : nullptr;
-    if (item.parts == 1) return !params.finds_transitions;
+    is_part = item.parts > 1;
+    from = is_part ? params.schedule.part_states : problem.state;
+    to = is_part ? params.schedule.part_states : problem.state_out;
+    if (is_part ? params.finds_transitions : !reads_state) from.data = nullptr;
+    if (!is_part) return !params.finds_transitions;
 
     const int64_t chunks = ceil_div<int64_t>(length, kChunkTokens);
     const auto start = [&](int part) {
@@ -42,8 +45,7 @@ struct Piece : ScanSequence {
     first += own;
     length = next - own;
     row = row_out = number;
-    from = params.finds_transitions ? nullptr : &params.schedule.part_states;
-    to = params.finds_transitions ? &params.schedule.part_states : nullptr;
+    if (!params.finds_transitions) to.data = nullptr;
     return !(is_blank && params.finds_transitions);
   }
 

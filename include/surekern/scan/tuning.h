@@ -13,31 +13,33 @@ enum class ScanKernel { recurrent, narrow, chunked };
 inline constexpr int kMostRecurrentTokens = 4;
 inline constexpr int kNarrowEntries = 16, kNarrowChannels = 32, kNarrowThreads = 128;
 inline constexpr int kRecurrentThreads = 128;
-inline constexpr int kChunkedWarps = 8, kChunkedThreads = 32 * kChunkedWarps;
+/// A larger state does not fit a warp's registers.
+inline constexpr int kMostChunkedEntries = 128;
+inline constexpr int kProducerWarps = 4;
 inline constexpr int kFewestStages = 3, kMostStages = 4;
 
 /// Calls `body` with the entries that the chunked kernel's variant has room for, as a constant.
 template <class Body>
 auto dispatch_chunked_size(int state_size, Body body) {
-  return dispatch_size<64, 128, 256>(state_size, body);
+  return dispatch_size<64, kMostChunkedEntries>(state_size, body);
 }
 
-/// At most. A stage has a chunk of q, k and all the warps' values.
-constexpr int chunked_shared_bytes(int entries, int stages) {
-  return stages * kChunkTokens * 2 * (2 * entries + kChunkedWarps * kSliceChannels) + (20 << 10);
+/// Of a block, as many as registers allow.
+constexpr int chunked_channels(Rule rule, DType dtype, int entries) {
+  return rule == Rule::delta && dtype == DType::float16 && entries > 64 ? 64 : 128;
 }
 
 /// An invariant call's kernel depends on its types and sizes alone.
-inline ScanKernel choose_kernel(const ScanProblem& problem, const GpuFacts& gpu) {
+inline ScanKernel choose_kernel(const ScanProblem& problem) {
   const bool is_short = !problem.is_invariant && problem.length <= kMostRecurrentTokens;
   if (problem.is_update || problem.length == 0 || is_short) return ScanKernel::recurrent;
-  if (problem.rule != Rule::delta && problem.head_size == 1 && problem.state_size <= kNarrowEntries)
+  const bool has_usual_steps = problem.step.dtype == problem.v.dtype || problem.step.dtype == DType::float32;
+  if (problem.rule != Rule::delta && problem.head_size == 1 && problem.state_size <= kNarrowEntries &&
+      has_usual_steps)
     return ScanKernel::narrow;
-  const bool fits = dispatch_chunked_size(problem.state_size, [&](auto entries) {
-    return chunked_shared_bytes(entries, kFewestStages) <= gpu.shared_bytes_per_block;
-  });
   const bool has_products = problem.rule != Rule::by_entry && problem.v.dtype != DType::float32;
-  return has_products && fits ? ScanKernel::chunked : ScanKernel::recurrent;
+  return has_products && problem.state_size <= kMostChunkedEntries ? ScanKernel::chunked
+                                                                   : ScanKernel::recurrent;
 }
 
 /// Splitting repeats some of the work: in the chunked selective scan under half, and in the delta rule more
@@ -111,7 +113,7 @@ struct ChunkedPlan {
   int stages;
   int64_t blocks;
   /// Whether 16 bytes can be copied at once, and 8 stored.
-  bool copies_q, copies_k, copies_v, stores_wide;
+  bool copies_wide, stores_wide;
 };
 
 /// `shared_bytes(stages)` is what a block needs, and registers allow `resident_blocks`.
@@ -131,18 +133,20 @@ ChunkedPlan plan_chunked(const ScanParams& params, const GpuFacts& gpu, int resi
   const int64_t busy_items = params.schedule.parts ? params.items() : problem.sequences;
   const auto has_room = [&](int columns) { return lay_out(columns, 1) * busy_items <= gpu.multiprocessors; };
   const bool pairs_heads = problem.rule == Rule::selective && params.columns() <= 64;
-  plan.blocks = params.items() * (has_room(32)   ? lay_out(32, 1)
-                                  : has_room(64) ? lay_out(64, 1)
-                                  : pairs_heads  ? lay_out(64, 2)
-                                                 : lay_out(128, 1));
+  plan.blocks = params.items() *
+                (has_room(32) ? lay_out(32, 1)
+                 : has_room(64) || chunked_channels(problem.rule, problem.v.dtype, problem.state_size) == 64
+                     ? lay_out(64, 1)
+                 : pairs_heads ? lay_out(64, 2)
+                               : lay_out(128, 1));
 
   const auto fitting = [&](int stages) {
     return lesser((gpu.shared_bytes_per_block + 1024) / (shared_bytes(stages) + 1024), resident_blocks);
   };
   plan.stages = fitting(kMostStages) == fitting(kFewestStages) ? kMostStages : kFewestStages;
-  plan.copies_q = has_whole_accesses(problem.q, problem.state_size, 16);
-  plan.copies_k = has_whole_accesses(problem.k, problem.state_size, 16);
-  plan.copies_v = has_whole_accesses(problem.v, problem.head_size, 16);
+  plan.copies_wide = has_whole_accesses(problem.q, problem.state_size, 16) &&
+                     has_whole_accesses(problem.k, problem.state_size, 16) &&
+                     has_whole_accesses(problem.v, problem.head_size, 16);
   plan.stores_wide = has_whole_accesses(problem.out, problem.head_size, 8);
   return plan;
 }

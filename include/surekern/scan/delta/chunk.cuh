@@ -1,4 +1,4 @@
-// A chunk of the gated delta rule, after the WY form of Yang et al. (2024): see ../chunk.cuh.
+// A chunk of the gated delta rule, after the WY form of Yang et al. (2024): see chunked/chunk.cuh.
 //
 // With n[t] the norm of k[t] under `l2_norm`, or else 1, the corrections solve a triangular system:
 //
@@ -9,7 +9,7 @@
 // cancel, so whatever reaches the state has twice the inputs' precision.
 #pragma once
 
-#include "surekern/scan/chunk.cuh"
+#include "surekern/scan/chunked/chunk.cuh"
 
 namespace surekern::detail::scan {
 
@@ -17,9 +17,11 @@ template <class Element, int kEntryCount>
 struct DeltaChunk {
   using T = Element;
   using Fine = FineFragment<T>;
-  static constexpr int kEntries = kEntryCount;
   static constexpr Rule kRule = Rule::delta;
-  static constexpr int kMostHeads = 1, kResidentBlocks = 1;
+  static constexpr int kEntries = kEntryCount, kChannels = chunked_channels(kRule, dtype_of<T>(), kEntries);
+  static constexpr int kMostHeads = 1, kSlices = 1;
+  static constexpr bool kSpecialisesWarps = true;
+  using Tiles = ChunkTiles<kEntries, kChannels>;
 
   struct Prepared {
     /// exp(c[t] - c[s]) (q[t] . k[s])
@@ -31,58 +33,65 @@ struct DeltaChunk {
 
   /// A block on the diagonal, padded against bank conflicts.
   struct alignas(16) Square {
-    float rows[16][20];
+    static constexpr int kPitch = 20;
+    float rows[16][kPitch];
 
-    SUREKERN_DEVICE float& own(int value) {
-      return rows[Block::row(Block::half_of(value))][Block::column_of(value) + Block::first_column()];
+    /// Calls `body(value, cell)` for the thread's part of a block.
+    template <class Body>
+    SUREKERN_DEVICE void for_each_own(Body body) {
+      float* const first = &rows[Block::row(0)][Block::first_column()];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) body(i, first[8 * Block::half_of(i) * kPitch + Block::column_of(i)]);
     }
   };
   using Scratch = Square[kHalves];
 
-  /// The warps that have no channels in a narrow block get the work that all share.
-  static SUREKERN_DEVICE int head_of_decays(int warp) { return warp == 2 ? 0 : -1; }
-
-  static SUREKERN_DEVICE void prepare(Prepared& prepared, Scratch& scratch, ChunkTiles<kEntries>& tiles,
-                                      const ChunkDecays* decays, int, const ScanParams& params, int warp) {
-    if (warp >= 5) {
-      if (!params.finds_transitions) prepare_mix(prepared, tiles, *decays, params.problem, warp - 5);
-    } else if (warp >= 2) {
-      const int number = warp == 2 ? 1 : 2 * (warp - 3);
+  /// Two producers invert a block each. The others take the diagonal's mixes, and then the blocks below it.
+  static SUREKERN_DEVICE void prepare(Prepared& prepared, Scratch& scratch, Tiles& tiles,
+                                      const ChunkDecays* decays, const ScanParams& params, int producer) {
+#pragma unroll 1
+    for (int job = producer; job < 2 * kPairBlocks; job += producer < 2 ? 2 * kPairBlocks : 2) {
+      const int number = job < 4 ? job % 2 * 2 : 1;
+      const bool is_mix = job >= 2 && job != 4;
+      if (is_mix && params.finds_transitions) continue;
       const PairBlock pairs(number);
-      Block block = pairs.decayed(pairs.products<T>(tiles.k, tiles.k), *decays);
-      block = pairs.later == pairs.earlier ? inverse(block, scratch[pairs.later], prepared.key_norms, *decays,
-                                                     params.problem, pairs.later)
-                                           : block_of([&](int i) { return -block.values[i]; });
-      prepared.solvers[number].store(block.values);
+      Block block = pairs.decayed(pairs.products<T>(is_mix ? tiles.q : tiles.k, tiles.k), *decays);
+      if (job < 2) {
+        block = inverse(block, scratch[job], prepared.key_norms, *decays, params.problem, job);
+      } else if (job < 4) {
+        find_output_factors(prepared.output_factors, tiles, params.problem, pairs);
+      } else if (!is_mix) {
+        block = block_of([&](int i) { return -block.values[i]; });
+      }
+      (is_mix ? prepared.mixes : prepared.solvers)[number].store(block.values);
     }
   }
 
-  /// The warp's values are those of `v` from `column` on. It calls `emit(y)`, with y as (t, channel).
-  template <class ValueTile, class Emit>
-  static SUREKERN_DEVICE void advance(StateSlice<T, kEntries>& slice, const Prepared& prepared,
-                                      ChunkTiles<kEntries>& tiles, ValueTile& v, int column,
-                                      const ChunkDecays& decays, int, const ScanParams& params, Emit emit) {
+  template <class Emit>
+  static SUREKERN_DEVICE void advance(WarpState<T, kEntries, 1>& slice, const Prepared& prepared,
+                                      Tiles& tiles, ValueColumns<T> v, const ChunkDecays& decays, int,
+                                      const ScanParams& params, Emit emit) {
     // S k[t], as (channel, t), and q[t] S^T.
-    Block recalled[kHalves], y[kHalves];
-    recalled[0].clear(), recalled[1].clear(), y[0].clear(), y[1].clear();
+    Block recalled[kHalves], y[kHalves][1];
+    recalled[0].clear(), recalled[1].clear(), y[0][0].clear(), y[1][0].clear();
     const auto read_state = [&](auto writes) {
-#pragma unroll
-      for (int entry = 0; entry < kEntries; entry += 16) {
-        const Fine state = Fine::of(slice.entries_from(entry));
+      for_each_sixteen<T, kEntries>(tiles, [&](int entry, auto& own) {
+        const Fine state = Fine::of(slice.entries_from(0, entry));
 #pragma unroll
         for (int half = 0; half < kHalves; ++half) {
-          add_outer(recalled[half].values, state, Fragment<T>::load_second(tiles.k, 16 * half, entry));
+          add_outer(recalled[half].values, state, Fragment<T>::load_second(own.k, 16 * half, entry));
           if constexpr (decltype(writes)::value)
-            add_outer(y[half].values, Fragment<T>::load(tiles.q, 16 * half, entry), state.high);
+            add_outer(y[half][0].values, Fragment<T>::load(own.q, 16 * half, entry), state.high);
         }
-      }
+        return recalled[0].values[0];
+      });
     };
     params.finds_transitions ? read_state(std::false_type{}) : read_state(std::true_type{});
 
-    Fine corrections[kHalves], added[kHalves];
+    Fine corrections[kHalves], added[kHalves][1];
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const auto values = Fragment<T>::load_transposed(v, 16 * half, column);
+      const auto values = v.by_channel(half, 0);
       const Block norms = prepared.key_norms.along_columns(half),
                   since = decays.since_start.along_columns(half);
       Block errors = block_of([&](int i) {
@@ -95,29 +104,27 @@ struct DeltaChunk {
       add_outer(solved.values, Fine::of(errors.values),
                 prepared.solvers[PairBlock::number_of(half, half)].load());
       corrections[half] = Fine::of(solved.values);
-      added[half] = Fine::of((solved * decays.to_end.along_columns(half)).values);
+      added[half][0] = Fine::of((solved * decays.to_end.along_columns(half)).values);
+    }
+    if (!params.finds_transitions) {
+#pragma unroll
+      for (int later = 0; later < kHalves; ++later) {
+        y[later][0] = y[later][0] * decays.since_start.along_rows(later);
+#pragma unroll
+        for (int earlier = 0; earlier <= later; ++earlier)
+          add_outer(y[later][0].values, prepared.mixes[PairBlock::number_of(later, earlier)].load(),
+                    corrections[earlier]);
+        y[later][0] = y[later][0] * prepared.output_factors.along_rows(later);
+      }
+      emit(y);
     }
     slice.advance(decays.total, added, tiles.k);
-    if (params.finds_transitions) return;
-
-#pragma unroll
-    for (int later = 0; later < kHalves; ++later) {
-      y[later] = y[later] * decays.since_start.along_rows(later);
-#pragma unroll
-      for (int earlier = 0; earlier <= later; ++earlier)
-        add_outer(y[later].values, prepared.mixes[PairBlock::number_of(later, earlier)].load(),
-                  corrections[earlier]);
-      y[later] = y[later] * prepared.output_factors.along_rows(later);
-    }
-    emit(y);
   }
 
  private:
-  static SUREKERN_DEVICE void prepare_mix(Prepared& prepared, ChunkTiles<kEntries>& tiles,
-                                          const ChunkDecays& decays, const ScanProblem& problem, int number) {
-    const PairBlock pairs(number);
-    prepared.mixes[number].store(pairs.decayed(pairs.products<T>(tiles.q, tiles.k), decays).values);
-    if (pairs.later != pairs.earlier) return;
+  /// scale over the norm of q[t], for the tokens of a block on the diagonal.
+  static SUREKERN_DEVICE void find_output_factors(ByToken& factors, Tiles& tiles, const ScanProblem& problem,
+                                                  PairBlock pairs) {
     Block squares;
     squares.clear();
     if (problem.l2_norm) squares = pairs.products<T>(tiles.q, tiles.q);
@@ -126,17 +133,16 @@ struct DeltaChunk {
       const int row = Block::row(half);
       const float square = row % 2 ? squares.values[6 * half + 1] : squares.values[6 * half];
       if (row % 8 / 2 != threadIdx.x % 4) continue;  // another lane has the diagonal
-      prepared.output_factors.of[16 * pairs.later + row] =
+      factors.of[16 * pairs.later + row] =
           problem.scale * (problem.l2_norm ? inverse_root(square + kNormEpsilon) : 1);
     }
   }
 
   /// Of (I + diag(w) L)^-1 diag(w), with L the block below its diagonal and w = beta / n^2, each lane finds a
   /// column by forward substitution. It also stores the norms, which are on that diagonal.
-  static SUREKERN_DEVICE Block inverse(const Block& block, Square& square, ByToken& norms,
-                                       const ChunkDecays& decays, const ScanProblem& problem, int half) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) square.own(i) = block.values[i];
+  static SUREKERN_DEVICE Block inverse(Block block, Square& square, ByToken& norms, const ChunkDecays& decays,
+                                       const ScanProblem& problem, int half) {
+    square.for_each_own([&](int i, float& cell) { cell = block.values[i]; });
     __syncwarp();
     const int own = fresh_thread_number() % 16;
     const float squares = problem.l2_norm ? square.rows[own][own] + kNormEpsilon : 1;
@@ -162,7 +168,8 @@ struct DeltaChunk {
       for (int row = 0; row < 16; ++row) square.rows[row][own] = column[row];
     }
     __syncwarp();
-    return block_of([&](int i) { return square.own(i); });
+    square.for_each_own([&](int i, float cell) { block.values[i] = cell; });
+    return block;
   }
 };
 

@@ -1,77 +1,86 @@
-// A chunk of the selective scan, after Mamba-2's state-space duality (Dao and Gu, 2024): see ../chunk.cuh.
+// A chunk of the selective scan, after Mamba-2's state-space duality (Dao and Gu, 2024): see
+// chunked/chunk.cuh.
 #pragma once
 
-#include "surekern/scan/chunk.cuh"
+#include "surekern/scan/chunked/chunk.cuh"
 
 namespace surekern::detail::scan {
 
 template <class Element, int kEntryCount>
 struct SelectiveChunk {
   using T = Element;
-  static constexpr int kEntries = kEntryCount;
   static constexpr Rule kRule = Rule::selective;
-  static constexpr int kMostHeads = 2;
-  static constexpr int kResidentBlocks = std::is_same_v<T, BFloat16> && kEntries <= 128 ? 2 : 1;
+  static constexpr int kEntries = kEntryCount, kChannels = chunked_channels(kRule, dtype_of<T>(), kEntries);
+  static constexpr int kMostHeads = kChannels / kPanelColumns;
+  /// With one slice a warp, reading B and C from shared memory sets the pace. But two must fit its registers.
+  static constexpr int kSlices = Fragment<T>::kIsTf32 && kEntries > 64 ? 1 : 2;
+  static constexpr bool kSpecialisesWarps = kSlices == 1;
 
   /// For each head, exp(c[t] - c[s]) (C[t] . B[s]) d[s].
   struct Prepared {
     SharedFragment<Fragment<T>> mixes[kMostHeads][kPairBlocks];
   };
   struct Scratch {};
+  using Tiles = ChunkTiles<kEntries, kChannels>;
 
-  /// The warps that have no channels in a narrow block get the work that all share.
-  static SUREKERN_DEVICE int head_of_decays(int warp) { return warp == 4 ? 0 : warp == 0 ? 1 : -1; }
-
-  static SUREKERN_DEVICE void prepare(Prepared& prepared, Scratch&, ChunkTiles<kEntries>& tiles,
-                                      const ChunkDecays* decays, int heads, const ScanParams& params,
-                                      int warp) {
-    const int number = warp - (kChunkedWarps - kPairBlocks);
-    if (number < 0 || params.finds_transitions) return;
-    const PairBlock pairs(number);
+  /// The first producer has found the decays.
+  static SUREKERN_DEVICE void prepare(Prepared& prepared, Scratch&, Tiles& tiles, const ChunkDecays* decays,
+                                      const ScanParams& params, int producer) {
+    if (producer == 0 || params.finds_transitions) return;
+    const PairBlock pairs(producer - 1);
     const Block products = pairs.products<T>(tiles.q, tiles.k);
-#pragma unroll 1
-    for (int head = 0; head < heads; ++head) {
-      const Block mix =
-          pairs.decayed(products, decays[head]) * decays[head].weights.along_columns(pairs.earlier);
-      prepared.mixes[head][number].store(mix.values);
-    }
+    Block mixes[kMostHeads];
+#pragma unroll
+    for (int head = 0; head < kMostHeads; ++head)
+      mixes[head] = pairs.decayed(products, decays[head]) * decays[head].weights.along_columns(pairs.earlier);
+#pragma unroll
+    for (int head = 0; head < kMostHeads; ++head)
+      prepared.mixes[head][producer - 1].store(mixes[head].values);
   }
 
-  /// The warp's values are those of `v` from `column` on. It calls `emit(half, y)`, with y as (t, channel).
-  template <class ValueTile, class Emit>
-  static SUREKERN_DEVICE void advance(StateSlice<T, kEntries>& slice, const Prepared& prepared,
-                                      ChunkTiles<kEntries>& tiles, ValueTile& v, int column,
-                                      const ChunkDecays& decays, int head, const ScanParams& params,
-                                      Emit emit) {
+  template <class Emit>
+  static SUREKERN_DEVICE void advance(WarpState<T, kEntries, kSlices>& state, const Prepared& prepared,
+                                      Tiles& tiles, ValueColumns<T> v, const ChunkDecays& decays, int head,
+                                      const ScanParams& params, Emit emit) {
     if (!params.finds_transitions) {
-      Block y[kHalves];
-      y[0].clear(), y[1].clear();
+      Block y[kHalves][kSlices];
+      for_each_block<kSlices>([&](int half, int slice) { y[half][slice].clear(); });
+      for_each_sixteen<T, kEntries>(tiles, [&](int entry, auto& own) {
+        const Fragment<T> C[] = {Fragment<T>::load(own.q, 0, entry), Fragment<T>::load(own.q, 16, entry)};
+        Fragment<T> states[kSlices];
 #pragma unroll
-      for (int entry = 0; entry < kEntries; entry += 16) {
-        const auto state = Fragment<T>::of(slice.entries_from(entry));
-#pragma unroll
-        for (int half = 0; half < kHalves; ++half)
-          add_outer(y[half].values, Fragment<T>::load(tiles.q, 16 * half, entry), state);
-      }
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) y[half] = y[half] * decays.since_start.along_rows(half);
+        for (int slice = 0; slice < kSlices; ++slice)
+          states[slice] = Fragment<T>::of(state.entries_from(slice, entry));
+        for_each_block<kSlices>(
+            [&](int half, int slice) { add_outer(y[half][slice].values, C[half], states[slice]); });
+        return y[0][0].values[0];
+      });
+      const Block since_start[] = {decays.since_start.along_rows(0), decays.since_start.along_rows(1)};
+      for_each_block<kSlices>(
+          [&](int half, int slice) { y[half][slice] = y[half][slice] * since_start[half]; });
 #pragma unroll
       for (int earlier = 0; earlier < kHalves; ++earlier) {
-        const auto x = Fragment<T>::load_transposed(v, 16 * earlier, column);
+        Fragment<T> x[kSlices];
 #pragma unroll
-        for (int later = earlier; later < kHalves; ++later)
-          add_outer(y[later].values, prepared.mixes[head][PairBlock::number_of(later, earlier)].load(), x);
+        for (int slice = 0; slice < kSlices; ++slice) x[slice] = v.by_channel(earlier, slice);
+#pragma unroll
+        for (int later = earlier; later < kHalves; ++later) {
+          const Fragment<T> mix = prepared.mixes[head][PairBlock::number_of(later, earlier)].load();
+#pragma unroll
+          for (int slice = 0; slice < kSlices; ++slice) add_outer(y[later][slice].values, mix, x[slice]);
+        }
       }
       emit(y);
     }
-    Fragment<T> added[kHalves];
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      const auto x = Fragment<T>::load_transposed(v, 16 * half, column);
-      const Block factors = decays.to_end.along_columns(half) * decays.weights.along_columns(half);
-      added[half] = Fragment<T>::of(block_of([&](int i) { return x[i] * factors.values[i]; }).values);
-    }
-    slice.advance(decays.total, added, tiles.k);
+    const Block factors[] = {decays.to_end.along_columns(0) * decays.weights.along_columns(0),
+                             decays.to_end.along_columns(1) * decays.weights.along_columns(1)};
+    Fragment<T> added[kHalves][kSlices];
+    for_each_block<kSlices>([&](int half, int slice) {
+      const Fragment<T> x = v.by_channel(half, slice);
+      added[half][slice] =
+          Fragment<T>::of(block_of([&](int i) { return x[i] * factors[half].values[i]; }).values);
+    });
+    state.advance(decays.total, added, tiles.k);
   }
 };
 

@@ -1,167 +1,106 @@
 // The selective scan of Mamba-1, whose heads are single channels with up to 16 entries.
 //
-// A block takes 32 channels through the tokens, 32 at a time. Each array goes through shared memory, read
-// along whichever axis is contiguous. Four lanes share a channel, and the exponentials set the pace.
+// A block takes 32 channels through the tokens, 32 at a time. Four lanes share a channel. The exponentials
+// and the reads of B and C from shared memory set the pace.
 #pragma once
 
 #include "surekern/cuda/quad.cuh"
 #include "surekern/cuda/warp.cuh"
 #include "surekern/scan/piece.cuh"
+#include "surekern/scan/selective/panel.cuh"
 
 namespace surekern::detail::scan {
 
-/// 32 lines of up to 32 floats. Quads along either axis meet no bank conflict.
-struct alignas(16) Panel {
-  float cells[32 * 36 + 12];
-
-  SUREKERN_DEVICE float& at(int line, int step) { return cells[36 * line + line / 8 * 4 + step]; }
-  SUREKERN_DEVICE float4& quad_at(int line, int step) { return reinterpret_cast<float4&>(at(line, step)); }
+struct NarrowShared {
+  /// A line for each channel, and then for each token.
+  Panel x, steps, gates, y, keys[2];
+  /// For each thread's eight steps.
+  float4 biases[2][kNarrowThreads];
+  float step_sums[kNarrowChannels];
+  Piece piece;
+  int item;
 };
 
-/// A part of an array that moves to or from a panel of `kSteps`, by a whole block.
-template <int kSteps>
-struct PanelSource {
-  static constexpr int kQuads = 32 * kSteps / 4 / kNarrowThreads;
-  void* data;
-  DType dtype;
-  int64_t offset, line_stride, step_stride;
-  int lines, steps;
-
-  SUREKERN_DEVICE void load(Quad (&quads)[kQuads]) const {
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) quads[quad] = Quad::load(place(quad));
-  }
-
-  /// Each cell becomes `transform(value, line)`, or 0 outside the array.
-  template <class Transform>
-  SUREKERN_DEVICE void fill(Panel& panel, const Quad (&quads)[kQuads], Transform transform) const {
-    float values[4 * kQuads];
-    convert_quads(quads, dtype, values);
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const auto [line, step] = cell(quad);
-      float* const own = values + 4 * quad;
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        own[i] = transform(own[i], runs_along_steps() ? line : line + i, i < place(quad).count);
-      if (runs_along_steps()) {
-        panel.quad_at(line, step) = {own[0], own[1], own[2], own[3]};
-      } else {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) (&panel.at(line, step))[36 * i] = own[i];
-      }
-    }
-  }
-
-  SUREKERN_DEVICE void store(Panel& panel) const {
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const auto [line, step] = cell(quad);
-      const float* const first = &panel.at(line, step);
-      Quad::store(place(quad), runs_along_steps() ? panel.quad_at(line, step)
-                                                  : float4{first[0], first[36], first[72], first[108]});
-    }
-  }
-
- private:
-  struct Cell {
-    int line, step;
-  };
-
-  SUREKERN_DEVICE bool runs_along_steps() const { return line_stride != 1; }
-
-  SUREKERN_DEVICE Cell cell(int quad) const {
-    const unsigned number = quad * kNarrowThreads + threadIdx.x;
-    if (runs_along_steps()) return {int(number / (kSteps / 4)), int(number % (kSteps / 4) * 4)};
-    return {int(number % 8 * 4), int(number / 8)};
-  }
-
-  SUREKERN_DEVICE QuadPlace place(int quad) const {
-    const auto [line, step] = cell(quad);
-    const int count =
-        runs_along_steps() ? (line < lines ? steps - step : 0) : (step < steps ? lines - line : 0);
-    return {data, dtype, offset + line * line_stride + step * step_stride,
-            runs_along_steps() ? step_stride : 1, count};
-  }
-};
-
-/// Unless `kIsExact`, a decay is one approximate float, which is enough for bfloat16.
-template <bool kIsExact>
+/// `Step` is the type of dt.
+template <class T, class Step>
 class NarrowBlock {
  public:
-  struct Shared {
-    /// A line for each channel, and then for each token.
-    Panel x, steps, gates, y, B, C;
-    float biases[kNarrowChannels];
-    Piece piece;
-  };
-
-  SUREKERN_DEVICE NarrowBlock(const ScanParams& params, Shared& shared, int group, int first_head,
+  SUREKERN_DEVICE NarrowBlock(const ScanParams& params, NarrowShared& shared, int group, int first_head,
                               int channels)
       : params_(params),
         problem_(params.problem),
         shared_(shared),
         piece_(shared.piece),
-        group_(group),
-        first_head_(first_head),
-        channels_(channels) {}
-
-  SUREKERN_DEVICE void run(int64_t item) {
-    Inputs inputs;
-    load(inputs, 0);
-    load_channel();
-    float step_sum = 0;
+        channels_(channels),
+        first_head_(first_head) {
+    const auto start = [&](auto& octet, const auto& array, auto element) {
+      return octet.start(array.template at<decltype(element)>(piece_.index, piece_.first, first_head),
+                         by_channel(array), channels) ||
+             !array;
+    };
+    T* const keys = threadIdx.x < 64 ? problem_.k.at<T>(piece_.index, piece_.first, group)
+                                     : problem_.q.at<T>(piece_.index, piece_.first, group);
+    reads_wide_ = start(x_, problem_.v, T{}) & start(steps_, problem_.step, Step{}) &
+                  start(gates_, problem_.gate, T{}) & keys_.start(keys, key_strides(), problem_.state_size);
+    writes_wide_ = start(out_, problem_.out, T{});
+    const PanelStrides strides = by_channel(problem_.step);
+    const int column = steps_.place(strides).column;
+    const auto bias = [&](int i) {
+      const int own = lesser(column + (strides.runs_along_tokens() ? 0 : i), channels - 1);
+      return problem_.dt_bias ? problem_.dt_bias.real(first_head + own) : 0;
+    };
 #pragma unroll 1
-    for (int64_t first = 0; first < piece_.length; first += kChunkTokens) {
-      fill_panels(inputs, first);
+    for (int i = 0; i < 8; ++i) reinterpret_cast<float*>(&shared.biases[i / 4][threadIdx.x])[i % 4] = bias(i);
+    if (!problem_.gate) gates_.fill(shared.gates, by_channel(problem_.gate), [](int) { return 1.0f; });
+  }
+
+  SUREKERN_DEVICE void run() {
+    load_channel();
+    Inputs inputs = load_next(piece_.length);
+    if (part() == 0) shared_.step_sums[channel()] = 0;
+#pragma unroll 1
+    for (int64_t left = piece_.length; left > 0; left -= kChunkTokens) {
+      const int tokens = tokens_of(left);
+      fill_panels(inputs, tokens);
       __syncthreads();
-      load(inputs, first + kChunkTokens);
-      step_sum += scan_panels(tokens_from(first));
+      inputs = load_next(left - kChunkTokens);
+      scan_panels(tokens);
+      if (params_.finds_transitions) add_up_steps();
       __syncthreads();
-      if (!params_.finds_transitions) by_channel(problem_.out, first).store(shared_.y);
+      if (!params_.finds_transitions) store_next(tokens);
     }
     if (channel() >= channels_) return;
     if (piece_.to)
-      Quad::store(entries_of(*piece_.to, piece_.to->offset(piece_.row_out, head())),
+      Quad::store(entries_of(piece_.to, piece_.to.offset(piece_.row_out, head())),
                   {state_[0], state_[1], state_[2], state_[3]});
-    if (params_.finds_transitions && entry() == 0)
-      params_.schedule.step_sums[item * problem_.heads + head()] = step_sum;
+    if (params_.finds_transitions && part() == 0)
+      params_.schedule.step_sums[int64_t{shared_.item} * problem_.heads + head()] =
+          shared_.step_sums[channel()];
   }
 
  private:
-  using ByChannel = PanelSource<kChunkTokens>;
-  using ByEntry = PanelSource<kNarrowEntries>;
+  /// For bfloat16, a decay may be one approximate float.
+  static constexpr bool kIsExact = !std::is_same_v<T, BFloat16>;
 
   struct Inputs {
-    Quad x[ByChannel::kQuads], steps[ByChannel::kQuads], gates[ByChannel::kQuads];
-    Quad B[ByEntry::kQuads], C[ByEntry::kQuads];
+    Pack<T, 8> x, gates, keys;
+    Pack<Step, 8> steps;
   };
 
-  static SUREKERN_DEVICE int channel() { return threadIdx.x / 4; }
-  static SUREKERN_DEVICE int entry() { return threadIdx.x % 4 * 4; }
+  /// Lanes 1 apart read the same B and C, and lanes 2 apart the same x. Either halves the cost of a wide
+  /// read.
+  static SUREKERN_DEVICE int part() { return fresh_thread_number() / 2 % 4; }
+  static SUREKERN_DEVICE int channel() {
+    const unsigned thread = fresh_thread_number();
+    return thread / 8 * 2 + thread % 2;
+  }
   SUREKERN_DEVICE int head() const { return first_head_ + lesser(channel(), channels_ - 1); }
-  SUREKERN_DEVICE int tokens_from(int64_t first) const {
-    return int(lesser<int64_t>(piece_.length - first, kChunkTokens));
-  }
-
-  template <int kRank>
-  SUREKERN_DEVICE ByChannel by_channel(const Strided<kRank>& array, int64_t first) const {
-    return {
-        array.data,        array.dtype,      array.offset(piece_.index, piece_.first + first, first_head_),
-        array.strides[2],  array.strides[1], channels_,
-        tokens_from(first)};
-  }
-
-  SUREKERN_DEVICE ByEntry by_token(const Strided<4>& array, int64_t first) const {
-    return {array.data,         array.dtype,      array.offset(piece_.index, piece_.first + first, group_),
-            array.strides[1],   array.strides[3], tokens_from(first),
-            problem_.state_size};
-  }
+  static SUREKERN_DEVICE int tokens_of(int64_t left) { return int(lesser<int64_t>(left, kChunkTokens)); }
 
   template <int kRank>
   SUREKERN_DEVICE QuadPlace entries_of(const Strided<kRank>& array, int64_t offset) const {
     const int64_t stride = array.strides[kRank - 1];
-    return {array.data, array.dtype, offset + entry() * stride, stride, problem_.state_size - entry()};
+    return {array.data, array.dtype, offset + 4 * part() * stride, stride, problem_.state_size - 4 * part()};
   }
 
   SUREKERN_DEVICE void load_channel() {
@@ -171,45 +110,73 @@ class NarrowBlock {
       rates_[i] = finite_rate(rates_[i] * (kIsExact ? 1 : kLog2E));
       state_[i] = 0;
     }
-    if (piece_.from) load_quad(entries_of(*piece_.from, piece_.from->offset(piece_.row, head())), state_);
+    if (piece_.from) load_quad(entries_of(piece_.from, piece_.from.offset(piece_.row, head())), state_);
     skip_ = problem_.D ? problem_.D.real(head()) : 0;
-    if (entry() == 0) shared_.biases[channel()] = problem_.dt_bias ? problem_.dt_bias.real(head()) : 0;
-    __syncthreads();
   }
 
-  SUREKERN_DEVICE void load(Inputs& inputs, int64_t first) const {
-    by_channel(problem_.v, first).load(inputs.x);
-    by_channel(problem_.step, first).load(inputs.steps);
-    if (problem_.gate) by_channel(problem_.gate, first).load(inputs.gates);
-    by_token(problem_.k, first).load(inputs.B);
-    by_token(problem_.q, first).load(inputs.C);
+  template <int kRank>
+  static SUREKERN_DEVICE PanelStrides by_channel(const Strided<kRank>& array) {
+    return {array.strides[1], array.strides[2]};
   }
 
-  SUREKERN_DEVICE void fill_panels(const Inputs& inputs, int64_t first) const {
-    const auto unchanged = [](float value, int, bool) { return value; };
-    by_channel(problem_.v, first).fill(shared_.x, inputs.x, unchanged);
-    by_channel(problem_.step, first)
-        .fill(shared_.steps, inputs.steps, [&](float dt, int line, bool is_token) {
-          return is_token ? step_size<GpuMath>(problem_, dt + shared_.biases[line]) : 0;
-        });
+  SUREKERN_DEVICE PanelStrides key_strides() const {
+    const auto of = [](const Strided<4>& array) { return PanelStrides{array.strides[1], array.strides[3]}; };
+    return fresh_thread_number() < 64 ? of(problem_.k) : of(problem_.q);
+  }
+
+  SUREKERN_DEVICE Inputs load_next(int64_t left) {
+    const int tokens = tokens_of(left);
+    const PanelStrides x = by_channel(problem_.v), gates = by_channel(problem_.gate),
+                       steps = by_channel(problem_.step), keys = key_strides();
+    Inputs inputs{};
+    if (reads_wide_ && tokens == kChunkTokens) {
+      if (problem_.gate) inputs.gates = gates_.load();
+      inputs = {x_.load(), inputs.gates, keys_.load(), steps_.load()};
+    } else {
+      inputs = {x_.gather(x, tokens, channels_), gates_.gather(gates, problem_.gate ? tokens : 0, channels_),
+                keys_.gather(keys, tokens, problem_.state_size), steps_.gather(steps, tokens, channels_)};
+    }
+    x_.advance(x), gates_.advance(gates), keys_.advance(keys), steps_.advance(steps);
+    return inputs;
+  }
+
+  SUREKERN_DEVICE void store_next(int tokens) {
+    const PanelStrides strides = by_channel(problem_.out);
+    const auto y = out_.read(shared_.y, strides);
+    writes_wide_&& tokens == kChunkTokens ? out_.store(y) : out_.scatter(y, strides, tokens, channels_);
+    out_.advance(strides);
+  }
+
+  SUREKERN_DEVICE void fill_panels(const Inputs& inputs, int tokens) const {
+    x_.fill(shared_.x, by_channel(problem_.v), [&](int i) { return inputs.x[i]; });
+    keys_.fill(shared_.keys[threadIdx.x / 64], key_strides(), [&](int i) { return inputs.keys[i]; });
     if (problem_.gate)
-      by_channel(problem_.gate, first).fill(shared_.gates, inputs.gates, [](float gate, int, bool) {
-        return silu(gate);
-      });
-    by_token(problem_.k, first).fill(shared_.B, inputs.B, unchanged);
-    by_token(problem_.q, first).fill(shared_.C, inputs.C, unchanged);
+      gates_.fill(shared_.gates, by_channel(problem_.gate), [&](int i) { return silu(inputs.gates[i]); });
+    float steps[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      steps[i] = inputs.steps[i] + bit_cast<Pack<float, 4>>(shared_.biases[i / 4][threadIdx.x])[i % 4];
+    step_sizes<GpuMath>(problem_, steps);
+    if (tokens < kChunkTokens) {
+      const int count = steps_.count(by_channel(problem_.step), tokens, channels_);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) steps[i] = i < count ? steps[i] : 0;
+    }
+    steps_.fill(shared_.steps, by_channel(problem_.step), [&](int i) { return steps[i]; });
   }
 
   /// Returns this lane's part of s . C.
-  SUREKERN_DEVICE float advance(float step, float x, float4 B, float4 C) {
-    const float weight = step * x, keys[] = {B.x, B.y, B.z, B.w}, queries[] = {C.x, C.y, C.z, C.w};
+  SUREKERN_DEVICE float advance(float step, float x, int cell) {
+    const auto B = Pack<float, 4>::load(shared_.keys[0].cells + cell),
+               C = Pack<float, 4>::load(shared_.keys[1].cells + cell);
+    const float weight = step * x;
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float exponent = step * rates_[i], added = weight * keys[i];
+      const float exponent = step * rates_[i], added = weight * B[i];
       state_[i] = kIsExact ? Decay<float>::of<GpuMath>(exponent).apply<GpuMath>(state_[i], added)
                            : fmaf(fast_exp2(exponent), state_[i], added);
-      sum = i == 0 ? state_[i] * queries[i] : fmaf(state_[i], queries[i], sum);
+      sum = i == 0 ? state_[i] * C[i] : fmaf(state_[i], C[i], sum);
     }
     return sum;
   }
@@ -221,61 +188,77 @@ class NarrowBlock {
            __shfl_xor_sync(kWholeWarp, keeps_second ? first : second, distance);
   }
 
-  /// Returns the sum of the steps.
-  SUREKERN_DEVICE float scan_panels(int tokens) {
-    float step_sum = 0;
+  SUREKERN_DEVICE void scan_panels(int tokens) {
+    constexpr int kRun = 8;
+    const int channel = this->channel(), part = this->part();
+#pragma unroll 1
+    for (int first = 0; first < tokens; first += kRun) {
+      float y[kRun / 4];
 #pragma unroll
-    for (int token = 0; token < kChunkTokens; token += 4) {
-      if (token % 16 == 0 && token >= tokens) break;
-      const float4 steps = shared_.steps.quad_at(channel(), token), x = shared_.x.quad_at(channel(), token);
-      const auto part = [&](int i, float step, float value) {
-        return advance(step, value, shared_.B.quad_at(token + i, entry()),
-                       shared_.C.quad_at(token + i, entry()));
-      };
-      const float sums[] = {part(0, steps.x, x.x), part(1, steps.y, x.y), part(2, steps.z, x.z),
-                            part(3, steps.w, x.w)};
-      const int own = token + threadIdx.x % 4;
-      float y = exchange(exchange(sums[0], sums[1], 1), exchange(sums[2], sums[3], 1), 2);
-      if (problem_.D) y = fmaf(skip_, shared_.x.at(channel(), own), y);
-      shared_.y.at(channel(), own) = problem_.gate ? y * shared_.gates.at(channel(), own) : y;
+      for (int four = 0; four < kRun / 4; ++four) {
+        const int token = first + 4 * four, cell = Panel::place(first, 4 * part) + Panel::place(4 * four, 0);
+        const float4 steps = shared_.steps.quad_at(channel, token), x = shared_.x.quad_at(channel, token);
+        const float sums[] = {advance(steps.x, x.x, cell), advance(steps.y, x.y, cell + Panel::kPitch),
+                              advance(steps.z, x.z, cell + 2 * Panel::kPitch),
+                              advance(steps.w, x.w, cell + 3 * Panel::kPitch)};
+        const float sum = exchange(exchange(sums[0], sums[1], 2), exchange(sums[2], sums[3], 2), 4);
+        y[four] =
+            fmaf(skip_, shared_.x.at(channel, token + part), sum) * shared_.gates.at(channel, token + part);
+      }
+      // Only now, because no read can be moved before a write.
+#pragma unroll
+      for (int i = 0; i < kRun / 4; ++i) shared_.y.at(channel, first + 4 * i + part) = y[i];
     }
-    if (!params_.finds_transitions) return 0;
+  }
+
+  SUREKERN_DEVICE void add_up_steps() const {
+    float sum = 0;
 #pragma unroll
-    for (int token = 0; token < kChunkTokens; token += 4)
-      step_sum += shared_.steps.at(channel(), token + threadIdx.x % 4);
-    return warp_sum(step_sum, 4);
+    for (int token = 0; token < kChunkTokens; token += 4) sum += shared_.steps.at(channel(), token + part());
+    sum += __shfl_xor_sync(kWholeWarp, sum, 2);
+    sum += __shfl_xor_sync(kWholeWarp, sum, 4);
+    if (part() == 0) shared_.step_sums[channel()] += sum;
   }
 
   const ScanParams& params_;
   const ScanProblem& problem_;
-  Shared& shared_;
+  NarrowShared& shared_;
   const Piece& piece_;
-  int group_, first_head_, channels_;
+  int channels_, first_head_;
+  Octet<T, kNarrowChannels, false> x_, gates_, out_;
+  Octet<Step, kNarrowChannels, false> steps_;
+  /// B for half of the threads, and C for the others.
+  Octet<T, kNarrowEntries, true> keys_;
+  /// In whole panels.
+  bool reads_wide_, writes_wide_;
   float state_[4], rates_[4], skip_;
 };
 
-template <bool kIsExact>
-__global__ void __launch_bounds__(kNarrowThreads, kIsExact ? 4 : 5)
+template <class T, class Step>
+__global__ void __launch_bounds__(kNarrowThreads, std::is_same_v<T, BFloat16> ? 5 : 3)
     narrow_scan_kernel(const __grid_constant__ ScanParams params, int blocks_a_group) {
-  __shared__ typename NarrowBlock<kIsExact>::Shared shared;
+  __shared__ NarrowShared shared;
   const ScanProblem& problem = params.problem;
   const int first = blockIdx.x % blocks_a_group * kNarrowChannels,
             group = blockIdx.x / blocks_a_group % problem.groups;
   const int item = blockIdx.x / blocks_a_group / problem.groups;
   const int first_head = group * problem.group_heads + first,
             channels = lesser(problem.group_heads - first, kNarrowChannels);
+  if (threadIdx.x == 0) shared.item = item;
   wait_for_earlier_kernels();
   if (!__syncthreads_or(threadIdx.x == 0 && shared.piece.find(params, item))) return;
   if (shared.piece.is_blank) return shared.piece.fill_outputs(problem, first_head, channels, kNarrowThreads);
-  NarrowBlock<kIsExact>(params, shared, group, first_head, channels).run(item);
+  NarrowBlock<T, Step>(params, shared, group, first_head, channels).run();
 }
 
-template <bool kIsExact>
+template <class T>
 Status launch_narrow(const ScanParams& params, Cuda cuda) {
   const int blocks_a_group = ceil_div(params.problem.group_heads, kNarrowChannels);
-  return launch<narrow_scan_kernel<kIsExact>>(
-      {params.items() * params.problem.groups * blocks_a_group, kNarrowThreads}, cuda, params,
-      blocks_a_group);
+  return dispatch_same_or_float32<T>(params.problem.step.dtype, [&](auto step) {
+    return launch<narrow_scan_kernel<T, typename decltype(step)::type>>(
+        {params.items() * params.problem.groups * blocks_a_group, kNarrowThreads}, cuda, params,
+        blocks_a_group);
+  });
 }
 
 }  // namespace surekern::detail::scan

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "surekern/cuda/warp.cuh"
-#include "surekern/scan/state_blocks.cuh"
+#include "surekern/scan/recurrent/state_blocks.cuh"
 
 namespace surekern::detail::scan {
 
@@ -13,9 +13,11 @@ template <Rule kRule, int kSize>
 class RecurrentBlock {
  public:
   static constexpr int kLanes = recurrent_lanes(kSize), kChannels = 4 * kRecurrentThreads / kLanes;
-  static constexpr int kTokens = kChannels > 64 ? 4 : 8;
+  static constexpr int kTokens = 4;
   using Blocks = StateBlocks<kLanes, kSize / kLanes / 4>;
   static constexpr int kEntries = Blocks::kEntries;
+
+  static constexpr int kBuffers = kRule == Rule::by_entry && kSize <= 64 ? 2 : 1;
 
   /// Of one token.
   struct alignas(16) Staged {
@@ -27,6 +29,8 @@ class RecurrentBlock {
   };
 
   struct Shared {
+    /// For the state and, where there is room, one for A.
+    typename Blocks::Buffer buffers[kBuffers];
     Staged tokens[kTokens];
     /// Each channel's head and column. Those past the group's last repeat it.
     int2 channels[kChannels];
@@ -38,11 +42,15 @@ class RecurrentBlock {
       : params_(params), problem_(params.problem), plan_(plan), shared_(shared), piece_(shared.piece) {}
 
   SUREKERN_DEVICE void run() {
-    if constexpr (kRule == Rule::by_entry) load_rates();
-    typename Blocks::Loading loading;
-    if (piece_.from) loading.start(place_in(*piece_.from, piece_.row, order_of(piece_.from)));
+    auto &for_state = shared_.buffers[0], &for_rates = shared_.buffers[kBuffers - 1];
+    const auto finish_rates = [&] { rates_.finish_loading(for_rates, plan_.rates.dtype, plan_.rates_order); };
+    if constexpr (kRule == Rule::by_entry)
+      for_rates.start_loading(place_in(plan_.rates, 0, plan_.rates_order));
+    if constexpr (kRule == Rule::by_entry && kBuffers == 1) finish_rates();
+    if (piece_.from) for_state.start_loading(place_in(piece_.from, piece_.row, order_of(plan_.state)));
     stage(0);
-    piece_.from ? state_.finish(loading, piece_.from->dtype, order_of(piece_.from)) : start_empty();
+    if constexpr (kBuffers == 2) finish_rates();
+    piece_.from ? state_.finish_loading(for_state, piece_.from.dtype, order_of(plan_.state)) : start_empty();
     __syncthreads();
 #pragma unroll 1
     for (int64_t token = 0;;) {
@@ -50,7 +58,7 @@ class RecurrentBlock {
       const int64_t row = problem_.step_slots          ? problem_.step_slots.integer(piece_.sequence, token)
                           : token + 1 >= piece_.length ? piece_.row_out
                                                        : -1;
-      if (piece_.to && row >= 0) state_.store(place_in(*piece_.to, row, order_of(piece_.to)));
+      if (piece_.to && row >= 0) state_.store(place_in(piece_.to, row, order_of(plan_.state_out)), for_state);
       if (++token >= piece_.length) break;
       if (token % kTokens != 0) continue;
       __syncthreads();
@@ -65,30 +73,29 @@ class RecurrentBlock {
   }
 
  private:
-  static SUREKERN_DEVICE int first_channel() { return fresh_thread_number() / kLanes * 4; }
+  /// Neighbouring lanes take what is contiguous in the state. That changes no sum's order.
+  SUREKERN_DEVICE bool is_across() const { return plan_.state == QuadOrder::channels; }
+  SUREKERN_DEVICE int first_entry() const {
+    return 4 * (is_across() ? fresh_thread_number() % 32 / (32 / kLanes) : fresh_thread_number() % kLanes);
+  }
+  SUREKERN_DEVICE int first_channel() const {
+    const unsigned thread = fresh_thread_number();
+    return 4 * (is_across() ? thread / 32 * (32 / kLanes) + thread % (32 / kLanes) : thread / kLanes);
+  }
 
-  SUREKERN_DEVICE QuadOrder order_of(const Strided<4>* states) const {
-    return states == &problem_.state       ? plan_.state
-           : states == &problem_.state_out ? plan_.state_out
-                                           : plan_.part_states;
+  SUREKERN_DEVICE QuadOrder order_of(QuadOrder of_whole) const {
+    return piece_.is_part ? plan_.part_states : of_whole;
   }
 
   SUREKERN_DEVICE BlocksPlace place_in(const Strided<4>& array, int64_t row, QuadOrder order) const {
     const int first = first_channel();
-    BlocksPlace place{
-        array, order, {}, shared_.live_channels - first, problem_.state_size - Blocks::first_entry()};
-    const int64_t common = array.offset(row, 0, 0, Blocks::first_entry());
+    BlocksPlace place{array, order, {}, shared_.live_channels - first, problem_.state_size - first_entry()};
+    const int64_t common = array.offset(row, 0, 0, first_entry());
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       place.offsets[i] =
           common + array.offset(0, shared_.channels[first + i].x, shared_.channels[first + i].y);
     return place;
-  }
-
-  SUREKERN_DEVICE void load_rates() {
-    typename Blocks::Loading loading;
-    loading.start(place_in(plan_.rates, 0, plan_.rates_order));
-    rates_.finish(loading, plan_.rates.dtype, plan_.rates_order);
   }
 
   SUREKERN_DEVICE void start_empty() {
@@ -98,8 +105,7 @@ class RecurrentBlock {
 #pragma unroll
       for (int i = 0; i < kEntries; ++i)
         state_.values[channel][i] =
-            kRule == Rule::delta ? empty_state(problem_, column, Blocks::first_entry() + Blocks::entry_of(i))
-                                 : 0;
+            kRule == Rule::delta ? empty_state(problem_, column, first_entry() + Blocks::entry_of(i)) : 0;
     }
   }
 
@@ -126,49 +132,38 @@ class RecurrentBlock {
     const int count = int(lesser<int64_t>(piece_.length - first, kTokens)), thread = fresh_thread_number();
     if (thread >= kRecurrentThreads - kKeyThreads)
       stage_keys<kKeyThreads>(piece_.first + first, count, kRecurrentThreads - 1 - thread);
-#pragma unroll 1
-    for (int token = 0; thread < kChannels && token < count; token += 2)
-      stage_scalars(shared_.tokens + token, piece_.first + first + token, count - token, thread);
+    if (thread < kChannels) stage_scalars(piece_.first + first, count, thread);
   }
 
   template <int kThreads>
   SUREKERN_DEVICE void stage_keys(int64_t first, int count, int thread) {
-    constexpr int kEach = ceil_div(kSize, kThreads);
 #pragma unroll 1
-    for (int token = 0; token < count; ++token) {
-      Unconverted elements[2][kEach];
+    for (int entry = thread; entry < kSize; entry += kThreads) {
+      const int tokens = entry < problem_.state_size ? count : 0;
+      const Run<kTokens> q(problem_.q, tokens, piece_.index, first, shared_.group, entry),
+          k(problem_.k, tokens, piece_.index, first, shared_.group, entry);
 #pragma unroll
-      for (int which = 0; which < 2; ++which) {
-        const Strided<4>& array = which ? problem_.k : problem_.q;
-        const int64_t offset = array.offset(piece_.index, first + token, shared_.group, thread);
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) {
-          if (thread + i * kThreads < problem_.state_size)
-            elements[which][i] =
-                Unconverted::load(array.data, array.dtype, offset + i * kThreads * array.strides[3]);
-        }
-      }
-#pragma unroll
-      for (int i = 0, entry = thread; i < kEach && entry < kSize; ++i, entry += kThreads) {
-        shared_.tokens[token].q[entry] = elements[0][i].value(problem_.q.dtype);
-        shared_.tokens[token].k[entry] = elements[1][i].value(problem_.k.dtype);
+      for (int i = 0; i < kTokens && i < count; ++i) {
+        shared_.tokens[i].q[entry] = q[i];
+        shared_.tokens[i].k[entry] = k[i];
       }
     }
   }
 
-  /// For up to two tokens.
-  SUREKERN_DEVICE void stage_scalars(Staged* staged, int64_t first, int count, int channel) {
+  SUREKERN_DEVICE void stage_scalars(int64_t first, int count, int channel) {
+    Staged* const staged = shared_.tokens;
     const auto [head, column] = shared_.channels[channel];
     const int64_t index = piece_.index;
-    const Run<2> values(problem_.v, column < problem_.head_size ? count : 0, index, first, head, column);
-    const Run<2> steps(problem_.step, count, index, first, head);
-    const auto extras = kRule == Rule::delta ? Run<2>(problem_.beta, count, index, first, head)
-                                             : Run<2>(problem_.gate, count, index, first, head, column);
+    const Run<kTokens> values(problem_.v, column < problem_.head_size ? count : 0, index, first, head,
+                              column);
+    const Run<kTokens> steps(problem_.step, count, index, first, head);
+    const auto extras = kRule == Rule::delta ? Run<kTokens>(problem_.beta, count, index, first, head)
+                                             : Run<kTokens>(problem_.gate, count, index, first, head, column);
     const Run<1> rate(problem_.A, kRule == Rule::selective, head),
         skip(problem_.D, kRule != Rule::delta, head, column),
         bias(problem_.dt_bias, kRule != Rule::delta, head);
 #pragma unroll
-    for (int i = 0; i < 2 && i < count; ++i) {
+    for (int i = 0; i < kTokens && i < count; ++i) {
       float log_decay = steps[i];
       if constexpr (kRule == Rule::delta) {
         staged[i].weights[channel] = values[i];
@@ -193,18 +188,21 @@ class RecurrentBlock {
     alignas(16) float of[4];
   };
 
-  static SUREKERN_DEVICE void read_entries(const float* from, float (&entries)[kEntries]) {
+  SUREKERN_DEVICE void read_entries(const float* from, float (&entries)[kEntries]) const {
 #pragma unroll
     for (int i = 0; i < kEntries; i += 4)
       reinterpret_cast<Four&>(entries[i]) =
-          reinterpret_cast<const Four&>(from[Blocks::first_entry() + Blocks::entry_of(i)]);
+          reinterpret_cast<const Four&>(from[first_entry() + Blocks::entry_of(i)]);
   }
 
-  static SUREKERN_DEVICE float dot(const float (&first)[kEntries], const float (&second)[kEntries]) {
+  SUREKERN_DEVICE float dot(const float (&first)[kEntries], const float (&second)[kEntries]) const {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kEntries; ++i) sum = fmaf(first[i], second[i], sum);
-    return warp_sum(sum, kLanes);
+#pragma unroll
+    for (int distance = kLanes / 2; distance > 0; distance /= 2)
+      sum += __shfl_xor_sync(kWholeWarp, sum, is_across() ? distance * (32 / kLanes) : distance);
+    return sum;
   }
 
   SUREKERN_DEVICE float norm_factor(const float (&vector)[kEntries]) const {
@@ -242,13 +240,13 @@ class RecurrentBlock {
 #pragma unroll
     for (int channel = 0; channel < 4; ++channel) {
       const float sum = dot(state_.values[channel], q);
-      if (channel == threadIdx.x % 4) y = sum;
+      if (4 * channel == first_entry() % 16) y = sum;
     }
-    const int own = first + threadIdx.x % 4;
+    const int own = first + first_entry() / 4 % 4;
     y = kRule == Rule::delta ? y * (problem_.scale * norm_factor(q))
                              : (y + staged.skips[own]) * staged.factors[own];
     const auto [head, column] = shared_.channels[own];
-    if (threadIdx.x % kLanes < 4 && own < shared_.live_channels)
+    if (first_entry() < 16 && own < shared_.live_channels)
       problem_.out.set_real(y, piece_.index, piece_.first + token, head, column);
   }
 
