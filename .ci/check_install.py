@@ -1,4 +1,4 @@
-"""Runs the four families from an installation that has NumPy and no other array library.
+"""Runs every family from an installation that has NumPy and no other array library.
 
 Usage: python check_install.py (cuda|cpu-only) [instruction set]
 """
@@ -22,10 +22,11 @@ for dtype, tolerance in [(np.float32, 1e-5), (np.float16, 2e-3)]:
         "causal_conv1d": ((x[:, :, 0], taps), {"activation": "silu"}),
         "filtered_probs": ((x,), {"top_k": 20, "top_p": 0.9}),
         "sample": ((x,), {"temperature": 0}),
+        "gated_delta_rule": ((x, x, x, None, abs(x[..., 0]) / 4), {"l2_norm": True}),
         "attention": ((x, x, x), {"causal": True}),
         "varlen_attention": ((x[0], x[0], x[0], [0, 15, 40]), {"window": (7, 2), "softcap": 3.0}),
     }
     for name, (args, options) in calls.items():
         actual, expected = (getattr(library, name)(*args, **options) for library in (sk, sk.reference))
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, err_msg=name)
-print("The four families are right in", sk.info())
+print("Every family is right in", sk.info())

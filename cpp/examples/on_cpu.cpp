@@ -1,4 +1,4 @@
-// A toy layer on the CPU: a norm, a convolution and attention, then a token drawn from the last row.
+// A toy layer on the CPU: a norm, a convolution, a scan and attention, then a token from the last row.
 //
 //   g++ -std=c++17 -O2 -march=native -fopenmp -I include cpp/examples/on_cpu.cpp -o on_cpu
 #include <cmath>
@@ -7,6 +7,7 @@
 #include <surekern/conv1d.cuh>
 #include <surekern/fmha.cuh>
 #include <surekern/norm.cuh>
+#include <surekern/scan.cuh>
 #include <surekern/topp.cuh>
 #include <vector>
 
@@ -26,7 +27,7 @@ static std::vector<float> wave(int count) {
 
 int main() {
   const surekern::Cpu cpu{2};
-  std::vector<float> x = wave(kTokens * kWidth), y(x.size());
+  std::vector<float> x = wave(kTokens * kWidth), y(x.size()), z(x.size());
   const std::vector<float> taps = wave(kWidth * kTaps);
 
   surekern::NormArgs<float> norm;
@@ -42,8 +43,18 @@ int main() {
   conv.out = {y.data(), {1, kWidth, kTokens}, {0, 1, kWidth}};
   check(surekern::causal_conv1d(conv, cpu));
 
+  // Strides of 0 give every token and head the same step and rate.
+  const float step = 1.0f / 64, rate = -8;
+  surekern::SelectiveScanArgs<float> scan;
+  scan.x = scan.B = scan.C = {y.data(), {1, kTokens, kHeads, kHeadSize}};
+  scan.dt = {&step, {1, kTokens, kHeads}, {0, 0, 0}};
+  scan.A = {&rate, {kHeads}, {0}};
+  scan.out = {z.data(), {1, kTokens, kHeads, kHeadSize}};
+  check(surekern::selective_scan(scan, cpu));
+
   surekern::AttentionArgs<float> attention;
-  attention.q = attention.k = attention.v = {y.data(), {1, kTokens, kHeads, kHeadSize}};
+  attention.q = attention.k = {y.data(), {1, kTokens, kHeads, kHeadSize}};
+  attention.v = {z.data(), {1, kTokens, kHeads, kHeadSize}};
   attention.causal = true;
   attention.out = {x.data(), {1, kTokens, kHeads, kHeadSize}};
   check(surekern::attention(attention, cpu));

@@ -9,6 +9,7 @@
 #include <surekern/conv1d.cuh>
 #include <surekern/fmha.cuh>
 #include <surekern/norm.cuh>
+#include <surekern/scan.cuh>
 #include <surekern/topp.cuh>
 #include <vector>
 
@@ -50,7 +51,7 @@ static void fill_with_wave(const DeviceArray<Value>& array, int count) {
 static void run_layer(cudaStream_t stream) {
   const surekern::Cuda cuda{stream};
   const DeviceArray<Value> x(kTokens * kWidth, stream), y(kTokens * kWidth, stream),
-      taps(kWidth * kTaps, stream);
+      z(kTokens * kWidth, stream), taps(kWidth * kTaps, stream);
   fill_with_wave(x, kTokens * kWidth);
   fill_with_wave(taps, kWidth * kTaps);
 
@@ -66,8 +67,22 @@ static void run_layer(cudaStream_t stream) {
   conv.out = {y.data, {1, kWidth, kTokens}, {0, 1, kWidth}};
   check(surekern::causal_conv1d(conv, cuda));
 
+  const float step_and_rate[] = {1.0f / 64, -8};
+  const DeviceArray<float> numbers(2, stream);
+  check(cudaMemcpyAsync(numbers.data, step_and_rate, sizeof step_and_rate, cudaMemcpyDefault, stream));
+  surekern::SelectiveScanArgs<Value> scan;
+  scan.x = scan.B = scan.C = {y.data, {1, kTokens, kHeads, kHeadSize}};
+  scan.dt = {numbers.data, {1, kTokens, kHeads}, {0, 0, 0}};
+  scan.A = {numbers.data + 1, {kHeads}, {0}};
+  scan.out = {z.data, {1, kTokens, kHeads, kHeadSize}};
+  const size_t part_bytes = surekern::workspace_bytes(scan, cuda);
+  const DeviceArray<char> parts(part_bytes, stream);
+  scan.workspace = {parts.data, part_bytes};
+  check(surekern::selective_scan(scan, cuda));
+
   surekern::AttentionArgs<Value> attention;
-  attention.q = attention.k = attention.v = {y.data, {1, kTokens, kHeads, kHeadSize}};
+  attention.q = attention.k = {y.data, {1, kTokens, kHeads, kHeadSize}};
+  attention.v = {z.data, {1, kTokens, kHeads, kHeadSize}};
   attention.causal = true;
   attention.out = {x.data, {1, kTokens, kHeads, kHeadSize}};
   const size_t scratch_bytes = surekern::workspace_bytes(attention, cuda);

@@ -9,8 +9,7 @@
 //   args.dt_softplus = true;
 //   args.out = {y, args.x.shape};
 //   args.workspace = {scratch, surekern::workspace_bytes(args, surekern::Cuda{})};
-//   if (auto status = surekern::selective_scan(args, surekern::Cuda{stream}); !status)
-//   puts(status.message());
+//   const surekern::Status status = surekern::selective_scan(args, surekern::Cuda{stream});
 //
 // `Device` is surekern::Cpu or, under nvcc, surekern::Cuda. On a GPU, a sequence whose slot is out of range
 // gives NaN and keeps its state.

@@ -1,4 +1,4 @@
-"""Normalisation, causal conv1d, top-p sampling and fused attention for any DLPack array, on CPU and CUDA."""
+"""Norms, causal conv1d, state-space scans, sampling and attention for any DLPack array, on CPU and CUDA."""
 
 from surekern import reference
 from surekern._core import version as __version__

@@ -34,6 +34,9 @@ def tiny_benchmarks(monkeypatch):
         monkeypatch.setitem(model.SIZES, device, sizes)
         monkeypatch.setitem(model.PROMPTS, device, [(2, 20)])
         monkeypatch.setitem(model.CONTEXTS, device, [(2, 200)])
+        monkeypatch.setitem(model.SCAN_SIZES, device, {"layers": 4, "width": 64})
+        monkeypatch.setitem(model.SCAN_PROMPTS, device, (2, 20))
+        monkeypatch.setitem(model.SCAN_CONTEXTS, device, (2, 9))
     monkeypatch.setattr(scaling, "CHANNELS", 8)
     monkeypatch.setattr(norm, "OPTION_SHAPE", (4, 64))
     monkeypatch.setattr(norm, "SWEPT_WIDTHS", [500, 4099])
@@ -116,7 +119,7 @@ def test_bench_does_not_time_a_wrong_model(monkeypatch, capsys):
     assert "prefill at 2 x 20 is wrong" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("family", [norm, conv1d], ids=["norm", "conv1d"])
+@pytest.mark.parametrize("family", [norm, conv1d, scan], ids=["norm", "conv1d", "scan"])
 @pytest.mark.usefixtures("tiny_benchmarks")
 def test_the_peers_compute_what_we_do(family, device):
     for workload in family.workloads(torch.device(device)):
@@ -134,7 +137,8 @@ def test_the_peers_compute_what_we_do(family, device):
 def test_the_demo_has_a_row_for_each_family(device, capsys):
     assert main(["demo", "--device", device]) == 0
     printed = capsys.readouterr().out
-    assert all(word in printed for word in ("rms_norm", "conv", "top-p", "attention", "error", "PyTorch µs"))
+    words = "rms_norm", "conv", "top-p", "attention", "Mamba-2", "delta rule", "error", "PyTorch µs"
+    assert all(word in printed for word in words)
 
 
 @pytest.mark.parametrize(

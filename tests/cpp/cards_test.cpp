@@ -1,10 +1,12 @@
-// On each kind of GPU, common calls get the kernels that docs/attention.md and docs/building.md name, and
+// On each kind of GPU, common calls get the kernels that the manual names, and
 // every plan fits. It needs no GPU.
 #include "cards.h"
 
 #include "surekern/fmha/backward/choice.h"
 #include "surekern/fmha/choice.h"
 #include "surekern/norm/backward/args.h"
+#include "surekern/scan/selective/args.h"
+#include "surekern/scan/tuning.h"
 #include "surekern/topp/tuning.h"
 
 using namespace surekern;
@@ -127,12 +129,45 @@ static void test_sampling(GpuFacts gpu) {
   }
 }
 
+static scan::ScanProblem mamba(int64_t batch, int64_t length, int heads, int size, int entries,
+                               DType type = DType::bfloat16) {
+  SelectiveScanArgs<> args;
+  args.x = {address(0), type, {batch, length, heads, size}};
+  args.dt = {address(1), type, {batch, length, heads}};
+  args.A = {address(2), DType::float32, size == 1 ? Dims{heads, entries} : Dims{heads}};
+  args.B = args.C = {address(3), type, {batch, length, 1, entries}};
+  args.out = {address(4), type, args.x.shape};
+  EXPECT(check_shapes(args, scan::kSelectiveScan));
+  return describe_problem(args, scan::kSelectiveScan);
+}
+
+static void test_scans(const GpuFacts& gpu) {
+  using scan::ScanKernel;
+  EXPECT(choose_kernel(mamba(4, 4096, 128, 64, 128)) == ScanKernel::chunked);
+  EXPECT(choose_kernel(mamba(4, 4096, 5120, 1, 16)) == ScanKernel::narrow);
+  for (const auto& problem : {mamba(4, 4, 128, 64, 128), mamba(4, 4096, 128, 64, 256),
+                              mamba(4, 4096, 128, 64, 128, DType::float32)})
+    EXPECT(choose_kernel(problem) == ScanKernel::recurrent);
+
+  const auto parts = [&](const scan::ScanProblem& problem) {
+    const int64_t count = schedule_for(problem, ScanKernel::chunked, gpu, address(5)).parts;
+    EXPECT(count <= scan::ScratchLayout(problem).most_parts);
+    return count;
+  };
+  scan::ScanProblem few_heads = mamba(1, 32768, 16, 64, 128);
+  EXPECT(parts(few_heads) * 16 > gpu.multiprocessors);
+  EXPECT(parts(mamba(8, 4096, 128, 64, 128)) == 0);
+  few_heads.is_invariant = true;
+  EXPECT(parts(few_heads) == 0);
+}
+
 int main() {
   for (const Card& card : kCards) {
     const int before = failures;
     test_attention(card.gpu);
     test_norms(card.gpu);
     test_sampling(card.gpu);
+    test_scans(card.gpu);
     if (failures > before) std::printf("on %s\n", card.name);
   }
   return failures != 0;

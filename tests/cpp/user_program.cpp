@@ -1,10 +1,11 @@
-// The four families as a C++ user calls them: on the CPU under any compiler, and on a stream under nvcc.
+// Every family as a C++ user calls it: on the CPU under any compiler, and on a stream under nvcc.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <surekern/conv1d.cuh>
 #include <surekern/fmha.cuh>
 #include <surekern/norm.cuh>
+#include <surekern/scan.cuh>
 #include <surekern/topp.cuh>
 
 #ifdef __CUDACC__
@@ -90,6 +91,17 @@ int main() {
   add_workspace(conv_backward);
   finish(surekern::causal_conv1d_backward(conv_backward, device));
   std::printf("causal_conv1d_backward %g\n", widen(y[0]));
+
+  // With one key and a beta of 1, each value replaces the one before it.
+  surekern::DeltaRuleArgs<Half> delta;
+  delta.q = delta.k = {x, {1, kRows, 1, 1}, {0, 0, 0, 0}};
+  delta.v = {x, {1, kRows, 1, kWidth}};
+  delta.beta = {x, {1, kRows, 1}, {0, 0, 0}};
+  delta.scale = 0.5f;
+  delta.out = {y, delta.v.shape};
+  add_workspace(delta);
+  finish(surekern::gated_delta_rule(delta, device));
+  std::printf("gated_delta_rule %g\n", last());
 
   constexpr int kVocabulary = 100000;
   int64_t* token = filled<int64_t>(1, [](int) { return -1; });

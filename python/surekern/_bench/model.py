@@ -1,9 +1,9 @@
-"""Workloads for a whole Llama-shaped transformers model with random weights, patched and not."""
+"""Workloads for whole transformers models with random weights, patched and not."""
 
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -19,15 +19,24 @@ SIZES = {
 PROMPTS = {"cuda": [(16, 256), (1, 4096), (1, 8192)], "cpu": [(1, 256)]}
 CONTEXTS = {"cuda": [(1, 1024), (32, 2048)], "cpu": [(1, 256)]}
 CHECKED_LAYERS = 2
+# A few layers as wide as those of Mamba-2 2.7B and 130M. Qwen3-Next's are as wide, with a dense MLP.
+SCAN_SIZES = {"cuda": {"layers": 8, "width": 2560}, "cpu": {"layers": 4, "width": 768}}
+SCAN_PROMPTS = {"cuda": (1, 2048), "cpu": (1, 256)}
+SCAN_CONTEXTS = {"cuda": (32, 64), "cpu": (1, 64)}
 
 Runner = Callable[..., torch.Tensor]
 """From a model and a workload's inputs to the last token's logits."""
 
 
 def workloads(device: torch.device) -> list[Workload]:
+    scanning = [each for item in _scan_settings(device).items() for each in _with_scans(*item, device)]
+    return _llama(device) + scanning
+
+
+def _llama(device: torch.device) -> list[Workload]:
     sizes = SIZES[device.type]
-    timed = _model_pair(sizes, device)
-    checked = cache(partial(_model_pair, {**sizes, "layers": CHECKED_LAYERS}, device))
+    timed = _model_pair(_llama_settings(sizes), device)
+    checked = cache(partial(_model_pair, _llama_settings({**sizes, "layers": CHECKED_LAYERS}), device))
     width = sizes["heads"] * sizes["head_size"]
 
     def workload(name: str, shape: tuple[int, int], run: Runner, new_tokens: int) -> Workload:
@@ -60,13 +69,35 @@ def demo(device: torch.device) -> list[Workload]:
     return []
 
 
-def _model_pair(sizes: dict[str, int], device: torch.device) -> tuple[Any, Any]:
-    """Unpatched and patched, with the same weights."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
+def _with_scans(name: str, settings: dict[str, Any], device: torch.device) -> list[Workload]:
+    model, patched = _model_pair(settings, device)
+    step = partial(_next_logits, lru_cache(maxsize=2)(_cache_after))
 
-    from surekern.transformers import patch
+    def workload(kind: str, run: Runner, shape: tuple[int, int], *lengths: int) -> Workload:
+        return Workload(
+            f"{name}, {kind}",
+            label(*shape),
+            make_inputs=lambda: tuple(
+                random(device, shape[0], each, settings["hidden_size"]) for each in lengths
+            ),
+            ours=partial(run, patched),
+            peers={"unpatched": partial(run, model)},
+            error=partial(_added_error, run, model, patched),
+            tokens=shape[0] * lengths[0],
+            in_graph=False,
+            rotated_bytes=1,
+        )
 
-    settings: dict[str, Any] = {
+    prompt, context = SCAN_PROMPTS[device.type], SCAN_CONTEXTS[device.type]
+    return [
+        workload("prefill", _logits, prompt, prompt[1]),
+        workload("decoding", step, context, 1, context[1] - 1),
+    ]
+
+
+def _llama_settings(sizes: dict[str, int]) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
         "num_hidden_layers": sizes["layers"],
         "hidden_size": sizes["heads"] * sizes["head_size"],
         "num_attention_heads": sizes["heads"],
@@ -75,8 +106,32 @@ def _model_pair(sizes: dict[str, int], device: torch.device) -> tuple[Any, Any]:
         "vocab_size": sizes["vocabulary"],
         "tie_word_embeddings": True,
     }
+
+
+def _scan_settings(device: torch.device) -> dict[str, dict[str, Any]]:
+    layers, width = SCAN_SIZES[device.type]["layers"], SCAN_SIZES[device.type]["width"]
+    both = {"num_hidden_layers": layers, "hidden_size": width, "vocab_size": SIZES[device.type]["vocabulary"]}
+    return {
+        "Mamba-2": both | {"model_type": "mamba2", "num_heads": width // 32, "n_groups": 1},
+        "Qwen3-Next": both
+        | {
+            "model_type": "qwen3_next",
+            "mlp_only_layers": list(range(layers)),
+            "intermediate_size": 2 * width,
+        },
+    }
+
+
+def _model_pair(settings: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
+    """Unpatched and patched, with the same weights."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from surekern.transformers import patch
+
     with device:
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**settings), dtype=value_type(device)).eval()
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**settings), dtype=value_type(device)
+        ).eval()
     patched = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     patch(patched)
     return model, patched
@@ -97,6 +152,28 @@ def _last_logits(model: Any, embeddings: torch.Tensor, *past: torch.Tensor, is_p
         mask = torch.arange(length, device=model.device) >= starts[:, None]
     # By position, because the cache's name depends on the version of transformers.
     return model(None, mask, None, kv_cache, embeddings, logits_to_keep=1).logits
+
+
+@torch.no_grad()
+def _logits(model: Any, embeddings: torch.Tensor, **options: Any) -> Any:
+    return model(inputs_embeds=embeddings, logits_to_keep=1, **options).logits
+
+
+@torch.no_grad()
+def _cache_after(model: Any, prompt: torch.Tensor) -> tuple[str, Any]:
+    """With its name, which depends on the model."""
+    name, found = list(model(inputs_embeds=prompt, logits_to_keep=1, use_cache=True).items())[-1]
+    return name, found
+
+
+def _next_logits(
+    cache_after: Callable[..., Any], model: Any, token: torch.Tensor, prompt: torch.Tensor
+) -> Any:
+    name, kept = cache_after(model, prompt)
+    # States advance in place, but keys and values grow only in this copy.
+    shallow = copy.copy(kept)
+    shallow.layers = [copy.copy(layer) for layer in kept.layers]
+    return _logits(model, token, use_cache=True, **{name: shallow})
 
 
 def _added_error(run: Runner, model: Any, patched: Any, *inputs: torch.Tensor) -> float:
