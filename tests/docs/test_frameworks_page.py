@@ -9,7 +9,11 @@ import pytest
 
 from helpers.programs import code_blocks, run_command
 
-EXAMPLES = code_blocks("frameworks.md", "python") + code_blocks("transformers.md", "python")
+EXAMPLES = (
+    code_blocks("frameworks.md", "python")
+    + code_blocks("transformers.md", "python")
+    + code_blocks("scan.md", "python")[1:]
+)
 
 
 def test_every_section_has_an_example():
