@@ -2,15 +2,6 @@
 
 namespace surekern::binding {
 
-namespace {
-
-const AnyOutput& writable_if(bool writes, Argument argument, const Imported& imported) {
-  if (writes && imported.read_only) argument.wrong_value(" is read-only, but must be writable");
-  return imported.view;
-}
-
-}  // namespace
-
 Call::~Call() {
   for (void* memory : own_scratch_) compiled::release(memory, cuda_);
   int ours;
@@ -39,12 +30,11 @@ void Call::settle_device(Argument argument, DeviceNumber device, const DLPackExc
   cuda_.stream = static_cast<CUstream_st*>(stream);
 }
 
-Imported Call::import_array(Argument argument, nb::handle array) {
+void Call::import_array(Argument argument, nb::handle array, bool writes, detail::Array& view) {
   if (const DLPackExchangeAPI* table = exchange_table(array)) {
-    Imported imported = import_by_table(argument, array, *table);
-    settle_device(argument, imported.device, table);
+    settle_device(argument, import_by_table(argument, array, *table, view), table);
     // An array of another framework than the first may still be in the making on another stream.
-    if (on_cpu() || table == first_table_ || current_stream(*table, device_) == cuda_.stream) return imported;
+    if (on_cpu() || table == first_table_ || current_stream(*table, device_) == cuda_.stream) return;
   } else {
     settle_device(argument, device_of(argument, array), nullptr);
   }
@@ -53,16 +43,17 @@ Imported Call::import_array(Argument argument, nb::handle array) {
   if (!on_cpu()) stream = cuda_.stream ? reinterpret_cast<intptr_t>(cuda_.stream) : kDefaultStream;
   Imported imported = import_by_capsule(argument, array, stream);
   settle_device(argument, imported.device, nullptr);
+  if (writes && imported.read_only) argument.wrong_value(" is read-only, but must be writable");
   kept_alive_.push_back(std::move(imported.capsule));
-  return imported;
+  view = imported.view;
 }
 
-AnyOutput Call::array(const char* name, nb::handle value, bool writes) {
+void Call::read_array(const char* name, nb::handle value, bool writes, detail::Array& view) {
   const Argument argument{function_, name};
   const bool is_first = !first_;
   if (is_first) first_ = value;
-  if (value.is_none() && !is_first) return {};
-  if (!is_dry_ && exchange_table(value)) return writable_if(writes, argument, import_array(argument, value));
+  if (value.is_none() && !is_first) return;
+  if (!is_dry_ && exchange_table(value)) return import_array(argument, value, writes, view);
 
   if (nb::isinstance<Spec>(value)) {
     const Spec& spec = nb::cast<const Spec&>(value);
@@ -74,14 +65,20 @@ AnyOutput Call::array(const char* name, nb::handle value, bool writes) {
     for (int64_t size : spec.shape) {
       if (!shape.push_back(size)) raise_too_many_axes(argument, int64_t(spec.shape.size()));
     }
-    return {nullptr, spec.dtype, shape};
+    view = AnyOutput{nullptr, spec.dtype, shape};
+    return;
   }
   if (is_dry_) argument.wrong_kind(value, "an array");
 
   const auto* retyped = nb::isinstance<Reinterpreted>(value) ? nb::inst_ptr<Reinterpreted>(value) : nullptr;
-  Imported imported = import_array(argument, retyped ? nb::handle(retyped->array) : value);
-  if (retyped) reinterpret(argument, imported.view, retyped->dtype);
-  return writable_if(writes, argument, imported);
+  import_array(argument, retyped ? nb::handle(retyped->array) : value, writes, view);
+  if (retyped) reinterpret(argument, view, retyped->dtype);
+}
+
+AnyOutput Call::array(const char* name, nb::handle value, bool writes) {
+  AnyOutput view;
+  read_array(name, value, writes, view);
+  return view;
 }
 
 bool Call::is_capturing() const {
@@ -97,27 +94,26 @@ nb::handle Call::unless_capturing(const char* name, nb::handle value) const {
   return frozen.value;
 }
 
-AnyInput Call::values(const char* name, nb::handle value) {
-  if (value.is_none()) return {};
+void Call::read_values(const char* name, nb::handle value, detail::Array& view) {
+  if (value.is_none()) return;
   const Argument argument{function_, name};
   const nb::handle plain = unless_capturing(name, value);
   if (plain.is(value) || device_of(argument, plain) != kCpu) {
-    const AnyInput view = array(name, plain, false);
+    read_array(name, plain, false, view);
     if (view && !on_cpu() && !is_dry_ && waits_and_checks()) download(name, view);
-    return view;
+    return;
   }
 
   Imported list = import_by_capsule(argument, plain, {});
   kept_alive_.push_back(std::move(list.capsule));
-  if (list.view.empty()) return list.view;
-  AnyInput view = list.view;
+  view = list.view;
+  if (view.empty()) return;
   if (!on_cpu() && !is_dry_) {
     const size_t bytes = size_t(detail::count_of(view.shape)) * detail::size_of(view.dtype);
     view.data = scratch(bytes);
     require(compiled::copy_bytes(view.data, list.view.data, bytes, cuda_));
   }
   if (!on_cpu() || is_dry_) mirrors_.push_back({view, list.view, {}});
-  return view;
 }
 
 void Call::download(const char* name, const detail::Array& array) {

@@ -32,10 +32,11 @@ class Call {
   Call(const Call&) = delete;
   ~Call();
 
-  /// The first decides the device. None is an absent array.
+  /// The first decides the device. None leaves `view` absent, as it must be at first.
+  void read_array(const char* name, nb::handle value, bool writes, detail::Array& view);
   AnyOutput array(const char* name, nb::handle value, bool writes);
   /// An array, or a list that is copied to the device.
-  AnyInput values(const char* name, nb::handle value);
+  void read_values(const char* name, nb::handle value, detail::Array& view);
   /// What a `Frozen` holds, or any other value itself.
   nb::handle unless_capturing(const char* name, nb::handle value) const;
 
@@ -51,7 +52,7 @@ class Call {
   void require(const Status& status) const { binding::require(function_, status); }
 
   bool has_mirrors() const { return !mirrors_.empty(); }
-  /// What `values` returned, in host memory if it is there, or else an absent array.
+  /// What `read_values` read, in host memory if it is there, or else an absent array.
   detail::Array mirror_of(const detail::Array& array) const;
 
   Workspace workspace(size_t bytes);
@@ -85,7 +86,7 @@ class Call {
     if (!status) raise(status);
   }
 
-  Imported import_array(Argument argument, nb::handle array);
+  void import_array(Argument argument, nb::handle array, bool writes, detail::Array& view);
   void settle_device(Argument argument, DeviceNumber device, const DLPackExchangeAPI* table);
   bool waits_and_checks() const { return backends().checks_gpu_values && !is_capturing(); }
   void* scratch(size_t bytes);

@@ -19,15 +19,13 @@ int64_t with_sign_restored(int64_t stride, int element_bytes) {
   return was_negative ? int64_t(bytes) / element_bytes : stride;
 }
 
-Imported from_tensor(Argument argument, const DLTensor& tensor) {
+/// Built in place: copies of a view just written would stall on its stores.
+DeviceNumber read_tensor(Argument argument, const DLTensor& tensor, detail::Array& view) {
   if (tensor.ndim < 0 || tensor.ndim > kMaxRank) raise_too_many_axes(argument, tensor.ndim);
   if (tensor.ndim > 0 && !tensor.shape) argument.wrong_value(" has ", tensor.ndim, " axes, but no shape");
   if (tensor.dtype.lanes != 1) {
     argument.wrong_type(" has elements of ", tensor.dtype.lanes, " lanes, but must have scalars");
   }
-  // Built in place: copies of a view just written would stall on its stores.
-  Imported imported;
-  AnyOutput& view = imported.view;
   view.given = true;
   view.data = tensor.data ? reinterpret_cast<void*>(uintptr_t(tensor.data) + tensor.byte_offset) : nullptr;
   view.dtype = DType(tensor.dtype.code << 8 | tensor.dtype.bits);
@@ -38,8 +36,7 @@ Imported from_tensor(Argument argument, const DLTensor& tensor) {
           tensor.shape[axis], with_sign_restored(tensor.strides[axis], tensor.dtype.bits / 8)));
   }
   if (!tensor.strides) view.strides = detail::row_major_strides(view.shape);
-  imported.device = device_number(argument, tensor.device.device_type, tensor.device.device_id);
-  return imported;
+  return device_number(argument, tensor.device.device_type, tensor.device.device_id);
 }
 
 [[noreturn]] void raise_unexportable(Argument argument, const nb::python_error& error) {
@@ -104,10 +101,11 @@ const DLPackExchangeAPI* exchange_table(nb::handle array) {
   return table;
 }
 
-Imported import_by_table(Argument argument, nb::handle array, const DLPackExchangeAPI& table) {
+DeviceNumber import_by_table(Argument argument, nb::handle array, const DLPackExchangeAPI& table,
+                             detail::Array& view) {
   DLTensor tensor;
   if (table.dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) raise_unexportable(argument, {});
-  return from_tensor(argument, tensor);
+  return read_tensor(argument, tensor, view);
 }
 
 std::optional<DLTensor> peek(nb::handle array) {
@@ -168,12 +166,13 @@ Imported import_by_capsule(Argument argument, nb::handle array, std::optional<in
       argument.wrong_type(" came as DLPack ", managed.version.major, ", but must be version ",
                           DLPACK_MAJOR_VERSION);
     }
-    imported = from_tensor(argument, managed.dl_tensor);
+    imported.device = read_tensor(argument, managed.dl_tensor, imported.view);
     // What is written to a copy would be lost.
     imported.read_only = managed.flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED);
   } else if (PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
-    imported = from_tensor(
-        argument, static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor);
+    imported.device = read_tensor(
+        argument, static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor,
+        imported.view);
   } else {
     argument.wrong_type("'s __dlpack__ did not return an unused DLPack capsule");
   }
@@ -183,7 +182,7 @@ Imported import_by_capsule(Argument argument, nb::handle array, std::optional<in
   return imported;
 }
 
-void reinterpret(Argument argument, AnyOutput& view, DType dtype) {
+void reinterpret(Argument argument, detail::Array& view, DType dtype) {
   if (detail::size_of(dtype) == detail::size_of(view.dtype)) {
     view.dtype = dtype;
     return;
@@ -192,7 +191,7 @@ void reinterpret(Argument argument, AnyOutput& view, DType dtype) {
                         view.shape.back() == 2 &&
                         (view.empty() || view.strides == detail::row_major_strides(view.shape));
   if (!is_pairs) argument.wrong_type(" is ", view.dtype, ", which cannot be read as ", dtype);
-  view = {view.data, dtype, detail::without_last(view.shape)};
+  view = AnyOutput{view.data, dtype, detail::without_last(view.shape)};
 }
 
 }  // namespace surekern::binding

@@ -39,8 +39,9 @@ struct Imported {
 /// DLPack's table of C functions for this object's type, if it has one: far quicker than `__dlpack__`.
 const DLPackExchangeAPI* exchange_table(nb::handle array);
 
-/// Orders nothing: the array is ready on its framework's current stream.
-Imported import_by_table(Argument argument, nb::handle array, const DLPackExchangeAPI& table);
+/// Into an absent `view`. Orders nothing: the array is ready on its framework's current stream.
+DeviceNumber import_by_table(Argument argument, nb::handle array, const DLPackExchangeAPI& table,
+                             detail::Array& view);
 /// An array's descriptor, unchecked, if it has a table that exports it.
 std::optional<DLTensor> peek(nb::handle array);
 /// Whether it has no gaps, and its last axis innermost.
@@ -52,6 +53,6 @@ DeviceNumber device_of(Argument argument, nb::handle array);
 /// Through `__dlpack__`, which makes `stream` wait for the array. `stream` is in the protocol's numbering.
 Imported import_by_capsule(Argument argument, nb::handle array, std::optional<intptr_t> stream);
 
-void reinterpret(Argument argument, AnyOutput& view, DType dtype);
+void reinterpret(Argument argument, detail::Array& view, DType dtype);
 
 }  // namespace surekern::binding

@@ -1,6 +1,7 @@
 #include "function.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace surekern::binding {
 
@@ -22,10 +23,22 @@ int Function::place_of(const std::string& field) const {
 
 Function::Values Function::values_in(const Arguments& arguments) const {
   Values values;
+  // To walk them is quicker than to look each up, and finds all whose names are interned.
+  PyObject *name, *value;
+  size_t next = 0;
+  for (Py_ssize_t position = 0; PyDict_Next(arguments.ptr(), &position, &name, &value);) {
+    for (size_t tries = keys_.size(); tries > 0; --tries) {
+      const size_t place = std::exchange(next, next + 1 == keys_.size() ? 0 : next + 1);
+      if (keys_[place].ptr() != name) continue;
+      values[place] = value;
+      break;
+    }
+  }
   for (size_t i = 0; i < keys_.size(); ++i) {
-    const Argument argument{signature_->name, fields_[i].first.c_str()};
-    values[i] = PyDict_GetItemWithError(arguments.ptr(), keys_[i].ptr());
-    if (!values[i]) argument.wrong_type(" is in the list of fields, but was not passed on");
+    if (!values[i]) values[i] = PyDict_GetItemWithError(arguments.ptr(), keys_[i].ptr());
+    if (!values[i])
+      Argument{signature_->name, fields_[i].first.c_str()}.wrong_type(
+          " is in the list of fields, but was not passed on");
   }
   if (arguments.size() != keys_.size())
     raise(detail::wrong_type(signature_->name,

@@ -59,9 +59,9 @@ class Reader {
 
   void read(const Field& field, nb::handle value, detail::Array& array) {
     if (field.list != Field::List::none) {
-      array = call_.values(field.name, value);
+      call_.read_values(field.name, value, array);
     } else {
-      array = call_.array(field.name, value, field.access != Field::Access::read);
+      call_.read_array(field.name, value, field.access != Field::Access::read, array);
     }
   }
 
@@ -73,7 +73,8 @@ class Reader {
       read(field, plain, setting.number);
       setting.given = true;
     } else {
-      setting = call_.values(field.name, value);
+      call_.read_values(field.name, value, setting.array);
+      setting.given = bool(setting.array);
     }
   }
 

@@ -5,6 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "function.h"
 #include "huge_pages.h"
 
@@ -132,9 +134,9 @@ class Shortcut {
 
   /// Puts the new results into `arguments`. False if it declines, and has done nothing.
   bool run(nb::handle operation, const Arguments& arguments) const {
-    const nb::handle first = PyDict_GetItemWithError(arguments.ptr(), function_.keys()[0].ptr());
-    if (!torch || !first || !torch->is_plain_tensor(first)) return false;
+    if (!torch) return false;
     Function::Values values = function_.values_in(arguments);
+    if (!torch->is_plain_tensor(values[0])) return false;
     const Tensors tensors(function_, values, state_);
     if (tensors.is_beside_others || is_observed(tensors) || tensors.are_traced() ||
         !attribute(torch->stream_override, torch->handle).is_none())
@@ -158,19 +160,20 @@ class Shortcut {
 
  private:
   nb::object given_to_write(const Function::Values& values) const {
-    nb::object list;
+    const auto is_given = [&](int place) { return !values[place].is_none(); };
+    Py_ssize_t count = std::count_if(written_.begin(), written_.end(), is_given);
+    if (count == 0) return {};
+    nb::object tuple = checked(PyTuple_New(count));
     for (const int place : written_) {
-      if (values[place].is_none()) continue;
-      if (!list) list = nb::list();
-      PyList_Append(list.ptr(), values[place].ptr());
+      if (is_given(place)) PyTuple_SetItem(tuple.ptr(), --count, values[place].inc_ref().ptr());
     }
-    return list;
+    return tuple;
   }
 
   void allocate(nb::handle operation, const Arguments& arguments, Function::Values& values) const {
     const auto at = [&](int place) { return place == kNoPlace ? nb::handle(Py_None) : values[place]; };
-    const auto add = [&](nb::handle name, nb::handle result, bool may_be_on_cpu) {
-      if (may_be_on_cpu) prefer_huge_pages(result);
+    const auto add = [&](nb::handle name, nb::handle result, bool may_be_large) {
+      if (may_be_large) prefer_huge_pages(result);
       PyDict_SetItem(arguments.ptr(), name.ptr(), result.ptr());
       return result;
     };
@@ -187,8 +190,8 @@ class Shortcut {
         values = function_.values_in(arguments);
         return;
       }
-      values[result.name] = add(function_.keys()[result.name], call(torch->empty_like, model),
-                                tensor->device.device_type == kDLCPU);
+      values[result.name] =
+          add(function_.keys()[result.name], call(torch->empty_like, model), wants_huge_pages(*tensor));
     }
   }
 

@@ -39,9 +39,13 @@ class Operands {
 
   /// Every array is well formed, and no output shares an element with itself or another array.
   Status check_memory() const {
-    for (const Operand& each : *this) SUREKERN_TRY(check_layout(each.name, *each.array));
-    for (const Operand& each : *this) {
-      if (each.is_written) SUREKERN_TRY(check_separate(each));
+    Extent extents[kMostFields];
+    for (int i = 0; i < count_; ++i) {
+      SUREKERN_TRY(check_layout(operands_[i].name, *operands_[i].array));
+      extents[i] = operands_[i].array->empty() ? Extent{} : Extent(*operands_[i].array);
+    }
+    for (int i = 0; i < count_; ++i) {
+      if (operands_[i].is_written) SUREKERN_TRY(check_separate(i, extents));
     }
     return {};
   }
@@ -56,16 +60,18 @@ class Operands {
   const Operand* begin() const { return operands_; }
   const Operand* end() const { return operands_ + count_; }
 
-  Status check_separate(const Operand& output) const {
+  Status check_separate(int place, const Extent* extents) const {
+    const Operand& output = operands_[place];
     const Array& array = *output.array;
     if (overlaps_itself(array)) {
       return wrong_value(output.name, " has shape ", array.shape, " and strides ", array.strides,
                          ", so it overlaps itself and cannot be written");
     }
-    for (const Operand& other : *this) {
+    for (int i = 0; i < count_; ++i) {
+      if (!extents[place].meets(extents[i])) continue;
+      const Operand& other = operands_[i];
       const bool may_be_same = output.same_as == other.array;
-      if ((other.is_written && &other >= &output) || (may_be_same && same_elements(array, *other.array)))
-        continue;
+      if ((other.is_written && i >= place) || (may_be_same && same_elements(array, *other.array))) continue;
       if (share_memory(array, *other.array)) {
         return wrong_value(output.name, " shares memory with ", other.name, ", but must be separate",
                            may_be_same ? " or exactly the same view" : "");

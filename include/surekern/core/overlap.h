@@ -78,12 +78,14 @@ struct Extent {
       (reach < 0 ? first : last) += reach;
     }
   }
+
+  bool meets(const Extent& other) const { return first <= other.last && other.first <= last; }
 };
 
 inline bool share_memory(const Array& a, const Array& b) {
   if (!a || !b || a.empty() || b.empty()) return false;
   const Extent extent_a(a), extent_b(b);
-  if (extent_a.last < extent_b.first || extent_b.last < extent_a.first) return false;
+  if (!extent_a.meets(extent_b)) return false;
 
   // Count a's bytes up from its first and b's down from its last.
   BoundedSums sums;

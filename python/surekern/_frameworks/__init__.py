@@ -8,11 +8,11 @@ from surekern._operation import Arguments, Operation
 
 def run(operation: Operation, arguments: Arguments) -> Arguments:
     """Return each output (None if it is not wanted) and each updated input. `arguments` may be changed."""
-    torch = sys.modules.get("torch")
+    compiler = sys.modules.get("torch.compiler")
     if (
-        torch is not None
-        and torch.compiler.is_dynamo_compiling()
-        and isinstance(arguments[operation.first], torch.Tensor)
+        compiler is not None
+        and compiler.is_dynamo_compiling()
+        and isinstance(arguments[operation.first], sys.modules["torch"].Tensor)
     ):
         # Dynamo runs an import instead of tracing it, so this registers the operators even on first use.
         from surekern._frameworks.torch_compiling import call_while_compiling
