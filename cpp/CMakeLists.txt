@@ -20,7 +20,7 @@ set(cuda_units
 # The slowest are one for each type.
 set(float_units norm/backward norm/buffered norm/resident)
 set(Float16_units fmha/hopper fmha/portable fmha/decoding fmha/backward/hopper fmha/backward/portable scan/chunked
-  ${float_units})
+  scan/step ${float_units})
 set(BFloat16_units ${Float16_units})
 
 # Turns a list of units into the files of those whose family is built.

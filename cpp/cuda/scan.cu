@@ -5,6 +5,12 @@ namespace surekern::detail::scan {
 extern template Status launch_recurrent<Rule::selective>(const ScanParams&, Cuda);
 extern template Status launch_recurrent<Rule::by_entry>(const ScanParams&, Cuda);
 extern template Status launch_recurrent<Rule::delta>(const ScanParams&, Cuda);
+extern template Status launch_step<Rule::selective, BFloat16>(const ScanProblem&, Cuda);
+extern template Status launch_step<Rule::selective, Float16>(const ScanProblem&, Cuda);
+extern template Status launch_step<Rule::by_entry, BFloat16>(const ScanProblem&, Cuda);
+extern template Status launch_step<Rule::by_entry, Float16>(const ScanProblem&, Cuda);
+extern template Status launch_step<Rule::delta, BFloat16>(const ScanProblem&, Cuda);
+extern template Status launch_step<Rule::delta, Float16>(const ScanProblem&, Cuda);
 extern template Status launch_chunked<SelectiveChunk, BFloat16>(const ScanParams&, Cuda);
 extern template Status launch_chunked<SelectiveChunk, Float16>(const ScanParams&, Cuda);
 extern template Status launch_chunked<DeltaChunk, BFloat16>(const ScanParams&, Cuda);

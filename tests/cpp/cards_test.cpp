@@ -149,6 +149,14 @@ static void test_scans(const GpuFacts& gpu) {
                               mamba(4, 4096, 128, 64, 128, DType::float32)})
     EXPECT(choose_kernel(problem) == ScanKernel::recurrent);
 
+  for (scan::ScanProblem step : {mamba(4, 1, 128, 64, 128), mamba(4, 1, 5120, 1, 16)}) {
+    step.state = step.state_out =
+        Strided<4>(AnyOutput{address(5), DType::float32, {4, step.heads, step.head_size, step.state_size}});
+    EXPECT(choose_kernel(step) == ScanKernel::step);
+    step.state.data = static_cast<float*>(step.state.data) + 1;
+    EXPECT(choose_kernel(step) == ScanKernel::recurrent);
+  }
+
   const auto parts = [&](const scan::ScanProblem& problem) {
     const int64_t count = schedule_for(problem, ScanKernel::chunked, gpu, address(5)).parts;
     EXPECT(count <= scan::ScratchLayout(problem).most_parts);

@@ -11,10 +11,14 @@ from helpers.scans import Scan, assert_accurate, every_kind
 @pytest.mark.sanitize
 @every_kind
 @either_order
-@pytest.mark.parametrize(("size", "entries"), [(None, None), (128, 128), (5, 7), (48, 100), (36, 256)])
+@pytest.mark.parametrize(
+    ("size", "entries"), [(None, None), (1, 12), (128, 128), (5, 7), (48, 100), (36, 256)]
+)
 @pytest.mark.parametrize("steps", [(), (11,)], ids=["one", "several"])
 def test_any_sizes_and_types_of_state(kind, order, size, entries, steps, device, dtype):
-    scan = Scan.random(kind, (3, *steps), device, dtype, heads=6, size=size, entries=entries)
+    scan = Scan.random(
+        kind, (3, *steps), device, dtype, heads=24 if kind == "mamba1" else 6, size=size, entries=entries
+    )
     for state_type in {dtype, torch.float32}:
         scan.check_update(order(scan.states(4, state_type)), slots=[3, -1, 1])
 
@@ -30,8 +34,11 @@ def test_an_update_equals_the_last_token_of_a_scan(device):
 
 @every_kind
 @pytest.mark.parametrize("layout", range(len(LAYOUTS)))
-def test_the_bits_depend_on_neither_the_batch_nor_the_layout_nor_the_cuts(kind, layout, device, dtype):
-    scan = Scan.random(kind, (5, 3), device, dtype)
+@pytest.mark.parametrize("entries", [None, 128])
+def test_the_bits_depend_on_neither_the_batch_nor_the_layout_nor_the_cuts(
+    kind, layout, entries, device, dtype
+):
+    scan = Scan.random(kind, (5, 3), device, dtype, heads=8, entries=entries)
     pool = scan.states(5)
     state = LAYOUTS[layout](pool[2:3])
     y = scan.update(pool)

@@ -6,6 +6,7 @@
 #include "surekern/scan/items.cuh"
 #include "surekern/scan/join.cuh"
 #include "surekern/scan/recurrent/kernel.cuh"
+#include "surekern/scan/recurrent/step.cuh"
 #include "surekern/scan/selective/narrow.cuh"
 
 namespace surekern::detail::scan {
@@ -15,6 +16,9 @@ Status launch_pass(ScanKernel kernel, const ScanParams& params, Cuda cuda) {
   if (kernel == ScanKernel::recurrent) return launch_recurrent<kRule>(params, cuda);
   return dispatch_float<T>(params.problem.v.dtype, [&](auto type) -> Status {
     using Element = typename decltype(type)::type;
+    if constexpr (!std::is_same_v<Element, float>) {
+      if (kernel == ScanKernel::step) return launch_step<kRule, Element>(params.problem, cuda);
+    }
     if constexpr (std::is_same_v<Element, float>) {
       if constexpr (kRule == Rule::delta) return launch_recurrent<kRule>(params, cuda);
     } else if constexpr (kRule == Rule::delta) {

@@ -66,7 +66,7 @@ class JoinedParts {
 
 /// A thread takes four entries: s = exp(A * the part's sum of steps) * s + the part's state.
 SUREKERN_DEVICE void join_by_decays(const ScanParams& params, int64_t first_part, int64_t thread) {
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = 8;
   const ScanProblem& problem = params.problem;
   const Division place = divide(thread, ceil_div(problem.state_size, 4));
   const JoinedParts parts(params, first_part, int(place.quotient));
@@ -119,7 +119,7 @@ SUREKERN_DEVICE void join_by_matrices(const ScanParams& params, int64_t first_pa
       float4 sum = parts.of_part(part, entry);
       const float* const rows = parts.transition(part) + entry;
       const auto add_rows = [&](auto load_row) {
-#pragma unroll 16
+#pragma unroll 32
         for (int other = 0; other < size; ++other) {
           const float old = reinterpret_cast<const float*>(own[part % 2])[other];
           const float4 row = load_row(rows + other * size);
@@ -144,8 +144,8 @@ SUREKERN_DEVICE void join_by_matrices(const ScanParams& params, int64_t first_pa
 
 template <bool kByMatrices>
 __global__ void __launch_bounds__(kJoinThreads)
-    join_kernel(const __grid_constant__ ScanParams params, int blocks_each) {
-  const int64_t first_part = blockIdx.x / blocks_each,
+    join_kernel(const __grid_constant__ ScanParams params, int blocks_each, int parts_apart) {
+  const int64_t first_part = int64_t{blockIdx.x / blocks_each} * parts_apart,
                 thread = int64_t{blockIdx.x % blocks_each} * kJoinThreads + threadIdx.x;
   wait_for_earlier_kernels();
   if constexpr (kByMatrices) {
@@ -160,8 +160,10 @@ Status launch_join(const ScanParams& params, Cuda cuda) {
   const int64_t threads =
       int64_t{params.problem.channels()} * (kByMatrices ? 32 : ceil_div(params.problem.state_size, 4));
   const int blocks_each = int(ceil_div<int64_t>(threads, kJoinThreads));
-  return launch<join_kernel<kByMatrices>>({params.schedule.parts * blocks_each, kJoinThreads}, cuda, params,
-                                          blocks_each);
+  // Any listed part may be a sequence's first.
+  const int parts_apart = params.schedule.list ? 1 : params.schedule.parts_each;
+  return launch<join_kernel<kByMatrices>>({params.schedule.parts / parts_apart * blocks_each, kJoinThreads},
+                                          cuda, params, blocks_each, parts_apart);
 }
 
 }  // namespace surekern::detail::scan

@@ -7,7 +7,7 @@
 
 namespace surekern::detail::scan {
 
-enum class ScanKernel { recurrent, narrow, chunked };
+enum class ScanKernel { recurrent, step, narrow, chunked };
 
 /// Up to this length, a chunk would be mostly padding.
 inline constexpr int kMostRecurrentTokens = 4;
@@ -29,10 +29,43 @@ constexpr int chunked_channels(Rule rule, DType dtype, int entries) {
   return rule == Rule::delta && dtype == DType::float16 && entries > 64 ? 64 : 128;
 }
 
-/// An invariant call's kernel depends on its types and sizes alone.
+/// That share a channel. With few, a warp's accesses stay whole sectors when channels are contiguous.
+constexpr int recurrent_lanes(int entries) { return entries == 16 ? 4 : entries == 256 ? 16 : 8; }
+constexpr int recurrent_channels(int entries) { return 4 * kRecurrentThreads / recurrent_lanes(entries); }
+
+/// The axis of a state along which four elements are one aligned access.
+enum class QuadOrder { none, entries, channels };
+
+inline QuadOrder quad_order(const Strided<4>& array, int columns, int entries) {
+  const int bytes = 4 * size_of(array.dtype);
+  if (entries % 4 == 0 && array.has_aligned_runs(3, bytes)) return QuadOrder::entries;
+  return columns % 4 == 0 && array.has_aligned_runs(2, bytes) ? QuadOrder::channels : QuadOrder::none;
+}
+
+/// One token in a 16-bit type, from a state to a state of the same layout, with all accesses whole.
+inline bool is_plain_step(const ScanProblem& problem) {
+  const auto order_of = [&](const Strided<4>& array) {
+    return array ? quad_order(array, problem.head_size, problem.state_size) : QuadOrder::none;
+  };
+  if (problem.length != 1 || problem.packing || problem.step_slots || problem.slots.has_state ||
+      problem.v.dtype == DType::float32 || problem.state.dtype != problem.state_out.dtype ||
+      order_of(problem.q) != QuadOrder::entries || order_of(problem.k) != QuadOrder::entries)
+    return false;
+  const QuadOrder order = order_of(problem.state);
+  if (order != order_of(problem.state_out) || order == QuadOrder::none) return false;
+  if (order == QuadOrder::channels && (problem.rule != Rule::delta || problem.state.strides[3] == 1))
+    return false;
+  if (problem.rule != Rule::by_entry)
+    return problem.head_size % 4 == 0 && problem.state_size > kNarrowEntries;
+  return problem.head_size == 1 && problem.group_heads % 4 == 0 && problem.state_size <= kNarrowEntries &&
+         problem.A.dtype == DType::float32 && problem.A.has_aligned_runs(1, 16);
+}
+
+/// An invariant scan's kernel depends on its types and sizes alone. An update's two give the same bits.
 inline ScanKernel choose_kernel(const ScanProblem& problem) {
   const bool is_short = !problem.is_invariant && problem.length <= kMostRecurrentTokens;
-  if (problem.is_update || problem.length == 0 || is_short) return ScanKernel::recurrent;
+  if (problem.is_update || problem.length == 0 || is_short)
+    return is_plain_step(problem) ? ScanKernel::step : ScanKernel::recurrent;
   const bool has_usual_steps = problem.step.dtype == problem.v.dtype || problem.step.dtype == DType::float32;
   if (problem.rule != Rule::delta && problem.head_size == 1 && problem.state_size <= kNarrowEntries &&
       has_usual_steps)
@@ -43,13 +76,14 @@ inline ScanKernel choose_kernel(const ScanProblem& problem) {
 }
 
 /// Splitting repeats some of the work: in the chunked selective scan under half, and in the delta rule more
-/// than all of it. So it pays only from some number of parts on.
+/// than all of it. So it pays only from some number of parts on, and later if blocks could be alone instead.
 inline Schedule schedule_for(const ScanProblem& problem, ScanKernel kernel, const GpuFacts& gpu,
                              void* scratch) {
   const int64_t channels_each = kernel == ScanKernel::narrow ? 160 : 256;
+  const bool are_alone = problem.sequences * problem.channels() <= 64 * gpu.multiprocessors;
   const int fewest_parts = kernel == ScanKernel::narrow    ? 8
                            : problem.rule == Rule::delta   ? 6
-                           : kernel == ScanKernel::chunked ? 3
+                           : kernel == ScanKernel::chunked ? (are_alone ? 6 : 3)
                                                            : 4;
   return {problem, channels_each * gpu.multiprocessors, fewest_parts, scratch};
 }
@@ -67,12 +101,6 @@ struct ScanParams {
   SUREKERN_HOST_DEVICE int64_t items() const { return finds_transitions ? schedule.parts : schedule.items; }
 };
 
-/// That share a channel. With few, a warp's accesses stay whole sectors when channels are contiguous.
-constexpr int recurrent_lanes(int entries) { return entries == 16 ? 4 : entries == 256 ? 16 : 8; }
-
-/// The axis of a state along which four elements are one aligned access.
-enum class QuadOrder { none, entries, channels };
-
 struct RecurrentPlan {
   int64_t blocks;
   Divisor by_blocks_a_group, by_groups, by_columns;
@@ -84,10 +112,7 @@ struct RecurrentPlan {
 inline RecurrentPlan plan_recurrent(const ScanParams& params, int block_channels) {
   const ScanProblem& problem = params.problem;
   const auto order_of = [&](const Strided<4>& array) {
-    const int bytes = 4 * size_of(array.dtype);
-    if (problem.state_size % 4 == 0 && array.has_aligned_runs(3, bytes)) return QuadOrder::entries;
-    return params.columns() % 4 == 0 && array.has_aligned_runs(2, bytes) ? QuadOrder::channels
-                                                                         : QuadOrder::none;
+    return quad_order(array, params.columns(), problem.state_size);
   };
   const int blocks_a_group = ceil_div(problem.group_heads * params.columns(), block_channels);
   Strided<4> rates;
@@ -106,20 +131,40 @@ inline RecurrentPlan plan_recurrent(const ScanParams& params, int block_channels
           order_of(rates)};
 }
 
+struct StepPlan {
+  int64_t blocks;
+  Divisor by_blocks_each, by_head_size, by_group_heads;
+};
+
+inline StepPlan plan_step(const ScanProblem& problem, int block_channels) {
+  const int blocks_each = ceil_div(problem.channels(), block_channels);
+  return {problem.batch * blocks_each, Divisor(blocks_each), Divisor(problem.head_size),
+          Divisor(problem.group_heads)};
+}
+
 struct ChunkedPlan {
   /// A block takes these columns of one head, or two heads of up to 64.
   int block_columns, block_heads;
   int blocks_a_head, blocks_a_group;
   int stages;
   int64_t blocks;
+  /// Each block with work has a multiprocessor to itself.
+  bool are_alone;
   /// Whether 16 bytes can be copied at once, and 8 stored.
   bool copies_wide, stores_wide;
 };
 
 /// `shared_bytes(stages)` is what a block needs, and registers allow `resident_blocks`.
 template <class SharedBytes>
-ChunkedPlan plan_chunked(const ScanParams& params, const GpuFacts& gpu, int resident_blocks,
-                         SharedBytes shared_bytes) {
+int chunked_stages(const GpuFacts& gpu, int resident_blocks, SharedBytes shared_bytes) {
+  const auto fitting = [&](int stages) {
+    return lesser((gpu.shared_bytes_per_block + 1024) / (shared_bytes(stages) + 1024), resident_blocks);
+  };
+  return fitting(kMostStages) == fitting(kFewestStages) ? kMostStages : kFewestStages;
+}
+
+/// All but the stages.
+inline ChunkedPlan plan_chunked(const ScanParams& params, const GpuFacts& gpu) {
   const ScanProblem& problem = params.problem;
   ChunkedPlan plan{};
   const auto lay_out = [&](int columns, int heads) {
@@ -139,11 +184,7 @@ ChunkedPlan plan_chunked(const ScanParams& params, const GpuFacts& gpu, int resi
                      ? lay_out(64, 1)
                  : pairs_heads ? lay_out(64, 2)
                                : lay_out(128, 1));
-
-  const auto fitting = [&](int stages) {
-    return lesser((gpu.shared_bytes_per_block + 1024) / (shared_bytes(stages) + 1024), resident_blocks);
-  };
-  plan.stages = fitting(kMostStages) == fitting(kFewestStages) ? kMostStages : kFewestStages;
+  plan.are_alone = int64_t{plan.blocks_a_group} * problem.groups * busy_items <= gpu.multiprocessors;
   plan.copies_wide = has_whole_accesses(problem.q, problem.state_size, 16) &&
                      has_whole_accesses(problem.k, problem.state_size, 16) &&
                      has_whole_accesses(problem.v, problem.head_size, 16);

@@ -209,13 +209,19 @@ class WarpState {
 
   /// Only what lies within `columns` and `entries`, from `offset` on. To convert here would wait for each.
   SUREKERN_DEVICE void start_loading(const Strided<4>& states, int64_t offset, int columns, int entries) {
-    for_each_stored(states, offset, columns, entries, [](float& value, auto element) {
-      if constexpr (std::is_same_v<decltype(element), float>) {
-        value = element;
-      } else {
-        value = __uint_as_float(element.bits);
-      }
-    });
+    for_each_stored(
+        states, offset, columns, entries,
+        [](float& value, auto element) {
+          if constexpr (std::is_same_v<decltype(element), float>) {
+            value = element;
+          } else {
+            value = __uint_as_float(element.bits);
+          }
+        },
+        [](float* pair, const float* cells) {
+          const float2 loaded = __ldcg(reinterpret_cast<const float2*>(cells));
+          pair[0] = loaded.x, pair[1] = loaded.y;
+        });
   }
 
   /// It uses every value, or the compiler would wait for them, and with them for any later load, in every
@@ -229,17 +235,21 @@ class WarpState {
   }
 
   SUREKERN_DEVICE void store(const Strided<4>& states, int64_t offset, int columns, int entries) {
-    for_each_stored(states, offset, columns, entries, [](float value, auto& element) {
-      element = from_float<std::decay_t<decltype(element)>>(value);
-    });
+    for_each_stored(
+        states, offset, columns, entries,
+        [](float value, auto& element) { element = from_float<std::decay_t<decltype(element)>>(value); },
+        [](const float* pair, float* cells) {
+          Pack<float, 2>::of([&](int i) { return pair[i]; }).store(cells);
+        });
   }
 
  private:
   static constexpr int kCount = kEntries / 2;
 
-  template <class Body>
+  /// Calls `body(value, element)`, or if all are whole pairs of floats `on_pair(values, cells)`.
+  template <class Body, class OnPair>
   SUREKERN_DEVICE void for_each_stored(const Strided<4>& states, int64_t offset, int columns, int entries,
-                                       Body body) {
+                                       Body body, OnPair on_pair) {
     const int64_t down = 8 * states.strides[2], across = states.strides[3];
     offset += states.offset(0, 0, Block::row(0), Block::first_column());
     columns -= Block::row(0);
@@ -257,8 +267,16 @@ class WarpState {
         }
       }
     };
-    states.dtype == DType::float32 ? walk(static_cast<float*>(states.data) + offset)
-                                   : walk(static_cast<T*>(states.data) + offset);
+    if (states.dtype != DType::float32) return walk(static_cast<T*>(states.data) + offset);
+    float* const first = static_cast<float*>(states.data) + offset;
+    const bool is_whole = columns > 16 * kSlices - 8 && entries >= kEntries - 6;
+    if (!is_whole || across != 1 || reinterpret_cast<uintptr_t>(first) % 8 != 0) return walk(first);
+#pragma unroll
+    for (int row = 0; row < 2 * kSlices; ++row) {
+#pragma unroll
+      for (int entry = 0; entry < kEntries; entry += 8)
+        on_pair(slices_[row / 2].values + entry / 2 + row % 2 * 2, first + row * down + entry);
+    }
   }
 
   Accumulator<kEntries> slices_[kSlices];

@@ -7,7 +7,7 @@
 //   chunk i + 1             they find the matrices over its pairs of tokens
 //   chunk i                 each consumer finds its channels' outputs, and advances their state
 //
-// The producers are four more warps, or where registers allow none, the consumers themselves.
+// The producers are four more warps, or where two blocks share a multiprocessor, the consumers themselves.
 #pragma once
 
 #include "surekern/cuda/pipeline.cuh"
@@ -80,17 +80,24 @@ __global__ void __launch_bounds__(kChunkedThreads<Chunk>, Chunk::kSpecialisesWar
   }
 }
 
+template <class Chunk>
+Status launch_variant(const ScanParams& params, ChunkedPlan plan, const GpuFacts& gpu, Cuda cuda) {
+  using Shared = ChunkedShared<Chunk>;
+  static_assert(Shared::bytes(kFewestStages) <= kLeastSharedBytes);
+  plan.stages = chunked_stages(gpu, Chunk::kSpecialisesWarps ? 1 : 2, Shared::bytes);
+  return launch<chunked_scan_kernel<Chunk>>({plan.blocks, kChunkedThreads<Chunk>, Shared::bytes(plan.stages)},
+                                            cuda, params, plan);
+}
+
 template <template <class, int> class Chunk, class T>
 Status launch_chunked(const ScanParams& params, Cuda cuda) {
   return dispatch_chunked_size(params.problem.state_size, [&](auto entries) -> Status {
-    using Sized = Chunk<T, decltype(entries)::value>;
-    using Shared = ChunkedShared<Sized>;
-    static_assert(Shared::bytes(kFewestStages) <= kLeastSharedBytes);
+    using Variants = Chunk<T, decltype(entries)::value>;
     KernelFacts facts;
-    SUREKERN_TRY(kernel_facts<chunked_scan_kernel<Sized>>(facts));
-    const ChunkedPlan plan = plan_chunked(params, facts.gpu, Sized::kSpecialisesWarps ? 1 : 2, Shared::bytes);
-    return launch<chunked_scan_kernel<Sized>>(
-        {plan.blocks, kChunkedThreads<Sized>, Shared::bytes(plan.stages)}, cuda, params, plan);
+    SUREKERN_TRY(kernel_facts<chunked_scan_kernel<typename Variants::Crowded>>(facts));
+    const ChunkedPlan plan = plan_chunked(params, facts.gpu);
+    return plan.are_alone ? launch_variant<typename Variants::Alone>(params, plan, facts.gpu, cuda)
+                          : launch_variant<typename Variants::Crowded>(params, plan, facts.gpu, cuda);
   });
 }
 

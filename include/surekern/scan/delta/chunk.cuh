@@ -16,6 +16,8 @@ namespace surekern::detail::scan {
 template <class Element, int kEntryCount>
 struct DeltaChunk {
   using T = Element;
+  using Alone = DeltaChunk;
+  using Crowded = DeltaChunk;
   using Fine = FineFragment<T>;
   static constexpr Rule kRule = Rule::delta;
   static constexpr int kEntries = kEntryCount, kChannels = chunked_channels(kRule, dtype_of<T>(), kEntries);

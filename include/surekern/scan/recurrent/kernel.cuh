@@ -1,30 +1,26 @@
-// The recurrence itself, a token at a time, in float32: for updates, and for whatever no other kernel serves.
+// The recurrence itself, a token at a time, in float32: for whatever no other kernel serves.
 //
 // A block takes some channels of one group, and keeps their states in registers. It brings a few tokens at a
 // time into shared memory: one thread finds each channel's scalars, while others convert q and k.
 #pragma once
 
-#include "surekern/cuda/warp.cuh"
-#include "surekern/scan/recurrent/state_blocks.cuh"
+#include "surekern/scan/recurrent/lane.cuh"
 
 namespace surekern::detail::scan {
 
 template <Rule kRule, int kSize>
 class RecurrentBlock {
  public:
-  static constexpr int kLanes = recurrent_lanes(kSize), kChannels = 4 * kRecurrentThreads / kLanes;
-  static constexpr int kTokens = 4;
-  using Blocks = StateBlocks<kLanes, kSize / kLanes / 4>;
-  static constexpr int kEntries = Blocks::kEntries;
-
+  using Lane = LaneStates<kRule, kSize>;
+  using Blocks = typename Lane::Blocks;
+  static constexpr int kChannels = Lane::kChannels, kEntries = Lane::kEntries, kTokens = 4;
   static constexpr int kBuffers = kRule == Rule::by_entry && kSize <= 64 ? 2 : 1;
 
   /// Of one token.
   struct alignas(16) Staged {
     float q[kSize], k[kSize];
-    /// `weights` are d v, or the delta rule's v. `steps` are d, or its beta.
+    /// Each channel's TokenScalars.
     float weights[kChannels], steps[kChannels], wholes[kChannels], rests[kChannels];
-    /// y = (s . q + skip) * factor
     float skips[kChannels], factors[kChannels];
   };
 
@@ -39,18 +35,23 @@ class RecurrentBlock {
   };
 
   SUREKERN_DEVICE RecurrentBlock(const ScanParams& params, const RecurrentPlan& plan, Shared& shared)
-      : params_(params), problem_(params.problem), plan_(plan), shared_(shared), piece_(shared.piece) {}
+      : params_(params), problem_(params.problem), plan_(plan), shared_(shared), piece_(shared.piece) {
+    lane_.is_across = plan.state == QuadOrder::channels;
+  }
 
   SUREKERN_DEVICE void run() {
     auto &for_state = shared_.buffers[0], &for_rates = shared_.buffers[kBuffers - 1];
-    const auto finish_rates = [&] { rates_.finish_loading(for_rates, plan_.rates.dtype, plan_.rates_order); };
+    const auto finish_rates = [&] {
+      lane_.rates.finish_loading(for_rates, plan_.rates.dtype, plan_.rates_order);
+    };
     if constexpr (kRule == Rule::by_entry)
       for_rates.start_loading(place_in(plan_.rates, 0, plan_.rates_order));
     if constexpr (kRule == Rule::by_entry && kBuffers == 1) finish_rates();
     if (piece_.from) for_state.start_loading(place_in(piece_.from, piece_.row, order_of(plan_.state)));
     stage(0);
     if constexpr (kBuffers == 2) finish_rates();
-    piece_.from ? state_.finish_loading(for_state, piece_.from.dtype, order_of(plan_.state)) : start_empty();
+    piece_.from ? lane_.state.finish_loading(for_state, piece_.from.dtype, order_of(plan_.state))
+                : start_empty();
     __syncthreads();
 #pragma unroll 1
     for (int64_t token = 0;;) {
@@ -58,7 +59,8 @@ class RecurrentBlock {
       const int64_t row = problem_.step_slots          ? problem_.step_slots.integer(piece_.sequence, token)
                           : token + 1 >= piece_.length ? piece_.row_out
                                                        : -1;
-      if (piece_.to && row >= 0) state_.store(place_in(piece_.to, row, order_of(plan_.state_out)), for_state);
+      if (piece_.to && row >= 0)
+        lane_.state.store(place_in(piece_.to, row, order_of(plan_.state_out)), for_state);
       if (++token >= piece_.length) break;
       if (token % kTokens != 0) continue;
       __syncthreads();
@@ -73,24 +75,15 @@ class RecurrentBlock {
   }
 
  private:
-  /// Neighbouring lanes take what is contiguous in the state. That changes no sum's order.
-  SUREKERN_DEVICE bool is_across() const { return plan_.state == QuadOrder::channels; }
-  SUREKERN_DEVICE int first_entry() const {
-    return 4 * (is_across() ? fresh_thread_number() % 32 / (32 / kLanes) : fresh_thread_number() % kLanes);
-  }
-  SUREKERN_DEVICE int first_channel() const {
-    const unsigned thread = fresh_thread_number();
-    return 4 * (is_across() ? thread / 32 * (32 / kLanes) + thread % (32 / kLanes) : thread / kLanes);
-  }
-
   SUREKERN_DEVICE QuadOrder order_of(QuadOrder of_whole) const {
     return piece_.is_part ? plan_.part_states : of_whole;
   }
 
   SUREKERN_DEVICE BlocksPlace place_in(const Strided<4>& array, int64_t row, QuadOrder order) const {
-    const int first = first_channel();
-    BlocksPlace place{array, order, {}, shared_.live_channels - first, problem_.state_size - first_entry()};
-    const int64_t common = array.offset(row, 0, 0, first_entry());
+    const int first = lane_.first_channel();
+    BlocksPlace place{
+        array, order, {}, shared_.live_channels - first, problem_.state_size - lane_.first_entry()};
+    const int64_t common = array.offset(row, 0, 0, lane_.first_entry());
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       place.offsets[i] =
@@ -101,31 +94,14 @@ class RecurrentBlock {
   SUREKERN_DEVICE void start_empty() {
 #pragma unroll
     for (int channel = 0; channel < 4; ++channel) {
-      const int column = shared_.channels[first_channel() + channel].y;
+      const int column = shared_.channels[lane_.first_channel() + channel].y;
 #pragma unroll
       for (int i = 0; i < kEntries; ++i)
-        state_.values[channel][i] =
-            kRule == Rule::delta ? empty_state(problem_, column, first_entry() + Blocks::entry_of(i)) : 0;
+        lane_.state.values[channel][i] =
+            kRule == Rule::delta ? empty_state(problem_, column, lane_.first_entry() + Blocks::entry_of(i))
+                                 : 0;
     }
   }
-
-  /// An array's elements for the next tokens, of which an absent one has none.
-  template <int kCount>
-  struct Run {
-    Unconverted elements[kCount];
-    DType dtype;
-
-    template <int kRank, class... Ints>
-    SUREKERN_DEVICE Run(const Strided<kRank>& array, int count, Ints... indices) : dtype(array.dtype) {
-      if (!array) return;
-      const int64_t offset = array.offset(indices...);
-#pragma unroll
-      for (int i = 0; i < kCount && i < count; ++i)
-        elements[i] = Unconverted::load(array.data, dtype, offset + i * array.strides[kRank > 1]);
-    }
-
-    SUREKERN_DEVICE float operator[](int token) const { return elements[token].value(dtype); }
-  };
 
   SUREKERN_DEVICE void stage(int64_t first) {
     constexpr int kKeyThreads = kChannels < kRecurrentThreads ? 64 : 32;
@@ -153,64 +129,33 @@ class RecurrentBlock {
   SUREKERN_DEVICE void stage_scalars(int64_t first, int count, int channel) {
     Staged* const staged = shared_.tokens;
     const auto [head, column] = shared_.channels[channel];
-    const int64_t index = piece_.index;
-    const Run<kTokens> values(problem_.v, column < problem_.head_size ? count : 0, index, first, head,
-                              column);
-    const Run<kTokens> steps(problem_.step, count, index, first, head);
-    const auto extras = kRule == Rule::delta ? Run<kTokens>(problem_.beta, count, index, first, head)
-                                             : Run<kTokens>(problem_.gate, count, index, first, head, column);
-    const Run<1> rate(problem_.A, kRule == Rule::selective, head),
-        skip(problem_.D, kRule != Rule::delta, head, column),
-        bias(problem_.dt_bias, kRule != Rule::delta, head);
+    const ChannelInputs<kRule, kTokens> inputs(problem_, piece_.index, first, count, head, column);
 #pragma unroll
     for (int i = 0; i < kTokens && i < count; ++i) {
-      float log_decay = steps[i];
-      if constexpr (kRule == Rule::delta) {
-        staged[i].weights[channel] = values[i];
-        staged[i].steps[channel] = extras[i];
-      } else {
-        const float step = staged[i].steps[channel] = step_size<GpuMath>(problem_, steps[i] + bias[0]);
-        if (params_.finds_transitions) step_sum_ += step;
-        log_decay = step * rate[0];
-        staged[i].weights[channel] = step * values[i];
-        staged[i].skips[channel] = problem_.D ? skip[0] * values[i] : 0;
-        staged[i].factors[channel] = problem_.gate ? silu(extras[i]) : 1;
+      const TokenScalars scalars = TokenScalars::of<kRule>(problem_, inputs, i);
+      staged[i].weights[channel] = scalars.weight;
+      staged[i].steps[channel] = scalars.step;
+      if constexpr (kRule != Rule::delta) {
+        if (params_.finds_transitions) step_sum_ += scalars.step;
+        staged[i].skips[channel] = scalars.skip;
+        staged[i].factors[channel] = scalars.factor;
       }
       if constexpr (kRule != Rule::by_entry) {
-        const Decay<float> decay = Decay<float>::of<GpuMath>(log_decay);
-        staged[i].wholes[channel] = decay.whole;
-        staged[i].rests[channel] = decay.rest;
+        staged[i].wholes[channel] = scalars.decay.whole;
+        staged[i].rests[channel] = scalars.decay.rest;
       }
     }
   }
-
-  struct Four {
-    alignas(16) float of[4];
-  };
 
   SUREKERN_DEVICE void read_entries(const float* from, float (&entries)[kEntries]) const {
 #pragma unroll
     for (int i = 0; i < kEntries; i += 4)
       reinterpret_cast<Four&>(entries[i]) =
-          reinterpret_cast<const Four&>(from[first_entry() + Blocks::entry_of(i)]);
-  }
-
-  SUREKERN_DEVICE float dot(const float (&first)[kEntries], const float (&second)[kEntries]) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kEntries; ++i) sum = fmaf(first[i], second[i], sum);
-#pragma unroll
-    for (int distance = kLanes / 2; distance > 0; distance /= 2)
-      sum += __shfl_xor_sync(kWholeWarp, sum, is_across() ? distance * (32 / kLanes) : distance);
-    return sum;
-  }
-
-  SUREKERN_DEVICE float norm_factor(const float (&vector)[kEntries]) const {
-    return problem_.l2_norm ? inverse_root(dot(vector, vector) + kNormEpsilon) : 1.0f;
+          reinterpret_cast<const Four&>(from[lane_.first_entry() + Blocks::entry_of(i)]);
   }
 
   SUREKERN_DEVICE void advance(const Staged& staged, int64_t token) {
-    const int first = first_channel();
+    const int first = lane_.first_channel();
     const auto four = [&](const float* of_channels) {
       return reinterpret_cast<const Four&>(of_channels[first]);
     };
@@ -218,35 +163,14 @@ class RecurrentBlock {
                rests = four(staged.rests);
     alignas(16) float k[kEntries], q[kEntries];
     read_entries(staged.k, k);
-    const float factor = kRule == Rule::delta ? norm_factor(k) : 1;
-#pragma unroll
-    for (int channel = 0; channel < 4; ++channel) {
-      auto& state = state_.values[channel];
-      Decay<float> decay{wholes.of[channel], rests.of[channel]};
-      float weight = weights.of[channel];
-      if constexpr (kRule == Rule::delta)
-        weight = factor * steps.of[channel] * (weight - decay.apply<GpuMath>(factor * dot(state, k), 0));
-#pragma unroll
-      for (int i = 0; i < kEntries; ++i) {
-        if constexpr (kRule == Rule::by_entry)
-          decay = Decay<float>::of<GpuMath>(steps.of[channel] * rates_.values[channel][i]);
-        state[i] = decay.apply<GpuMath>(state[i], weight * k[i]);
-      }
-    }
+    lane_.advance(problem_, k, weights, steps, wholes, rests);
     if (params_.finds_transitions) return;
 
     read_entries(staged.q, q);
-    float y = 0;
-#pragma unroll
-    for (int channel = 0; channel < 4; ++channel) {
-      const float sum = dot(state_.values[channel], q);
-      if (4 * channel == first_entry() % 16) y = sum;
-    }
-    const int own = first + first_entry() / 4 % 4;
-    y = kRule == Rule::delta ? y * (problem_.scale * norm_factor(q))
-                             : (y + staged.skips[own]) * staged.factors[own];
+    const int own = first + lane_.own_channel();
+    const float y = lane_.output(problem_, q, staged.skips[own], staged.factors[own]);
     const auto [head, column] = shared_.channels[own];
-    if (first_entry() < 16 && own < shared_.live_channels)
+    if (lane_.writes_output() && own < shared_.live_channels)
       problem_.out.set_real(y, piece_.index, piece_.first + token, head, column);
   }
 
@@ -255,7 +179,7 @@ class RecurrentBlock {
   const RecurrentPlan& plan_;
   Shared& shared_;
   const Piece& piece_;
-  Blocks state_, rates_;
+  Lane lane_;
   double step_sum_ = 0;
 };
 

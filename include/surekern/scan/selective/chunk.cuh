@@ -6,14 +6,14 @@
 
 namespace surekern::detail::scan {
 
-template <class Element, int kEntryCount>
-struct SelectiveChunk {
+/// A consumer takes `kSliceCount` slices of channels.
+template <class Element, int kEntryCount, int kSliceCount>
+struct SlicedChunk {
   using T = Element;
   static constexpr Rule kRule = Rule::selective;
   static constexpr int kEntries = kEntryCount, kChannels = chunked_channels(kRule, dtype_of<T>(), kEntries);
   static constexpr int kMostHeads = kChannels / kPanelColumns;
-  /// With one slice a warp, reading B and C from shared memory sets the pace. But two must fit its registers.
-  static constexpr int kSlices = Fragment<T>::kIsTf32 && kEntries > 64 ? 1 : 2;
+  static constexpr int kSlices = kSliceCount;
   static constexpr bool kSpecialisesWarps = kSlices == 1;
 
   /// For each head, exp(c[t] - c[s]) (C[t] . B[s]) d[s].
@@ -82,6 +82,15 @@ struct SelectiveChunk {
     });
     state.advance(decays.total, added, tiles.k);
   }
+};
+
+/// Two slices halve the reads of B and C from shared memory, if they fit the registers. One gives a block
+/// more warps, and a shorter round.
+template <class T, int kEntries>
+struct SelectiveChunk {
+  using Alone = SlicedChunk<T, kEntries, 1>;
+  using Crowded =
+      std::conditional_t<Fragment<T>::kIsTf32 && (kEntries > 64), Alone, SlicedChunk<T, kEntries, 2>>;
 };
 
 }  // namespace surekern::detail::scan
