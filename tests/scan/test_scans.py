@@ -31,10 +31,22 @@ def test_any_sizes_with_nan_after_every_row(kind, size, entries, device, dtype):
     ("kind", "heads", "size"),
     [("mamba2", 21, 64), ("mamba2", 9, 24), ("mamba2", 12, 144), ("delta", 12, 144), ("delta", 9, 40)],
 )
-def test_enough_sequences_for_the_widest_blocks_give_the_bits_of_one_alone(kind, heads, size, device):
-    scan = Scan.random(kind, (16, 40), device, torch.bfloat16, heads=heads, groups=3, size=size)
-    y, state = scan.check(batch_invariant=True)
-    assert_same_bits(scan.at(slice(7, 8))(batch_invariant=True, return_state=True), (y[7:8], state[7:8]))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("entries", [64, 128])
+def test_enough_sequences_for_the_widest_blocks_give_the_bits_of_one_alone(
+    kind, heads, size, entries, dtype, device
+):
+    scan = Scan.random(kind, (16, 40), device, dtype, heads=heads, groups=3, size=size, entries=entries)
+    before = scan.states(16)
+    y, state = scan.check(state=before, batch_invariant=True)
+    alone = scan.at(slice(7, 8))(state=before[7:8], batch_invariant=True, return_state=True)
+    assert_same_bits(alone, (y[7:8], state[7:8]))
+
+
+@pytest.mark.sanitize
+def test_blocks_that_share_a_multiprocessor(cuda):
+    scan = Scan.random("mamba2", (16, 140), cuda, torch.bfloat16, heads=18, groups=1, size=40, entries=128)
+    scan.check(state=scan.states(16))
 
 
 @every_kind

@@ -103,7 +103,7 @@ def test_an_invariant_sequence_has_the_same_bits_packed_and_cut(kind, device, dt
 @pytest.mark.sanitize
 @every_kind
 def test_on_a_gpu_a_slot_out_of_range_gives_nan_and_changes_no_state(kind, cuda):
-    scan = Scan.random(kind, (3, 37), cuda, torch.bfloat16)
+    scan = Scan.random(kind, (3, 37), cuda, torch.bfloat16, heads=8)
     pool, slots = scan.states(4), torch.tensor([4, 1, 2**40], device=cuda)
     before = pool.clone()
     for y in (

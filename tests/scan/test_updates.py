@@ -61,8 +61,9 @@ def test_the_state_after_each_step_goes_to_its_own_row(kind, device, dtype):
 
 
 @every_kind
-def test_an_update_may_overwrite_its_values(kind, device):
-    scan = Scan.random(kind, (3, 11), device, torch.bfloat16)
+@pytest.mark.parametrize("steps", [1, 11])
+def test_an_update_may_overwrite_its_values(kind, steps, device):
+    scan = Scan.random(kind, (3, steps), device, torch.bfloat16, heads=8)
     state = scan.states(3)
     expected = scan.update(state.clone())
     assert_same_bits(scan.update(state, out=scan.values), expected)

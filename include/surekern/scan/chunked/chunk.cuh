@@ -128,7 +128,7 @@ struct ChunkDecays {
       own.since_start.of[lane] = fast_exp2(sums[head]);
       own.to_end.of[lane] = fast_exp2(lasts[head] - sums[head]);
       const Decay<float> decay = Decay<float>::of<GpuMath>(lasts[head] * kLn2);
-      if (lane == 0) own.total = decay.whole + decay.rest;
+      if (lane == 0) own.total = __fadd_rn(decay.whole, decay.rest);
     }
   }
 };
