@@ -14,7 +14,11 @@ CHUNK = 128
 
 def of_scan(name: str, device: torch.device) -> dict[str, Contender]:
     if device.type == "cpu":
-        fallbacks = {"Mamba-2": _their_mamba2, "Mamba-1": _their_mamba1, "delta rule": _their_delta_rule}
+        fallbacks: dict[str, Contender] = {
+            "Mamba-2": _their_mamba2,
+            "Mamba-1": _their_mamba1,
+            "delta rule": _their_delta_rule,
+        }
         return {"transformers": fallbacks[name]} if find_spec("transformers") else {}
     if name == "Mamba-2":
         return installed("mamba_ssm", device, _mamba_ssm_scan)

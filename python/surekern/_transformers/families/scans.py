@@ -114,13 +114,13 @@ def _mamba1(
     options = documents.handed_down() | options
     if reason := _why_left(extra, options, A.shape[-1:], hidden_states, dt, A, B, C, D, z, delta_bias):
         return reason
-    x, B, C, z = (None if array is None else array.mT for array in _alike(hidden_states, B, C, z))
+    x, B, C, z = _alike(hidden_states, B, C, z)
     tokens = {
-        "x": x[..., None],
+        "x": x.mT[..., None],
         "dt": dt.mT,
-        "B": B[:, :, None],
-        "C": C[:, :, None],
-        "gate": None if z is None else z[..., None],
+        "B": B.mT[:, :, None],
+        "C": C.mT[:, :, None],
+        "gate": None if z is None else z.mT[..., None],
     }
     scan = partial(surekern.selective_scan, A=A, D=D, dt_bias=delta_bias, dt_softplus=delta_softplus)
     if isinstance(found := _scan(scan, tokens, None, return_last_state, options), str):
@@ -227,14 +227,11 @@ def _delta_rule(
     return found if isinstance(found, str) else (found[0].to(query.dtype), found[1])
 
 
-FAMILY = Family(
-    _examine,
-    {
-        name: partial(or_own, "a scan", ours)
-        for name, ours in [
-            *zip(_MAMBA1, [_mamba1, _update], strict=True),
-            *zip(_MAMBA2, [_mamba2, _update], strict=True),
-            *zip(_DELTA, [_delta_rule, _delta_rule], strict=True),
-        ]
-    },
-)
+_OURS: dict[str, Callable[..., Any]] = {
+    "mamba_selective_scan": _mamba1,
+    "mamba_selective_state_update": _update,
+    "mamba2_chunk_scan": _mamba2,
+    "mamba2_selective_state_update": _update,
+    **dict.fromkeys(_DELTA, _delta_rule),
+}
+FAMILY = Family(_examine, {name: partial(or_own, "a scan", ours) for name, ours in _OURS.items()})
