@@ -145,8 +145,9 @@ MAY_OVERWRITE = {
     "add_layer_norm",
     "gated_rms_norm",
     "merge_attention",
+    "causal_conv1d_update",
+    "selective_state_update",
 }
-MAY_OVERWRITE |= {"causal_conv1d_update"}
 MAY_BE_LISTS = {"top_k", "top_p", "seed", "slots", "slots_out", "rewind", "q_lens", "kv_lens", "cu_seqlens"}
 MAY_BE_NUMPY = {"eps": np.float64, "softcap": np.float32, "temperature": np.float32, "max_seqlen_q": np.int64}
 CHANGING = {"temperature": lambda call: 0.5 + call / 8, "step": lambda call: 7 + call}
@@ -162,7 +163,7 @@ def check_random_views(case, random, device):
         key: MAY_BE_NUMPY[key](kwargs[key]) for key in kwargs if key in MAY_BE_NUMPY and random.random() < 0.5
     }
     out_places = [("out", number) for number in range(len(outs))]
-    if case.name in MAY_OVERWRITE and random.random() < 0.4:
+    if case.name in MAY_OVERWRITE and random.random() < 0.4 and outs[0].dtype == args[0].dtype:
         out_places[0] = 0
     if case.name == "causal_conv1d" and "slots_out" not in kwargs and random.random() < 0.6:
         out_places[1] = "state"

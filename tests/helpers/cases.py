@@ -230,13 +230,13 @@ def _selective_update(values, array):
 
 
 def _delta(values, *tokens):
-    keys = values(*tokens, 2, 16), values(*tokens, 2, 16)
+    keys = values(*tokens, 2, 32), values(*tokens, 2, 32)
     return *keys, values(*tokens, 4, 24), -values(*tokens, 4).abs(), values(*tokens, 4).sigmoid()
 
 
 def _packed_delta(values, array):
     options = {"l2_norm": True, "scale": 0.5, "cu_seqlens": array([0, 9, 61])}
-    return _delta(values, 70), options | _slots(values, array, 4, 16, 24)
+    return _delta(values, 70), options | _slots(values, array, 4, 32, 24)
 
 
 def _delta_update(values, array):
@@ -246,7 +246,7 @@ def _delta_update(values, array):
         "slots_out": array([3, 2, 1]),
         "return_state": True,
     }
-    return (*_delta(values, 3), values(5, 4, 16, 24)), options
+    return (*_delta(values, 3), values(5, 4, 32, 24)), options
 
 
 CASES = [

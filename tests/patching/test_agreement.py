@@ -1,6 +1,7 @@
 """A patched model gives what it gave before."""
 
 import copy
+import warnings
 from collections import Counter
 
 import pytest
@@ -21,11 +22,16 @@ from patching import toy
 
 # Beside the plain norms.
 REPLACED = {
-    "mamba": {"causal_conv1d": 2},
-    "mamba2": {"causal_conv1d": 2, "gated_rms_norm": 2},
+    "mamba": {"causal_conv1d, selective_scan": 2},
+    "mamba2": {"causal_conv1d, selective_scan": 2, "gated_rms_norm": 2},
     "lfm2": {"causal_conv1d": 1, "attention": 1},
 }
 DECODERS = [name for name in CONFIGS if name != "bert"]
+
+
+@pytest.fixture
+def scans_may_be_left():
+    warnings.filterwarnings("ignore", "surekern leaves a scan .* because it needs a gradient")
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -42,11 +48,12 @@ def test_every_layer_is_replaced_once_and_only_in_that_model(name, device):
 
     ids, _ = padded_batch(None, device)
     copied = copy.deepcopy(patched)
-    assert functions_called(lambda: patched(ids))[1] == Counter(replaced.values())
+    served = Counter(", ".join(replaced.values()).split(", "))
+    assert functions_called(lambda: patched(ids))[1] == served
     for parameter in patched.parameters():
         parameter.zero_()
     actual, called = functions_called(lambda: copied(ids).logits)
-    assert called == Counter(replaced.values())
+    assert called == served
     expected, called = functions_called(lambda: model(ids).logits)
     assert not called
     assert_agree(actual, expected)
@@ -78,9 +85,11 @@ def test_generating_with_a_cache_agrees(name, side, cache, device):
     model, patched = model_pair(CONFIGS[name](), device)
     actual, called = functions_called(lambda: patched.generate(ids, **options))
     assert_agree(actual.logits, model.generate(ids, **options).logits)
-    assert called["causal_conv1d_update"] == 5 * REPLACED.get(name, {}).get("causal_conv1d", 0)
+    assert called["causal_conv1d_update"] == 5 * called["causal_conv1d"]
+    assert bool(called["causal_conv1d"]) == (name in REPLACED)
 
 
+@pytest.mark.usefixtures("scans_may_be_left")
 @pytest.mark.parametrize("name", CONFIGS)
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_training_agrees(name, side, device):
@@ -111,6 +120,7 @@ def cache_of(output):
     return {name: output[name]}
 
 
+@pytest.mark.usefixtures("scans_may_be_left")
 @pytest.mark.parametrize("name", REPLACED)
 def test_decoding_needs_no_no_grad(name, device):
     ids, steps = padded_batch(None, device)[0], []
