@@ -44,7 +44,7 @@ int main() {
   check(surekern::causal_conv1d(conv, cpu));
 
   // Strides of 0 give every token and head the same step and rate.
-  const float step = 1.0f / 64, rate = -8;
+  const float step = 1.0f / 2048, rate = -256;
   surekern::SelectiveScanArgs<float> scan;
   scan.x = scan.B = scan.C = {y.data(), {1, kTokens, kHeads, kHeadSize}};
   scan.dt = {&step, {1, kTokens, kHeads}, {0, 0, 0}};

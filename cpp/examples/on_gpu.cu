@@ -67,7 +67,7 @@ static void run_layer(cudaStream_t stream) {
   conv.out = {y.data, {1, kWidth, kTokens}, {0, 1, kWidth}};
   check(surekern::causal_conv1d(conv, cuda));
 
-  const float step_and_rate[] = {1.0f / 64, -8};
+  const float step_and_rate[] = {1.0f / 2048, -256};
   const DeviceArray<float> numbers(2, stream);
   check(cudaMemcpyAsync(numbers.data, step_and_rate, sizeof step_and_rate, cudaMemcpyDefault, stream));
   surekern::SelectiveScanArgs<Value> scan;

@@ -19,7 +19,9 @@ def assert_prints_a_draw_from_the_layer(program, tolerance):
     x, taps = (np.sin(0.37 * np.arange(np.prod(shape))).reshape(shape) for shape in ((200, 256), (256, 4)))
     y = sk.reference.causal_conv1d(sk.reference.rms_norm(x).T[None], taps, activation="silu")
     heads = y[0].T.reshape(1, 200, 4, 64)
-    values = sk.reference.selective_scan(heads, np.full((1, 200, 4), 1 / 64), np.full(4, -8.0), heads, heads)
+    values = sk.reference.selective_scan(
+        heads, np.full((1, 200, 4), 1 / 2048), np.full(4, -256.0), heads, heads
+    )
     logits = sk.reference.attention(heads, heads, values, causal=True)[0, -1].ravel()
     (line,) = run_command(program)
     token, logit = re.fullmatch(r"token (\d+) has logit (\S+)", line).groups()
