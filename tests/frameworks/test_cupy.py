@@ -4,11 +4,15 @@ import torch
 
 import surekern as sk
 from helpers.arrays import as_tuple, to_numpy
-from helpers.cases import convert_tensors, every_case
+from helpers.cases import CASES, convert_tensors, has_float8
 from helpers.checks import assert_holds_the_bits_of
 
 cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
 pytestmark = pytest.mark.usefixtures("cuda")
+# CuPy has no float8.
+every_case = pytest.mark.parametrize(
+    "case", [case for case in CASES if not has_float8(case)], ids=lambda case: case.name
+)
 
 
 def to_cupy(tensor):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from helpers.cases import CASES, of_arrays
+from helpers.cases import CASES, has_float8, of_arrays
 from helpers.checks import assert_same_bits
 
 cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
@@ -53,10 +53,11 @@ def jitted(function, case):
 def test_the_same_kernels_give_the_same_bits_with_no_copy_or_wait(framework, on_side_stream):
     side = torch.cuda.Stream() if on_side_stream else torch.cuda.default_stream()
     cupy_side = cupy.cuda.Stream(non_blocking=True) if on_side_stream else cupy.cuda.Stream.null
-    cases = [of_arrays(case, *case.arguments("cuda", torch.float16)) for case in CASES]
+    chosen = [case for case in CASES if not (framework == "cupy" and has_float8(case))]
+    cases = [of_arrays(case, *case.arguments("cuda", torch.float16)) for case in chosen]
     functions = [function for function, _ in cases]
     if framework == "jax":
-        functions = list(map(jitted, functions, CASES))
+        functions = list(map(jitted, functions, chosen))
 
     def run(functions, convert):
         inputs = [[convert(tensor.clone()) for tensor in tensors] for _, tensors in cases]
@@ -71,7 +72,7 @@ def test_the_same_kernels_give_the_same_bits_with_no_copy_or_wait(framework, on_
         results, kernels, copies_and_waits = observe(run(functions, convert))
     assert copies_and_waits == []
     assert sorted(kernels) == sorted(expected_kernels)
-    assert len(kernels) >= len(CASES)
+    assert len(kernels) >= len(chosen)
     for found, wanted in zip(results, expected, strict=True):
         tensors = tuple(torch.from_dlpack(array) for array in found)
         assert_same_bits(tuple(x.long() if x.dtype == torch.int32 else x for x in tensors), wanted)

@@ -21,7 +21,7 @@ PACKED = [
 SPOILERS = {
     "late start": lambda good: [1, *good[1:]],
     "early start": lambda good: [-1, *good[1:]],
-    "falling": lambda good: [0, good[-1], 1, good[-1]],
+    "falling": lambda good: [0, good[-1], 1, good[-1]][: len(good)],
     "reversed": lambda good: good[::-1],
     "past the end": lambda good: [*good[:-1], 10**6],
 }
@@ -39,7 +39,8 @@ def test_every_result_is_nan_and_nothing_is_lost(case, name, spoiler, cuda, dtyp
         assert_same_bits(tuple(found), tuple(call.args[position] for position in case.updates))
         return
     if "state" in call.kwargs:
-        assert_same_bits(found.pop(1), call.kwargs["state"])
+        new_state = found.pop(1)  # a scan's is float32
+        assert_same_bits(new_state, call.kwargs["state"].to(new_state.dtype))
     assert all(result.isnan().all() for result in found)
 
 

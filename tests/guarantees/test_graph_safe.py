@@ -45,9 +45,8 @@ def test_capture_works_on_first_use(cuda):
 @every_case
 def test_no_call_waits_for_the_gpu(case, cuda):
     args, kwargs = case.arguments(cuda)
-    as_lists = {
-        name: v.tolist() if isinstance(v, torch.Tensor) and v.ndim == 1 else v for name, v in kwargs.items()
-    }
+    rows = {name for name, v in kwargs.items() if isinstance(v, torch.Tensor) and v.ndim == 1} - {"dt_bias"}
+    as_lists = kwargs | {name: kwargs[name].tolist() for name in rows}
     expected = case.call(args, as_lists)  # loads the kernel, which may wait
     torch.cuda._sleep(1_000_000_000)
     results = case.call(args, as_lists)

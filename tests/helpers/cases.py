@@ -308,6 +308,13 @@ def array_arguments(args, kwargs):
     return [(container, key) for container, key in places if isinstance(container[key], torch.Tensor)]
 
 
+def has_float8(case):
+    args, kwargs = case.arguments("cpu")
+    return case.gives_float8 or any(
+        holder[key].dtype == torch.float8_e4m3fn for holder, key in array_arguments(args, kwargs)
+    )
+
+
 def of_arrays(case, args, kwargs):
     """The case as a function of a list of its array arguments, and those."""
     places = [key for _, key in array_arguments(args, kwargs)]

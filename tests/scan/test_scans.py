@@ -95,7 +95,7 @@ def time_last(array):
 def test_the_layout_changes_no_bit(kind, layout, device, dtype):
     scan = Scan.random(kind, (2, 44), device, dtype, heads=40 if kind == "mamba1" else 4)
     state = scan.states(2, dtype)
-    outs = {"out": layout(torch.empty_like(scan.values)), "state_out": layout(scan.states(2))}
+    outs = {"out": layout(torch.full_like(scan.values, torch.nan)), "state_out": layout(scan.states(2))}
     moved = scan.map_tokens(layout)(state=layout(state), **outs, return_state=True)
     assert_same_bits(moved, scan(state=state, return_state=True))
 

@@ -20,7 +20,7 @@ inline constexpr int kSliceChannels = 16;
 inline constexpr int64_t kMostChannelsAtOnce = 160 * 256, kShortestPart = 256;
 inline constexpr int kFewestParts = 3;
 
-struct alignas(16) Item {
+struct Item {
   /// Negative if there is no such item. The parts of a sequence are neighbours, and all parts come first.
   int sequence;
   int part, parts;
@@ -57,7 +57,8 @@ struct ScratchLayout {
     state_strides[2] = problem.state_size;
     state_strides[1] = state_strides[2] * transition_columns(problem);
     state_strides[0] = state_strides[1] * problem.heads;
-    states_offset = problem.packing ? sizeof(Item) * size_t(most_parts + problem.sequence_count()) : 0;
+    const size_t items = problem.packing ? size_t(most_parts + problem.sequence_count()) : 0;
+    states_offset = round_up<size_t>(sizeof(Item) * items, 16);
     sums_offset = states_offset + sizeof(float) * size_t(most_parts * state_strides[0]);
     bytes = sums_offset + sizeof(float) * size_t(most_parts * problem.heads);
   }

@@ -76,14 +76,13 @@ inline ScanKernel choose_kernel(const ScanProblem& problem) {
 }
 
 /// Splitting repeats some of the work: in the chunked selective scan under half, and in the delta rule more
-/// than all of it. So it pays only from some number of parts on, and later if blocks could be alone instead.
+/// than all of it. So it pays only from some number of parts on.
 inline Schedule schedule_for(const ScanProblem& problem, ScanKernel kernel, const GpuFacts& gpu,
                              void* scratch) {
   const int64_t channels_each = kernel == ScanKernel::narrow ? 160 : 256;
-  const bool are_alone = problem.sequences * problem.channels() <= 64 * gpu.multiprocessors;
   const int fewest_parts = kernel == ScanKernel::narrow    ? 8
                            : problem.rule == Rule::delta   ? 6
-                           : kernel == ScanKernel::chunked ? (are_alone ? 6 : 3)
+                           : kernel == ScanKernel::chunked ? 3
                                                            : 4;
   return {problem, channels_each * gpu.multiprocessors, fewest_parts, scratch};
 }

@@ -40,7 +40,7 @@ SUREKERN_DEVICE void walk_chunks(const ScanParams& params, const ChunkedPlan& pl
 #pragma unroll 1
     for (; has_more(); round.advance(plan.stages)) {
       if constexpr (kProduces) producer.finish_next();
-      wait_at(1, kChunkedThreads<Chunk>);
+      wait_apart_at(1, kChunkedThreads<Chunk>);
       if constexpr (kProduces) producer.produce(round);
       consume();
     }

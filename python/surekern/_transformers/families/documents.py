@@ -20,7 +20,7 @@ _marks: ContextVar[dict[str, Any] | None] = ContextVar("marks", default=None)
 
 @dataclass(frozen=True)
 class HandsDownMarks(Served):
-    """For a model that takes the marks, but drops them on the way to its layers, as Mamba-1 does."""
+    """For a model that takes the marks, but may drop them on the way to its layers, as the Mambas do."""
 
     def forward(self, rebound: Forward, own: Forward) -> Forward:
         def with_marks(marks: dict[str, Any], model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

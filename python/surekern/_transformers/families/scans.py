@@ -40,7 +40,9 @@ def _examine(module: torch.nn.Module, names: frozenset[str]) -> Served | Left | 
         if all(has_parameters(module, name, words.split()) for name, words in functions.items()):
             return Served(served)
         return Left("its scan functions have other parameters than transformers' own")
-    if isinstance(module, PreTrainedModel) and defined_beside(module, "mamba_selective_scan"):
+    if isinstance(module, PreTrainedModel) and (
+        defined_beside(module, "mamba_selective_scan") or defined_beside(module, "Mamba2ForCausalLM")
+    ):
         return documents.HandsDownMarks(None)
     return None
 
@@ -146,7 +148,7 @@ def _mamba2(
     **options: Any,
 ) -> Any:
     """The result, or why there is none."""
-    sizes = hidden_states.shape[-1], B.shape[-1]
+    sizes, options = (hidden_states.shape[-1], B.shape[-1]), documents.handed_down() | options
     if reason := _why_left(extra, options, sizes, hidden_states, dt, A, B, C, D, dt_bias, initial_states):
         return reason
     x, B, C = _alike(hidden_states, B, C)
