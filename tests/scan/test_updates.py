@@ -79,3 +79,11 @@ def test_on_a_gpu_one_step_out_of_range_spoils_its_sequence(kind, cuda):
     assert y[0].isnan().all()
     assert y[1].isfinite().all()
     assert_same_bits(pool[0], before[0])
+
+
+def test_a_batch_that_gets_wider_blocks_has_the_bits_of_one_sequence(device):
+    scan = Scan.random("delta", (128,), device, torch.bfloat16, heads=4, size=128, entries=128)
+    pool = scan.states(128)
+    state = pool[77:78].clone()
+    y = scan.check_update(pool)
+    assert_same_bits((scan.at(slice(77, 78)).update(state), state), (y[77:78], pool[77:78]))

@@ -12,7 +12,7 @@ enum class ScanKernel { recurrent, step, narrow, chunked };
 /// Up to this length, a chunk would be mostly padding.
 inline constexpr int kMostRecurrentTokens = 4;
 inline constexpr int kNarrowEntries = 16, kNarrowChannels = 32, kNarrowThreads = 128;
-inline constexpr int kRecurrentThreads = 128;
+inline constexpr int kRecurrentThreads = 128, kMostStepThreads = 256;
 /// A larger state does not fit a warp's registers.
 inline constexpr int kMostChunkedEntries = 128;
 inline constexpr int kProducerWarps = 4;
@@ -132,13 +132,18 @@ inline RecurrentPlan plan_recurrent(const ScanParams& params, int block_channels
 
 struct StepPlan {
   int64_t blocks;
+  int threads, block_channels;
   Divisor by_blocks_each, by_head_size, by_group_heads;
 };
 
-inline StepPlan plan_step(const ScanProblem& problem, int block_channels) {
+inline StepPlan plan_step(const ScanProblem& problem, int lanes, bool is_across) {
+  // With channels contiguous, wider blocks take whole rows of a state, but only a large batch has enough.
+  const bool is_wide = is_across && problem.batch * problem.channels() >= 1 << 16;
+  const int threads = is_wide ? kMostStepThreads : kRecurrentThreads, block_channels = 4 * threads / lanes;
   const int blocks_each = ceil_div(problem.channels(), block_channels);
-  return {problem.batch * blocks_each, Divisor(blocks_each), Divisor(problem.head_size),
-          Divisor(problem.group_heads)};
+  return {
+      problem.batch * blocks_each, threads, block_channels, Divisor(blocks_each), Divisor(problem.head_size),
+      Divisor(problem.group_heads)};
 }
 
 struct ChunkedPlan {

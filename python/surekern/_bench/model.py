@@ -23,6 +23,8 @@ CHECKED_LAYERS = 2
 SCAN_SIZES = {"cuda": {"layers": 8, "width": 2560}, "cpu": {"layers": 4, "width": 768}}
 SCAN_PROMPTS = {"cuda": (1, 2048), "cpu": (1, 256)}
 SCAN_CONTEXTS = {"cuda": (32, 64), "cpu": (1, 64)}
+# The unpatched scan takes 2.5 GiB for each sequence's prompt.
+MOST_MAMBA_SEQUENCES = 4
 
 Runner = Callable[..., torch.Tensor]
 """From a model and a workload's inputs to the last token's logits."""
@@ -89,6 +91,8 @@ def _with_scans(name: str, settings: dict[str, Any], device: torch.device) -> li
         )
 
     prompt, context = SCAN_PROMPTS[device.type], SCAN_CONTEXTS[device.type]
+    if name == "Mamba-2":
+        context = min(context[0], MOST_MAMBA_SEQUENCES), context[1]
     return [
         workload("prefill", _logits, prompt, prompt[1]),
         workload("decoding", step, context, 1, context[1] - 1),

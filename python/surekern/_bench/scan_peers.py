@@ -26,9 +26,13 @@ def of_scan(name: str, device: torch.device) -> dict[str, Contender]:
 
 
 def of_update(name: str, device: torch.device) -> dict[str, Contender]:
-    if name == "delta rule":
-        return {"eager": _delta_step} | installed("fla", device, _fla_step)
-    return {"eager": _selective_step} | installed("mamba_ssm", device, _mamba_ssm_step)
+    is_delta = name == "delta rule"
+    peers: dict[str, Contender] = {"eager": _delta_step if is_delta else _selective_step}
+    if device.type == "cpu" and find_spec("transformers"):
+        peers["transformers"] = _their_delta_step if is_delta else _their_selective_step
+    if is_delta:
+        return peers | installed("fla", device, _fla_step)
+    return peers | installed("mamba_ssm", device, _mamba_ssm_step)
 
 
 def chunked_mamba2(x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any) -> Any:
@@ -93,20 +97,43 @@ def _their_delta_rule(*inputs: Any) -> Any:
     return scan(*inputs, use_qk_l2norm_in_kernel=True)[0]
 
 
+def _their_selective_step(*inputs: Any) -> Any:
+    model = "mamba" if inputs[2].ndim == 2 else "mamba2"
+    return _in_their_shapes(
+        _from(f"transformers.models.{model}.modeling_{model}", f"{model}_selective_state_update"), *inputs
+    )
+
+
+def _their_delta_step(*inputs: Any) -> Any:
+    step = _from("transformers.models.qwen3_next.modeling_qwen3_next", "torch_recurrent_gated_delta_rule")
+    return step(
+        *inputs[:-1], initial_state=inputs[-1], output_final_state=True, use_qk_l2norm_in_kernel=True
+    )[0]
+
+
 def _mamba_ssm_scan(_: Any, x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any) -> Any:
     scan = _from("mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined")
     return scan(x, dt, A, B, C, 2 * CHUNK, D=D, dt_bias=dt_bias, dt_softplus=True)
 
 
-def _mamba_ssm_step(_: Any, x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any, *rest: Any) -> Any:
+def _mamba_ssm_step(_: Any, *inputs: Any) -> Any:
+    return _in_their_shapes(
+        _from("mamba_ssm.ops.triton.selective_state_update", "selective_state_update"), *inputs
+    )
+
+
+def _in_their_shapes(
+    update: Contender, x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any, *rest: Any
+) -> Any:
     *gate, state = rest
-    update = _from("mamba_ssm.ops.triton.selective_state_update", "selective_state_update")
     if gate:  # as one head of many channels
         x, dt, B, C, z = (array.flatten(1) for array in (x, dt, B, C, gate[0]))
-        return update(state[:, :, 0], x, dt, A, B, C, D, z, dt_bias, True)[:, None, :, None]
+        return update(state[:, :, 0], x, dt, A, B, C, D, z=z, dt_bias=dt_bias, dt_softplus=True)[
+            :, None, :, None
+        ]
     dt, D, dt_bias = (array[..., None].expand(*array.shape, x.shape[-1]) for array in (dt[:, 0], D, dt_bias))
     A = A[:, None, None].expand(state.shape[1:])
-    return update(state, x[:, 0], dt, A, B[:, 0], C[:, 0], D, None, dt_bias, True)[:, None]
+    return update(state, x[:, 0], dt, A, B[:, 0], C[:, 0], D, dt_bias=dt_bias, dt_softplus=True)[:, None]
 
 
 def _fla_scan(_: Any, *inputs: Any) -> Any:

@@ -79,7 +79,7 @@ class StepKeys {
 
 /// `T` is the type of q, k and v, and `Stored` that of the states.
 template <Rule kRule, int kSize, bool kAcross, class T, class Stored>
-__global__ void __launch_bounds__(kRecurrentThreads, 4)
+__global__ void __launch_bounds__(kMostStepThreads, 2)
     step_scan_kernel(const __grid_constant__ ScanProblem problem, const __grid_constant__ StepPlan plan) {
   using Lane = LaneStates<kRule, kSize>;
   // In Mamba-1 a lane's channels are four heads, and otherwise four columns of one.
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kRecurrentThreads, 4)
   Lane lane;
   lane.is_across = kAcross;
   const int sequence = plan.by_blocks_each.quotient(blockIdx.x);
-  const int wanted = plan.by_blocks_each.remainder(blockIdx.x) * Lane::kChannels + lane.first_channel();
+  const int wanted = plan.by_blocks_each.remainder(blockIdx.x) * plan.block_channels + lane.first_channel();
   const bool is_live = wanted < problem.channels();
   const int channel = is_live ? wanted : 0, own = lane.own_channel();
   const int head = kTakesHeads ? channel : plan.by_head_size.quotient(channel);
@@ -130,6 +130,7 @@ __global__ void __launch_bounds__(kRecurrentThreads, 4)
   lane.advance(problem, converted, lane.gather(scalars.weight),
                kTakesHeads ? lane.gather(scalars.step) : repeated(scalars.step),
                repeated(scalars.decay.whole), repeated(scalars.decay.rest));
+  if constexpr (kAcross) __syncthreads();  // warps share lines of the state, which are best stored together
   if (is_live) blocks_in(problem.state_out, use.row_out).store(lane.state);
   q.convert(converted);
   write_output(lane.output(problem, converted, scalars.skip, scalars.factor));
@@ -140,10 +141,10 @@ Status launch_step(const ScanProblem& problem, Cuda cuda) {
   const auto launch_as = [&](auto size, auto across) {
     return dispatch_same_or_float32<T>(problem.state.dtype, [&](auto stored) {
       constexpr int kSize = decltype(size)::value;
-      const StepPlan plan = plan_step(problem, recurrent_channels(kSize));
+      const StepPlan plan = plan_step(problem, recurrent_lanes(kSize), decltype(across)::value);
       return launch<
           step_scan_kernel<kRule, kSize, decltype(across)::value, T, typename decltype(stored)::type>>(
-          {plan.blocks, kRecurrentThreads}, cuda, problem, plan);
+          {plan.blocks, unsigned(plan.threads)}, cuda, problem, plan);
     });
   };
   if constexpr (kRule == Rule::by_entry) {
