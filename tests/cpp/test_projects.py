@@ -69,6 +69,7 @@ def test_the_cpu_example(examples):
     assert_prints_a_draw_from_the_layer(examples / "on_cpu", 2e-4)
 
 
+@pytest.mark.parametrize("examples", [from_an_install], indirect=True)
 def test_the_cuda_example_builds_and_with_a_gpu_runs(examples):
     if not (shutil.which("nvcc") or os.environ.get("CUDACXX")):
         pytest.skip("nvcc is not on the PATH")

@@ -10,7 +10,7 @@ import torch
 
 import surekern as sk
 from helpers.arrays import as_tuple, randn
-from helpers.cases import array_arguments, every_case, grown
+from helpers.cases import CASES, array_arguments, grown
 from helpers.checks import assert_same_bits
 from surekern._frameworks.torch_tensors import UNSEEN
 
@@ -201,7 +201,11 @@ def check_random_views(case, random, device):
         assert_as_eager(compiled, function, memory, arguments_in, changed)
 
 
-@every_case
-@pytest.mark.parametrize("seed", range(2))
+# Each compiles up to three times, so only those that update an argument get a second draw.
+@pytest.mark.parametrize(
+    ("case", "seed"),
+    [(case, seed) for case in CASES for seed in range(1 + bool(case.updates))],
+    ids=lambda value: getattr(value, "name", None),
+)
 def test_random_views_lists_and_numbers(case, seed, device):
     check_random_views(case, Random(f"{case.build.__name__} {case.name} {seed}"), device)

@@ -139,6 +139,21 @@ class CpuTask {
       store_vector(to + entry, load_vector(to + entry) * factor);
   }
 
+  /// A token's keys and values lie too far from the last one's for the processor to foresee them.
+  [[gnu::always_inline]] void prefetch_token(int64_t token) const {
+    const auto lines = [&](const Strided<4>& array, int head, int column,
+                           int count) __attribute__((always_inline)) {
+      const int64_t bytes = size_of(array.dtype),
+                    first = array.offset(sequence_.index, sequence_.first + token, head, column);
+      for (int at = 0; array.strides[3] == 1 && at < count * bytes; at += 64)
+        prefetch(reinterpret_cast<uintptr_t>(array.data) + first * bytes + at);
+    };
+    lines(problem_.q, group_, 0, problem_.state_size);
+    lines(problem_.k, group_, 0, problem_.state_size);
+    lines(problem_.v, channels_.heads[0], channels_.columns[0], channels_.count);
+    lines(problem_.out, channels_.heads[0], channels_.columns[0], channels_.count);
+  }
+
   void scan_tokens() {
     if constexpr (kRule != Rule::delta) load_parameters();
     const ChannelLines v = token_lines(problem_.v), out = token_lines(problem_.out),
@@ -155,6 +170,7 @@ class CpuTask {
       }
       if constexpr (kRule == Rule::delta) recall_first();
       for (int token = 0; token < count; ++token) {
+        if (first + token + kRunTokens < sequence_.length) prefetch_token(first + token + kRunTokens);
         advance(token, lesser(token + 1, count - 1));
         if (problem_.step_slots) store_state(problem_.step_slots.integer(number_, first + token));
       }
