@@ -82,6 +82,7 @@ class CpuTask {
 
   void run() {
     if (sequence_.is_blank) return fill_outputs();
+    if (sequence_.reads_state) prefetch_state();
     state_lines(sequence_.reads_state ? problem_.state : Strided<4>{}, sequence_.row)
         .load(0, problem_.state_size, own_.state);
     if (sequence_.length > 0) scan_tokens();
@@ -137,6 +138,22 @@ class CpuTask {
     const float factor = 1 / std::sqrt(sum_lanes(squares) + kNormEpsilon);
     for (int entry = 0; entry < size; entry += kLanes)
       store_vector(to + entry, load_vector(to + entry) * factor);
+  }
+
+  /// In the order of memory, which the lanes do not follow.
+  [[gnu::always_inline]] void prefetch_state() const {
+    const Strided<4>& state = problem_.state;
+    const int64_t bytes = size_of(state.dtype);
+    const bool is_across = state.strides[3] != 1;
+    const int lines = is_across ? problem_.state_size : channels_.count,
+              count = is_across ? channels_.count : problem_.state_size;
+    for (int line = 0; line < lines; ++line) {
+      const int channel = is_across ? 0 : line;
+      const int64_t first = state.offset(sequence_.row, channels_.heads[channel], channels_.columns[channel],
+                                         is_across ? line : 0);
+      for (int at = 0; at < count * bytes; at += 64)
+        prefetch(reinterpret_cast<uintptr_t>(state.data) + first * bytes + at);
+    }
   }
 
   /// A token's keys and values lie too far from the last one's for the processor to foresee them.
