@@ -167,6 +167,17 @@ static void test_scans(const GpuFacts& gpu) {
   EXPECT(parts(mamba(8, 4096, 128, 64, 128)) == 0);
   few_heads.is_invariant = true;
   EXPECT(parts(few_heads) == 0);
+
+  for (int size : {16, 128, 256}) {
+    for (int64_t length : {8192, 32768, 1 << 20}) {
+      scan::ScanProblem delta = mamba(1, length, 8, size, size);
+      delta.rule = scan::Rule::delta;
+      EXPECT(size > 128 || parts(delta) > 1);
+      // A state for each part, and a few floats for each token and head.
+      const scan::ScratchLayout layout(delta);
+      EXPECT(layout.bytes <= sizeof(float) * 8 * size_t(layout.most_parts * size * size + 9 * length));
+    }
+  }
 }
 
 int main() {

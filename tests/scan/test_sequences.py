@@ -51,6 +51,12 @@ def test_a_long_sequence_with_few_heads_continues_its_state_in_place(kind, size,
     assert_same_bits(scan(state=pool, slots=[2, -1], state_out=pool, return_state=True), (y, state))
 
 
+def test_a_long_sequence_with_one_large_delta_state(device):
+    """Its parts are the shortest that keep the scratch memory small."""
+    scan = Scan.random("delta", (1, 6500), device, torch.bfloat16, heads=1, groups=1, size=32, entries=128)
+    (scan | {"g": scan["g"] / 100, "beta": scan["beta"] / 30}).check(state=scan.states(1))
+
+
 @pytest.mark.sanitize
 @every_kind
 def test_padding_gives_zeros_and_other_slots_stay(kind, device, dtype):

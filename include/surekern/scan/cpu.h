@@ -140,19 +140,24 @@ class CpuTask {
       store_vector(to + entry, load_vector(to + entry) * factor);
   }
 
+  [[gnu::always_inline]] static void prefetch_run(const Strided<4>& array, int64_t first, int count) {
+    const int64_t bytes = size_of(array.dtype);
+    for (int at = 0; at < count * bytes; at += 64)
+      prefetch(reinterpret_cast<uintptr_t>(array.data) + first * bytes + at);
+  }
+
   /// In the order of memory, which the lanes do not follow.
   [[gnu::always_inline]] void prefetch_state() const {
     const Strided<4>& state = problem_.state;
-    const int64_t bytes = size_of(state.dtype);
     const bool is_across = state.strides[3] != 1;
     const int lines = is_across ? problem_.state_size : channels_.count,
               count = is_across ? channels_.count : problem_.state_size;
     for (int line = 0; line < lines; ++line) {
       const int channel = is_across ? 0 : line;
-      const int64_t first = state.offset(sequence_.row, channels_.heads[channel], channels_.columns[channel],
-                                         is_across ? line : 0);
-      for (int at = 0; at < count * bytes; at += 64)
-        prefetch(reinterpret_cast<uintptr_t>(state.data) + first * bytes + at);
+      prefetch_run(state,
+                   state.offset(sequence_.row, channels_.heads[channel], channels_.columns[channel],
+                                is_across ? line : 0),
+                   count);
     }
   }
 
@@ -160,10 +165,8 @@ class CpuTask {
   [[gnu::always_inline]] void prefetch_token(int64_t token) const {
     const auto lines = [&](const Strided<4>& array, int head, int column,
                            int count) __attribute__((always_inline)) {
-      const int64_t bytes = size_of(array.dtype),
-                    first = array.offset(sequence_.index, sequence_.first + token, head, column);
-      for (int at = 0; array.strides[3] == 1 && at < count * bytes; at += 64)
-        prefetch(reinterpret_cast<uintptr_t>(array.data) + first * bytes + at);
+      if (array.strides[3] == 1)
+        prefetch_run(array, array.offset(sequence_.index, sequence_.first + token, head, column), count);
     };
     lines(problem_.q, group_, 0, problem_.state_size);
     lines(problem_.k, group_, 0, problem_.state_size);

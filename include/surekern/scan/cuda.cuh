@@ -18,15 +18,17 @@ Status launch_pass(ScanKernel kernel, const ScanParams& params, Cuda cuda) {
     using Element = typename decltype(type)::type;
     if constexpr (!std::is_same_v<Element, float>) {
       if (kernel == ScanKernel::step) return launch_step<kRule, Element>(params.problem, cuda);
+      if constexpr (kRule == Rule::selective) {
+        if (kernel == ScanKernel::chunked) return launch_chunked<SelectiveChunk, Element>(params, cuda);
+      }
     }
-    if constexpr (std::is_same_v<Element, float>) {
-      if constexpr (kRule == Rule::delta) return launch_recurrent<kRule>(params, cuda);
-    } else if constexpr (kRule == Rule::delta) {
+    if constexpr (kRule != Rule::delta) {
+      return launch_narrow<Element>(params, cuda);
+    } else if constexpr (std::is_same_v<Element, float>) {
+      return launch_recurrent<kRule>(params, cuda);
+    } else {
       return launch_chunked<DeltaChunk, Element>(params, cuda);
-    } else if constexpr (kRule == Rule::selective) {
-      if (kernel == ScanKernel::chunked) return launch_chunked<SelectiveChunk, Element>(params, cuda);
     }
-    if constexpr (kRule != Rule::delta) return launch_narrow<Element>(params, cuda);
   });
 }
 

@@ -43,6 +43,15 @@ inline int64_t part_length_to_fill(const ScanProblem& problem, int64_t channels_
   return greater(int64_t(lesser(work / double(channels_at_once), 0x1p56)) + 1, kShortestPart);
 }
 
+/// The delta rule's matrix takes at most this many floats of scratch for each token of its part.
+inline constexpr int kMostMatrixEntriesAToken = 8;
+
+inline int64_t part_length_within_memory(const ScanProblem& problem, int64_t channels_at_once) {
+  const int entries = (transition_columns(problem) - problem.head_size) * problem.state_size;
+  return greater<int64_t>(part_length_to_fill(problem, channels_at_once),
+                          ceil_div(entries, kMostMatrixEntriesAToken));
+}
+
 /// The list of items, for packed sequences; then for each part its state, and each head's sum of steps.
 struct ScratchLayout {
   int64_t most_parts = 0;
@@ -50,7 +59,7 @@ struct ScratchLayout {
   size_t states_offset, sums_offset, bytes;
 
   explicit ScratchLayout(const ScanProblem& problem) {
-    const int64_t parts = problem.length / part_length_to_fill(problem, kMostChannelsAtOnce);
+    const int64_t parts = problem.length / part_length_within_memory(problem, kMostChannelsAtOnce);
     if (!problem.is_invariant && problem.heads > 0 && parts >= kFewestParts)
       most_parts = problem.batch * parts;
     state_strides[3] = 1;
@@ -65,9 +74,8 @@ struct ScratchLayout {
 };
 
 struct Schedule {
-  /// A sequence that holds `part_length` at least `fewest_parts` times has that many parts.
-  int64_t part_length;
-  int fewest_parts;
+  /// From `shortest_split` tokens on, a sequence has a part for each `part_length` that it holds.
+  int64_t part_length, shortest_split;
   /// At most, for packed sequences.
   int64_t parts, items;
   /// Of each sequence of a padded batch.
@@ -77,11 +85,13 @@ struct Schedule {
   Strided<4> part_states;
   float* step_sums;
 
-  Schedule(const ScanProblem& problem, int64_t channels_at_once, int fewest, void* scratch)
-      : part_length(part_length_to_fill(problem, lesser(channels_at_once, kMostChannelsAtOnce))),
-        fewest_parts(greater(fewest, kFewestParts)) {
+  Schedule(const ScanProblem& problem, int64_t channels_at_once, int fewest_parts, void* scratch) {
     const ScratchLayout layout(problem);
-    if (layout.most_parts == 0) part_length = INT64_MAX;
+    channels_at_once = lesser(channels_at_once, kMostChannelsAtOnce);
+    part_length = part_length_within_memory(problem, channels_at_once);
+    shortest_split =
+        greater(fewest_parts * part_length_to_fill(problem, channels_at_once), kFewestParts * part_length);
+    if (layout.most_parts == 0) shortest_split = INT64_MAX;
     parts_each = parts_of(problem.length);
     parts = parts_each > 1 ? problem.batch * parts_each : 0;
     items = problem.packing ? parts + problem.sequence_count() : problem.batch * parts_each;
@@ -93,8 +103,7 @@ struct Schedule {
   }
 
   SUREKERN_HOST_DEVICE int parts_of(int64_t length) const {
-    const int64_t whole = divide(length, part_length).quotient;
-    return whole >= fewest_parts ? int(whole) : 1;
+    return length >= shortest_split ? int(divide(length, part_length).quotient) : 1;
   }
 
   SUREKERN_HOST_DEVICE Item item(int64_t number) const {

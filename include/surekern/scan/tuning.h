@@ -31,7 +31,11 @@ constexpr int chunked_channels(Rule rule, DType dtype, int entries) {
 
 /// That share a channel. With few, a warp's accesses stay whole sectors when channels are contiguous.
 constexpr int recurrent_lanes(int entries) { return entries == 16 ? 4 : entries == 256 ? 16 : 8; }
-constexpr int recurrent_channels(int entries) { return 4 * kRecurrentThreads / recurrent_lanes(entries); }
+/// Each lane has its share of four channels.
+constexpr int channels_of(int threads, int lanes) { return 4 * threads / lanes; }
+constexpr int recurrent_channels(int entries) {
+  return channels_of(kRecurrentThreads, recurrent_lanes(entries));
+}
 
 /// The axis of a state along which four elements are one aligned access.
 enum class QuadOrder { none, entries, channels };
@@ -139,7 +143,8 @@ struct StepPlan {
 inline StepPlan plan_step(const ScanProblem& problem, int lanes, bool is_across) {
   // With channels contiguous, wider blocks take whole rows of a state, but only a large batch has enough.
   const bool is_wide = is_across && problem.batch * problem.channels() >= 1 << 16;
-  const int threads = is_wide ? kMostStepThreads : kRecurrentThreads, block_channels = 4 * threads / lanes;
+  const int threads = is_wide ? kMostStepThreads : kRecurrentThreads,
+            block_channels = channels_of(threads, lanes);
   const int blocks_each = ceil_div(problem.channels(), block_channels);
   return {
       problem.batch * blocks_each, threads, block_channels, Divisor(blocks_each), Divisor(problem.head_size),
