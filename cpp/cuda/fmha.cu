@@ -2,18 +2,18 @@
 
 // All but the smallest kernels are built in fmha/.
 namespace surekern::detail::fmha {
-#define BUILT_FOR(T)                                                               \
-  extern template Status launch_general<T>(AttentionProblem, TileWorkspace, Cuda); \
-  extern template Status launch_general_passes<T>(const GradientProblem&, Cuda)
-#define BUILT_WITH_TENSOR_CORES_FOR(T)                                                                      \
-  BUILT_FOR(T);                                                                                             \
-  extern template Status launch_decoding<T>(const AttentionProblem&, const DecodingShape&, void*,           \
-                                            const GpuFacts&, Cuda);                                         \
-  extern template Status launch_hopper<T>(const AttentionProblem&, TileWorkspace, const GpuFacts&, Cuda);   \
+#define BUILT_FOR(T)                                                                                        \
+  extern template Status launch_general<T>(AttentionProblem, TileWorkspace, Cuda);                          \
   extern template Status launch_portable<T>(const AttentionProblem&, TileWorkspace, const GpuFacts&, Cuda); \
-  extern template Status launch_hopper_passes<T>(const GradientProblem&, const Strided<3>&, int*,           \
-                                                 const GpuFacts&, Cuda);                                    \
-  extern template Status launch_portable_passes<T>(const GradientProblem&, const Strided<3>&,               \
+  extern template Status launch_general_passes<T>(const GradientProblem&, Cuda)
+#define BUILT_WITH_TENSOR_CORES_FOR(T)                                                                    \
+  BUILT_FOR(T);                                                                                           \
+  extern template Status launch_decoding<T>(const AttentionProblem&, const DecodingShape&, void*,         \
+                                            const GpuFacts&, Cuda);                                       \
+  extern template Status launch_hopper<T>(const AttentionProblem&, TileWorkspace, const GpuFacts&, Cuda); \
+  extern template Status launch_hopper_passes<T>(const GradientProblem&, const Strided<3>&, int*,         \
+                                                 const GpuFacts&, Cuda);                                  \
+  extern template Status launch_portable_passes<T>(const GradientProblem&, const Strided<3>&,             \
                                                    const GpuFacts&, Cuda)
 BUILT_FOR(float);
 BUILT_WITH_TENSOR_CORES_FOR(Float16);

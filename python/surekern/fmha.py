@@ -54,9 +54,9 @@ def attention(
     """`softmax(scale * q @ k.T + mask) @ v` for each head. A query with no key gives 0.
 
     Args:
-        q: (batch, Lq, H, D), with D from 1 to 512. Strided views are not copied.
+        q: (batch, Lq, H, D), with D from 1 to 576. Strided views are not copied.
         k: (batch, Lk, Hk, D), where Hk divides H.
-        v: (batch, Lk, Hk, Dv), with Dv from 1 to 512.
+        v: (batch, Lk, Hk, Dv), with Dv from 1 to 576.
         q_lens: each sequence's number of queries in a right-padded batch. Later rows give 0.
         kv_lens: where each sequence's keys end. Later keys and values may hold anything.
         kv_starts: where they begin, in a left-padded batch. Earlier ones may hold anything.
@@ -68,7 +68,7 @@ def attention(
         window: `(left, right)` allows the keys from `p - left` to `p + right`. None or a negative number is
             unbounded. A model's sliding window of n keys is `(n - 1, 0)`.
         softcap: a scaled score s becomes `softcap * tanh(s / softcap)`. None or 0 is off.
-        alibi_slopes: (H,). The score of key j then loses `alibi_slopes[h] * abs(p - j)`.
+        alibi_slopes: (H,) or (batch, H). The score of key j then loses its slope times `abs(p - j)`.
         sinks: (H,). One more logit in each denominator.
         batch_invariant: a query's bits depend only on itself, its position and the keys that it sees, however
             the sequence is batched or chunked. It may be slower.
@@ -156,6 +156,7 @@ def paged_attention(
     *,
     cu_seqlens_q: Sequence[int] | Array | None = None,
     max_seqlen_q: int | None = None,
+    mask: Array | None = None,
     k_scale: Reals | None = None,
     v_scale: Reals | None = None,
     causal: bool = True,
@@ -174,11 +175,13 @@ def paged_attention(
         q: (batch, Lq, H, D), or with `cu_seqlens_q` (tokens, H, D). A sequence's last query stands at its
             last key.
         k_cache: (pages, page size, Hk, D), with any page size and strides, of q's type or float8 e4m3.
-        v_cache: the same with Dv.
+        v_cache: the same with Dv. For latent attention it is a view, such as `k_cache[..., :512]`.
         page_table: (batch, max pages). Entries that hold no visible key are ignored.
         kv_lens: each sequence's keys, the queries' own included. 0 is padding, which gives 0.
         cu_seqlens_q: batch + 1 offsets into q, so that one call serves decoding and prefill together.
         max_seqlen_q: as in `varlen_attention`.
+        mask: boolean, for a tree of drafts. It hides more of a sequence's last Lq keys from its queries, and
+            is (batch, Lq, Lq), or with `cu_seqlens_q` (tokens, the most queries of a sequence).
         k_scale: a float8 cache's values are what is stored times this: a number, or (Hk,) float32.
         v_scale: the same for `v_cache`.
 
@@ -192,6 +195,7 @@ def paged_attention(
         "kv_lens": kv_lens,
         "cu_seqlens_q": cu_seqlens_q,
         "max_seqlen_q": max_seqlen_q,
+        "mask": mask,
         "k_scale": k_scale,
         "v_scale": v_scale,
         "causal": causal,
@@ -207,21 +211,22 @@ def paged_attention(
 
 def append_kv(
     k: Array,
-    v: Array,
+    v: Array | None,
     k_cache: Array,
-    v_cache: Array,
+    v_cache: Array | None,
     page_table: Sequence[Sequence[int]] | Array,
     kv_lens: Sequence[int] | Array,
     *,
     cu_seqlens: Sequence[int] | Array | None = None,
     k_scale: Reals | None = None,
     v_scale: Reals | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array | None]:
     """Store each sequence's new keys and values at its end, in place, and return `(k_cache, v_cache)`.
 
     `k` and `v` are (batch, L, Hk, D or Dv), or with `cu_seqlens` (tokens, Hk, D or Dv). The other arguments
     are as in `paged_attention`: `kv_lens` counts the new tokens too, and 0 stores nothing. Into a float8
-    cache goes each value over its scale, saturating. JAX's caches are returned as new arrays.
+    cache goes each value over its scale, saturating. For a latent cache, whose values are part of its keys,
+    `v` and `v_cache` are None. JAX's caches are returned as new arrays.
 
     >>> k_cache, v_cache = sk.append_kv(k, v, k_cache, v_cache, page_table, kv_lens)
     """

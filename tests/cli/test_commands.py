@@ -9,7 +9,19 @@ import torch
 import surekern as sk
 from helpers.arrays import as_tuple
 from helpers.programs import run_python
-from surekern._bench import backward, conv1d, decode, fmha, measure, model, norm, scaling, scan, topp
+from surekern._bench import (
+    attention,
+    backward,
+    conv1d,
+    decode,
+    fmha,
+    measure,
+    model,
+    norm,
+    scaling,
+    scan,
+    topp,
+)
 from surekern._cli import main
 
 
@@ -53,6 +65,16 @@ def tiny_benchmarks(monkeypatch):
     monkeypatch.setattr(decode, "PROMPTS", [(1, 256)])
     monkeypatch.setattr(fmha, "WINDOW", 64)
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
+    for name in ("CHUNKS", "STEPS", "LATENT_STEPS", "INVARIANT_STEPS"):
+        monkeypatch.setattr(attention, name, [getattr(attention, name)[0]._replace(batch=1, keys=1024)])
+    for name in ("WIDE", "SINGLE", "MASKED", "SHARP"):
+        monkeypatch.setattr(
+            attention, name, getattr(attention, name)._replace(batch=1, queries=256, keys=256)
+        )
+    for name in ("SWEPT_QUERIES", "SWEPT_SIZES", "SWEPT_GROUPS"):
+        monkeypatch.setattr(attention, name, [32, 64])
+    monkeypatch.setattr(attention, "SWEPT_KEYS", 1024)
+    monkeypatch.setattr(measure, "SUSTAINED_SECONDS", 0)
     monkeypatch.setattr(measure, "ROUNDS", 1)
     monkeypatch.setattr(measure, "MOST_SETS", 2)
 
@@ -95,7 +117,8 @@ def test_bench_draws_its_sweeps_and_the_other_families(device, tmp_path):
     pytest.importorskip("matplotlib", reason="the plot extra is not installed")
     path = tmp_path / "bench.svg"
     assert main(["bench", "norm", "conv1d", "attention", "--device", device, "--plot", str(path)]) == 0
-    words = "layer_norm", "width", "conv, time last", "length", "PyTorch eager", "speed-up over"
+    words = "layer_norm", "width", "conv, time last", "length", "PyTorch eager"
+    words += ("queries", "head size", "time over the limit") if device == "cuda" else ("speed-up over",)
     assert all(word in path.read_text() for word in words)
 
 

@@ -92,10 +92,14 @@ static void test_attention(const GpuFacts& gpu) {
   }
   EXPECT(gets(dense(32, 32, 64), gpu, false, TileKernel::portable));
   EXPECT(gets(dense(4096, 4096, 60), gpu, false, TileKernel::portable));
-  for (const AttentionArgs<>& args : {dense(4096, 4096, 512), dense(1, 4096, 64, DType::float32)}) {
-    EXPECT(gets(args, gpu, false, TileKernel::general));
-    EXPECT(gradient_kernel(args, gpu) == TileKernel::general);
+  for (int64_t queries : {1, 4096}) {
+    EXPECT(gets(dense(queries, 4096, 512), gpu, false, fastest));
+    EXPECT(gets(dense(queries, 4096, 576), gpu, false, TileKernel::portable));
+    EXPECT(gets(dense(queries, 4096, 256, DType::float32), gpu, false, TileKernel::portable));
+    EXPECT(gets(dense(queries, 4096, 264, DType::float32), gpu, false, TileKernel::general));
   }
+  for (const AttentionArgs<>& args : {dense(4096, 4096, 512), dense(1, 4096, 64, DType::float32)})
+    EXPECT(gradient_kernel(args, gpu) == TileKernel::general);
 }
 
 static void test_norms(const GpuFacts& gpu) {

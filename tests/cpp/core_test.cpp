@@ -4,11 +4,9 @@
 
 #include "expect.h"
 #include "surekern/conv1d/backward/args.h"
+#include "surekern/core/divisor.h"
 #include "surekern/core/philox.h"
 #include "surekern/cuda/log.h"
-#include "surekern/fmha/backward/passes.h"
-#include "surekern/fmha/choice.h"
-#include "surekern/fmha/general/tuning.h"
 #include "surekern/norm/backward/args.h"
 #include "surekern/topp.cuh"
 #include "surekern/topp/tuning.h"
@@ -16,7 +14,6 @@
 using namespace surekern;
 using namespace surekern::detail;
 using namespace surekern::detail::conv1d;
-using namespace surekern::detail::fmha;
 using namespace surekern::detail::norm;
 using namespace surekern::detail::topp;
 
@@ -156,26 +153,6 @@ static void test_convolution_gradient_plans_fit_their_scratch() {
   }
 }
 
-static void test_bands_cover_every_tile_once() {
-  for (int64_t length : {1, 1000, 16384}) {
-    AttentionBackwardArgs<BFloat16> args;
-    args.q = {address(0), {3, length, 12, 128}};
-    args.k = args.v = {address(1), {3, length + 200, 4, 128}};
-    args.causal = true;
-    const GradientProblem problem = describe_gradients(args);
-    for (bool of_keys : {false, true}) {
-      const BandOrder order = order_bands(problem, of_keys, 128, kH100);
-      const int64_t tiles = problem.tiles(of_keys, 128);
-      std::vector<int> taken(3 * problem.head_count(of_keys) * tiles);
-      for (int number = 0; number < order.items(); ++number) {
-        const ItemOrder::Item item = order.item(number);
-        ++taken.at(item.flat_head * tiles + item.query_tile);
-      }
-      EXPECT(std::count(taken.begin(), taken.end(), 1) == int64_t(taken.size()));
-    }
-  }
-}
-
 static void test_sampling_plans() {
   SamplingProblem problem{};
   problem.state.slots = 1;  // so that any top-k may come
@@ -223,88 +200,6 @@ static void test_extreme_random_words_pick_kept_tokens() {
   EXPECT(id_at(row.pick(uniform_below(0, mass))) == 5 && id_at(row.pick(uniform_below(~0ull, mass))) == 998);
 }
 
-static AttentionProblem attention_problem(int64_t batch, int64_t length, int size, int misalignment = 0) {
-  AttentionArgs<BFloat16> args;
-  args.q = {address(0, misalignment), {batch, length, 6, size}};
-  args.k = {address(1), {batch, length, 2, size}};
-  args.v = {address(2), {batch, length, 2, size}};
-  args.out = {address(3), {batch, length, 6, size}};
-  args.causal = true;
-  EXPECT(check_shapes(args, kAttention));
-  return describe_problem(args);
-}
-
-static void test_attention_kernel_choice() {
-  for (int size = 8; size <= 256; size += 8) {
-    const AttentionProblem problem = attention_problem(2, 300, size);
-    EXPECT(tensor_cores_serve(problem) && prefers_hopper(problem));
-    EXPECT(is_plain_on_hopper(problem));
-    const auto holds_head = [size](auto tiles) { return decltype(tiles)::type::kHeadSize >= size; };
-    EXPECT(dispatch_hopper_sizes<false>(problem, holds_head) &&
-           dispatch_hopper_sizes<true>(problem, holds_head));
-    const auto fits_small_gpus = [&](auto tiles) {
-      using Tiles = typename decltype(tiles)::type;
-      const int elements =
-          Tiles::kQueries * Tiles::kHeadSize + Tiles::kKeys * (Tiles::kHeadSize + Tiles::kValueSize);
-      return holds_head(tiles) && 2 * elements + 1024 <= 99 << 10;
-    };
-    EXPECT(dispatch_portable_sizes<false>(problem, fits_small_gpus));
-    EXPECT(dispatch_portable_sizes<true>(problem, fits_small_gpus));
-  }
-  for (AttentionProblem problem :
-       {attention_problem(2, 300, 64, 1), attention_problem(2, 300, 60), attention_problem(2, 32, 64)}) {
-    EXPECT(tensor_cores_serve(problem) && !prefers_hopper(problem));
-    problem.batch_invariant = true;
-    EXPECT(prefers_hopper(problem));
-  }
-  const AttentionProblem huge = attention_problem(int64_t{1} << 30, 1, 8);
-  EXPECT(!tensor_cores_serve(huge) && plan_general(huge).blocks == kMaxGridBlocks);
-  EXPECT(!tensor_cores_serve(attention_problem(2, 300, 264)));
-}
-
-static void test_attention_items_cover_every_tile_once() {
-  for (int64_t length : {1, 129, 4096, 12000, 100000}) {
-    const ItemOrder order = order_items(attention_problem(7, length, 128), 128, kH100);
-    std::vector<int> visits(7 * 6 * ceil_div<int64_t>(length, 128));
-    for (int number = 0; number < order.items; ++number) {
-      ++visits.at(order.item(number).flat_head * order.query_tiles + order.item(number).query_tile);
-    }
-    EXPECT(std::count(visits.begin(), visits.end(), 1) == int64_t(visits.size()));
-    EXPECT(order.item(0).query_tile == order.query_tiles - 1);
-  }
-}
-
-static void test_decoding_plans_fit_their_scratch() {
-  for (int64_t batch : {1, 7, 300, 70000}) {
-    for (int64_t queries : {1, 5, 16}) {
-      for (int64_t heads : {2, 8, 142}) {
-        for (int64_t pages : {1, 50, 4000}) {
-          AttentionArgs<BFloat16> args;
-          args.q = {address(0), {batch, queries, heads, 128}};
-          args.k_cache = {address(1), {99, 16, 2, 128}};
-          args.v_cache = {address(2), {99, 16, 2, 128}};
-          args.page_table = {address(3), DType::int32, {batch, pages}};
-          args.kv_lens = {address(4), DType::int32, {batch}};
-          args.out = {address(5), args.q.shape};
-          EXPECT(check_shapes(args, kPagedAttention));
-          const AttentionProblem problem = describe_problem(args);
-          const DecodingShape shape(problem);
-          EXPECT(decoding_serves(problem, shape, kH100) && shape.bytes() < workspace_bytes(args, Cuda{}));
-          EXPECT(shape.teams_per_head * shape.team_warps * 16 >= queries * heads / 2);
-          EXPECT(shape.bytes() < 24 << 20 && shape.totals_offset() % 16 == 0 &&
-                 shape.values_offset() % 16 == 0);
-          for (const GpuFacts& gpu : {kH100, kAda}) {
-            const DecodingPlan plan =
-                plan_decoding<DecodingTiles<BFloat16, 128, true, true>>(problem, shape, gpu);
-            EXPECT(plan.ranges >= 1 && plan.ranges <= shape.most_ranges);
-            EXPECT(plan.blocks * kDecodingWarps >= plan.ranges * shape.teams * shape.team_warps);
-          }
-        }
-      }
-    }
-  }
-}
-
 static void test_division_by_multiplying_is_exact() {
   for (unsigned value : {1u, 2u, 3u, 7u, 48u, 132u, 641u, (1u << 29) + 1, (1u << 30) - 1, 1u << 30}) {
     const unsigned last_multiple = INT32_MAX / value * value;
@@ -347,13 +242,9 @@ int main() {
   test_norm_gradient_plans_fit_their_scratch(kRmsNormBackward);
   test_norm_gradient_plans_fit_their_scratch(kAddRmsNormBackward);
   test_convolution_gradient_plans_fit_their_scratch();
-  test_bands_cover_every_tile_once();
   test_sampling_plans();
   test_setup_reads_only_the_values_given();
   test_extreme_random_words_pick_kept_tokens();
-  test_attention_kernel_choice();
-  test_attention_items_cover_every_tile_once();
-  test_decoding_plans_fit_their_scratch();
   test_division_by_multiplying_is_exact();
   test_long_interleaved_views_are_disjoint();
   test_the_log_names_a_kernel_with_its_variant();

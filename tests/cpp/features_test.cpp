@@ -48,7 +48,7 @@ static void expect_declared(const AttentionArgs<>& args, const GpuFacts& gpu) {
   EXPECT(choice.rest != TileKernel::general);
   if (choice.decodes) EXPECT(dispatch_decoding_tiles<BFloat16>(problem, shape, gpu, declares));
   if (choice.rest == TileKernel::hopper) EXPECT(dispatch_hopper_tiles(problem, declares));
-  if (choice.rest == TileKernel::portable) EXPECT(dispatch_portable_tiles(problem, declares));
+  if (choice.rest == TileKernel::portable) EXPECT(dispatch_portable_tiles<BFloat16>(problem, gpu, declares));
   if (problem.pages) return;
 
   AttentionBackwardArgs<> backward(args);

@@ -26,7 +26,8 @@ USER_PROGRAM_PRINTS = [
 
 
 @pytest.mark.parametrize(
-    "program", ["core_test.cpp", "cards_test.cpp", "features_test.cpp", "fields_test.cpp"]
+    "program",
+    ["core_test.cpp", "attention_test.cpp", "cards_test.cpp", "features_test.cpp", "fields_test.cpp"],
 )
 def test_what_has_no_python_face(program, tmp_path):
     flags = ["-std=c++17", "-fsanitize=address,undefined", "-fno-sanitize-recover", f"-I{sk.get_include()}"]

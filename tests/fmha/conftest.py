@@ -17,9 +17,8 @@ def device(request):
 
 
 def pytest_collection_modifyitems(items):
-    """float32 takes the general kernel unforced, and one 16-bit type shows that it converts."""
-    repeats = {("cuda-portable", "float32"), ("cuda-general", "float32"), ("cuda-general", "float16")}
-    repeats |= {("cuda-smallest", "float32")}
+    """float32 takes the portable kernel unforced, and one 16-bit type shows that the general one converts."""
+    repeats = {("cuda-portable", "float32"), ("cuda-general", "float16")}
     parameters = [item.callspec.params if hasattr(item, "callspec") else {} for item in items]
     items[:] = [
         item

@@ -13,8 +13,8 @@ from helpers.checks import reference
 
 @given(
     q_length=st.integers(16, 300),
-    k_length=st.integers(1, 600),
-    sizes=st.sampled_from([*SIZES, (512, 512)]),
+    k_length=st.integers(1, 600) | st.integers(600, 3000),
+    sizes=st.sampled_from([*SIZES, (512, 512), (576, 576)]),
     spread=st.sampled_from([0.1, 1, 4]),
     data=st.data(),
 )

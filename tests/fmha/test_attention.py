@@ -22,7 +22,20 @@ def test_matches_the_reference(causal, size, lengths, device, dtype):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 1), (7, 13), (64, 128), (128, 40), (192, 128), (8, 256), (512, 512)], ids=str
+    "sizes",
+    [
+        (1, 1),
+        (7, 13),
+        (64, 128),
+        (128, 40),
+        (192, 128),
+        (8, 256),
+        (264, 72),
+        (512, 512),
+        (576, 512),
+        (570, 576),
+    ],
+    ids=str,
 )
 def test_any_head_size(sizes, device, dtype):
     check_attention(*inputs(1, 140, 150, 3, 1, *sizes, device=device, dtype=dtype), causal=True)
@@ -247,8 +260,8 @@ def test_refusals_name_the_cause(device):
     q, k, v = inputs(2, 8, 8, 4, 2, 16, device=device)
     with pytest.raises(ValueError, match="k has 3 heads, but that must divide q's 4"):
         sk.attention(q, q[:, :, :3], q[:, :, :3])
-    with pytest.raises(ValueError, match=r"head size must be from 1 to 512"):
-        sk.attention(*inputs(1, 1, 1, 1, 1, 513, device=device))
+    with pytest.raises(ValueError, match=r"head size must be from 1 to 576"):
+        sk.attention(*inputs(1, 1, 1, 1, 1, 577, device=device))
     with pytest.raises(TypeError, match="v is float16, but q is float32"):
         sk.attention(q, k, v.half())
     with pytest.raises(ValueError, match=r"mask has shape \(2, 8\), but must broadcast to .* \(2, 4, 8, 8\)"):

@@ -50,7 +50,10 @@ def test_a_long_sum_does_not_drift(narrow, keys, options, device):
     size, where = 8 if device == "cpu" else 64, {"device": device, "dtype": narrow}
     q, k = randn(1, 20, 1, size, scale=0.3, **where), repeated(keys, 1, size, scale=1, **where)
     v = 1.1 + repeated(keys, 1, size, scale=0.01, **where)
-    assert_close(sk.attention(q, k, v, **options), exact_attention(q, k, v), atol=0)
+    expected = exact_attention(q, k, v)
+    for batch in (1,) if device == "cpu" else (1, 132):  # with many, the keys are not split
+        out = sk.attention(*(array.expand(batch, -1, -1, -1) for array in (q, k, v)), **options)
+        assert_close(out, expected.expand_as(out), atol=0)
 
 
 def test_nor_does_one_in_decoding(cuda):
@@ -62,7 +65,9 @@ def test_nor_does_one_in_decoding(cuda):
     assert_close(out, exact_attention(q, k, v).expand_as(out), atol=0)
 
 
-@pytest.mark.parametrize(("batch", "queries"), [(1, 150), (1100, 1)], ids=["tiles", "decoding"])
+@pytest.mark.parametrize(
+    ("batch", "queries"), [(1, 150), (66, 150), (1100, 1)], ids=["parts", "tiles", "decoding"]
+)
 @pytest.mark.parametrize("rising", [False, True], ids=["falling", "rising"])
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("device", ["cuda", "cuda-portable", "cuda-smallest"], indirect=True)

@@ -17,7 +17,9 @@ LENGTH = 450
 
 def sequence_and_options(data, device, dtype):
     """Scores large enough that some rows' softmax takes its rare paths."""
-    q, k, v = inputs(1, LENGTH, LENGTH, 4, 2, *data.draw(st.sampled_from(SIZES)), device=device, dtype=dtype)
+    q, k, v = inputs(
+        1, LENGTH, LENGTH, 4, 2, *data.draw(st.sampled_from([*SIZES, (576, 512)])), device=device, dtype=dtype
+    )
     q *= torch.tensor([1, 1, 8, 300], device=device)[torch.randint(4, (LENGTH, 4, 1))]
     options = {**draw_options(data, 4, device), "batch_invariant": True, "return_lse": True}
     return q, k, v, options

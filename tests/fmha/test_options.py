@@ -215,7 +215,7 @@ def test_bad_options_are_refused(device):
         (ValueError, {"softcap": -1}, "softcap is -1, but must be finite and at least 0"),
         (ValueError, {"softcap": torch.nan}, "softcap is nan, but must be finite"),
         (ValueError, {"sinks": [0.0, 1.0]}, r"sinks has shape \(2,\), but q has 4 heads"),
-        (ValueError, {"alibi_slopes": q[0, :2, :, 0]}, r"alibi_slopes has shape \(2, 4\), but q has 4 heads"),
+        (ValueError, {"alibi_slopes": q[0, 0, :3, 0]}, r"alibi_slopes has shape \(3,\), but q has 4 heads"),
         (ValueError, {"kv_starts": [0, 9]}, r"kv_starts\[1\] is 9, but must be from 0 to 8"),
         (ValueError, {"kv_lens": [8, 5], "window": (2, 2)}, "kv_lens alone is ambiguous"),
         (ValueError, {"kv_lens": [8, 5], "alibi_slopes": [0.1] * 4}, "kv_lens alone is ambiguous"),

@@ -8,25 +8,10 @@ from hypothesis import strategies as st
 import surekern as sk
 from helpers.arrays import FLOAT8, LAYOUTS, Poisoned, is_poison, randn
 from helpers.attention_inputs import SIZES, draw_options
-from helpers.checks import assert_close, assert_same_bits, check_attention, reference
-from helpers.paged_caches import CACHE_LAYOUTS, paged
+from helpers.checks import assert_close, assert_same_bits, reference
+from helpers.paged_caches import CACHE_LAYOUTS, check_paged, offsets_of, paged, sequences
 
 every_page_size = pytest.mark.parametrize("page_size", [1, 16, 48, 256])
-
-
-def sequences(lengths, kv_heads, size, value_size=None, stored=None, **where):
-    return [
-        [randn(length, kv_heads, s, **where).to(stored or where["dtype"]) for length in lengths]
-        for s in (size, value_size or size)
-    ]
-
-
-def check_paged(q, *cache, **options):
-    return check_attention(q, *cache, name="paged_attention", **options)
-
-
-def offsets_of(counts, device):
-    return torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
 
 
 @every_page_size

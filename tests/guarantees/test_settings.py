@@ -120,15 +120,13 @@ def test_the_log_has_a_line_for_each_distinct_plan(cuda):
     code = """
         import os, torch, surekern as sk
         os.dup2(1, 2)
-        for length, softcap in [(200, None), (900, None), (200, 30.0)]:
+        for length, softcap in [(200, None), (400, None), (200, 30.0)]:
             q = torch.ones(1, length, 1, 128, device="cuda", dtype=torch.float16)
             sk.attention(q, q, q, softcap=softcap)
     """
     plain, with_options = run_python(code, SUREKERN_LOG="1").splitlines()
-    assert re.match(
-        r"surekern: fmha::attention_\w+_kernel<Float16, .*false.*>: \d+ blocks of \d+ threads", plain
-    )
-    assert "true" in with_options
+    assert re.match(r"surekern: fmha::attention_\w+_kernel<Float16, .*>: \d+ blocks of \d+ threads", plain)
+    assert with_options.partition(">:")[0] != plain.partition(">:")[0]
     assert run_python(code) == ""
 
 

@@ -1,6 +1,26 @@
 """Paged caches for the tests: shuffled pages, NaN in every unused slot, and garbage in every unused entry."""
 
+from itertools import accumulate
+
 import torch
+
+from helpers.arrays import randn
+from helpers.checks import check_attention
+
+
+def sequences(lengths, kv_heads, size, value_size=None, stored=None, **where):
+    return [
+        [randn(length, kv_heads, s, **where).to(stored or where["dtype"]) for length in lengths]
+        for s in (size, value_size or size)
+    ]
+
+
+def check_paged(q, *cache, **options):
+    return check_attention(q, *cache, name="paged_attention", **options)
+
+
+def offsets_of(counts, device):
+    return torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
 
 
 def heads_first(cache):

@@ -137,8 +137,8 @@ def _sample(choose):
 def _heads(choose):
     """The last two axes of q, k and v."""
     kv_heads = choose.pick(1, 2, 3)
-    size = choose.pick(64, 128, choose.pick(16, 32, 40, 80, 96, 192, 256), choose.size(512, least=1))
-    v_size = choose.pick(size, size, size, choose.pick(64, 128, choose.size(512, least=1)))
+    size = choose.pick(64, 128, choose.pick(16, 32, 40, 80, 96, 192, 256), choose.size(576, least=1))
+    v_size = choose.pick(size, size, size, choose.pick(64, 128, choose.size(576, least=1)))
     return (kv_heads * choose.pick(1, 2, 5), size), (kv_heads, size), (kv_heads, v_size)
 
 

@@ -15,6 +15,12 @@ SUREKERN_DEVICE uint64_t evict_first() {
   return policy;
 }
 
+SUREKERN_DEVICE uint64_t evict_normally() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 SUREKERN_DEVICE void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
 }

@@ -13,6 +13,16 @@ namespace surekern::detail {
 template <class T>
 inline constexpr int kTermsInARun = std::is_same_v<T, Float16> ? 1 << 14 : 1 << 17;
 
+/// A local variable, through a fresh zero that ptxas cannot see, or it would keep the variable or its address
+/// in registers.
+template <class Memory>
+SUREKERN_DEVICE volatile Memory& in_local_memory(Memory& memory) {
+  uint32_t address = uint32_t(__cvta_generic_to_local(&memory));
+  asm volatile("{\n.reg .u32 zero;\nmov.u32 zero, %%ctaid.z;\nmad.lo.u32 %0, zero, 4, %0;\n}"
+               : "+r"(address));
+  return *static_cast<Memory*>(__cvta_local_to_generic(address));
+}
+
 /// The earlier runs of an accumulator. It takes no register, so its caller knows whether there are any.
 template <class Sums>
 class EarlierRuns {
@@ -60,13 +70,7 @@ class EarlierRuns {
   }
 
  private:
-  /// Through a fresh zero that ptxas cannot see, or it would keep the memory or its address in registers.
-  SUREKERN_DEVICE volatile Memory& memory() const {
-    uint32_t address = uint32_t(__cvta_generic_to_local(memory_));
-    asm volatile("{\n.reg .u32 zero;\nmov.u32 zero, %%ctaid.z;\nmad.lo.u32 %0, zero, 4, %0;\n}"
-                 : "+r"(address));
-    return *static_cast<Memory*>(__cvta_local_to_generic(address));
-  }
+  SUREKERN_DEVICE volatile Memory& memory() const { return in_local_memory(*memory_); }
 
   Memory* memory_;
 };

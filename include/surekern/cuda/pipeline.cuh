@@ -6,7 +6,16 @@
 
 namespace surekern::detail {
 
-SUREKERN_DEVICE bool leads_warp() { return threadIdx.x % 32 == 0; }
+/// By a whole warp. Always the same lane, and on Hopper at no cost in registers.
+SUREKERN_DEVICE bool leads_warp() {
+#if __CUDA_ARCH__ >= 900
+  int leads;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}" : "=r"(leads));
+  return leads;
+#else
+  return threadIdx.x % 32 == 0;
+#endif
+}
 
 /// An mbarrier. A phase ends when all arrivals have come, and all expected bytes have landed.
 class Barrier {
@@ -58,8 +67,9 @@ struct Cursor {
 
   static SUREKERN_DEVICE Cursor after(uint32_t steps) { return {steps % kStages, steps / kStages % 2}; }
 
-  SUREKERN_DEVICE void advance() {
-    if (++stage < kStages) return;
+  /// A ring may use only its first `stages`.
+  SUREKERN_DEVICE void advance(uint32_t stages = kStages) {
+    if (++stage < stages) return;
     stage = 0;
     lap ^= 1;
   }
@@ -88,9 +98,9 @@ class Ring {
   SUREKERN_DEVICE void release(Cursor<kStages> at) { empty_[at.stage].arrive(); }
 
   /// By a whole warp, which counts as one arrival. Moves on to the next stage.
-  SUREKERN_DEVICE void release_for_warp(Cursor<kStages>& at) {
+  SUREKERN_DEVICE void release_for_warp(Cursor<kStages>& at, uint32_t stages = kStages) {
     if (leads_warp()) release(at);
-    at.advance();
+    at.advance(stages);
   }
 
  private:

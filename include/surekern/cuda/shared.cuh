@@ -33,6 +33,12 @@ SUREKERN_DEVICE T* held_in_register(T* shared) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+SUREKERN_DEVICE uint32_t load_shared_word(uint32_t shared) {
+  uint32_t word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(shared) : "memory");
+  return word;
+}
+
 SUREKERN_DEVICE uint2 load_shared_pair(uint32_t shared) {
   uint2 words;
   asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "r"(shared) : "memory");
@@ -58,6 +64,23 @@ SUREKERN_DEVICE void store_shared(uint32_t shared, uint4 words) {
 SUREKERN_DEVICE void start_partial_copy(uint32_t shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(bytes)
                : "memory");
+}
+
+/// These two take no branch.
+SUREKERN_DEVICE void start_partial_copy_if(bool condition, uint32_t shared, const void* global, int bytes) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p cp.async.cg.shared.global [%0], [%1], 16, %2;\n}" ::"r"(
+          shared),
+      "l"(global), "r"(bytes), "r"(int(condition))
+      : "memory");
+}
+
+SUREKERN_DEVICE void start_copy_if(bool condition, uint32_t shared, const void* global) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.cg.shared.global [%0], [%1], 16;\n}" ::"r"(
+          shared),
+      "l"(global), "r"(int(condition))
+      : "memory");
 }
 
 /// Starts a copy of 16 aligned bytes from global memory.

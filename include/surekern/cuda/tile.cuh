@@ -1,4 +1,5 @@
-// Tiles of 16-bit elements in shared memory, in chunks of eight, and filling them from rows of any layout.
+// Tiles of 16-bit elements in shared memory, in chunks of eight, and filling them from rows of any layout. A
+// float32 takes two columns.
 #pragma once
 
 #include "surekern/core/convert.h"
@@ -29,6 +30,12 @@ struct alignas(1024) SwizzledTile {
 
   SUREKERN_DEVICE uint4& chunk(int row, int number) { return chunks[number >> 3][row][(number ^ row) & 7]; }
   SUREKERN_DEVICE Place place(int row, int number) { return {shared_address(&chunk(row, number))}; }
+
+  /// Some columns, from the start of a panel on.
+  template <int kCount>
+  SUREKERN_DEVICE SwizzledTile<kRows, kCount>& columns(int first) {
+    return reinterpret_cast<SwizzledTile<kRows, kCount>&>(chunks[first / kPanelColumns]);
+  }
 };
 
 template <class Tile>
@@ -51,34 +58,60 @@ SUREKERN_DEVICE void start_copying_rows(Tile& tile, const Source& source, int fi
   const int own_row = thread / 8, own_chunk = thread % 8;
   const auto to = tile.place(own_row, own_chunk);
   const int first_step = extent.first_row - own_row, end_step = extent.end_row - own_row;
-  const auto* from = source.row(first + own_row) + 8 * own_chunk;
+  constexpr int kCount = 16 / sizeof *source.row(0);
+  const auto* from = source.row(first + own_row) + kCount * own_chunk;
 #pragma unroll(kUnrolls ? Tile::kRows / kRowsAtOnce : 2)
   for (int step = 0; step < Tile::kRows; step += kRowsAtOnce) {
     const bool has_data = step >= first_step && step < end_step;
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      start_copy(to.plus(step, 8 * panel), from + kPanelColumns * panel,
-                 has_data && kPanelColumns * panel < extent.columns - 8 * own_chunk);
+      start_copy(to.plus(step, 8 * panel), from + 8 * kCount * panel,
+                 has_data && 8 * kCount * panel < extent.columns - kCount * own_chunk);
     }
     from += kRowsAtOnce * source.row_stride();
+  }
+}
+
+/// The same for rows that lie anywhere.
+template <int kThreads, class Tile, class Source>
+SUREKERN_DEVICE void start_copying_scattered_rows(Tile& tile, const Source& source, int first,
+                                                  TileExtent extent, unsigned thread) {
+  const int own_chunk = thread % 8;
+#pragma unroll 1
+  for (int step = 0; step < Tile::kRows; step += kThreads / 8) {
+    const int row = step + thread / 8;
+    const auto* from = source.row(first + row);
+    const bool has_data = row >= extent.first_row && row < extent.end_row;
+    const int bytes = extent.columns * int(sizeof *from) - 16 * own_chunk;
+    const auto to = tile.place(row, own_chunk);
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      start_copy(to.plus(0, 8 * panel), reinterpret_cast<const char*>(from) + 16 * own_chunk + 128 * panel,
+                 has_data && 128 * panel < bytes);
+    }
   }
 }
 
 /// The same for any strides and alignment, an element at a time, as T.
 template <int kThreads, class T, class Tile, class Source>
 SUREKERN_DEVICE void gather_rows(Tile& tile, const Source& source, int first, TileExtent extent, int thread) {
-  constexpr int kChunks = 8 * Tile::kPanels;
+  constexpr int kChunks = 8 * Tile::kPanels, kCount = 16 / sizeof(T);
 #pragma unroll 1
   for (int number = thread; number < Tile::kRows * kChunks; number += kThreads) {
     const int row = number / kChunks, chunk = number % kChunks;
-    const int count = row >= extent.first_row && row < extent.end_row ? extent.columns - 8 * chunk : 0;
-    const auto* from = count > 0 ? source.row(first + row) + 8 * chunk * source.column_stride() : nullptr;
+    const int count = row >= extent.first_row && row < extent.end_row ? extent.columns - kCount * chunk : 0;
+    const auto* from =
+        count > 0 ? source.row(first + row) + kCount * chunk * source.column_stride() : nullptr;
     uint32_t words[4] = {};
 #pragma unroll
-    for (int column = 0; column < 8; ++column, from += source.column_stride()) {
+    for (int column = 0; column < kCount; ++column, from += source.column_stride()) {
       if (column >= count) continue;
-      words[column / 2] |= uint32_t(sizeof *from == 1 ? from_float<T>(to_float(*from)).bits : from->bits)
-                           << column % 2 * 16;
+      if constexpr (std::is_same_v<T, float>) {
+        words[column] = __float_as_uint(to_float(*from));
+      } else {
+        words[column / 2] |= uint32_t(sizeof *from == 1 ? from_float<T>(to_float(*from)).bits : from->bits)
+                             << column % 2 * 16;
+      }
     }
     tile.chunk(row, chunk) = {words[0], words[1], words[2], words[3]};
   }

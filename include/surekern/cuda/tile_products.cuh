@@ -30,16 +30,16 @@ SUREKERN_DEVICE void multiply_transposed(Accumulator<kRightRows>* products,
   }
 }
 
-/// sums += left * right.
-template <class T, int kBlocks, int kDepth, int kColumns>
+/// sums += left * the columns of right from `first_column` on.
+template <class T, int kBlocks, int kDepth, int kColumns, int kAllColumns>
 SUREKERN_DEVICE void add_tile_product(Accumulator<kColumns>* sums, const Operand16<T, kDepth>* left,
-                                      SwizzledTile<kDepth, kColumns>& right) {
+                                      SwizzledTile<kDepth, kAllColumns>& right, int first_column = 0) {
 #pragma unroll
   for (int row = 0; row < kDepth; row += 16) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       uint32_t right_words[4];
-      load_right(right_words, right, row, column);
+      load_right(right_words, right, row, first_column + column);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
         add_product<T>(sums[block].values + column / 2, left[block].words + row / 4, right_words);

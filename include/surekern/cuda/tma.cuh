@@ -4,15 +4,17 @@
 #include <cuda.h>
 
 #include "surekern/core/strided.h"
+#include "surekern/cuda/l2.cuh"
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/pipeline.cuh"
 #include "surekern/cuda/tile.cuh"
 
 namespace surekern::detail {
 
-/// Describes a (batch, length, heads, columns) array, to be read in panels of `rows` rows of one head. A pair
-/// of float8 counts as one column.
-inline Status make_tensor_map(CUtensorMap& map, const Strided<4>& array, const Dims& shape, int rows) {
+/// Describes a (batch, length, heads, columns) array, to be read in boxes of `rows` rows of one head:
+/// swizzled panels, or with `row_bytes` plain rows. Two bytes count as one column.
+inline Status make_tensor_map(CUtensorMap& map, const Strided<4>& array, const Dims& shape, int rows,
+                              int row_bytes = 0) {
   // Found through the runtime, so that nothing links against the driver.
   using Encode = decltype(&cuTensorMapEncodeTiled);
   static const Encode encode = [] {
@@ -33,10 +35,12 @@ inline Status make_tensor_map(CUtensorMap& map, const Strided<4>& array, const D
   const cuuint64_t sizes[] = {cuuint64_t(shape[3] * element_bytes / 2), cuuint64_t(shape[1]),
                               cuuint64_t(shape[2]), cuuint64_t(shape[0])};
   const cuuint64_t strides[] = {stride_bytes(1), stride_bytes(2), stride_bytes(0)};
-  const cuuint32_t box[] = {kPanelColumns, cuuint32_t(rows), 1, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {cuuint32_t(row_bytes ? row_bytes / 2 : kPanelColumns), cuuint32_t(rows), 1, 1},
+                   steps[] = {1, 1, 1, 1};
   const auto attempt = [&] {
     return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, array.data, sizes, strides, box, steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  row_bytes ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();
@@ -57,28 +61,43 @@ struct TileCorner {
   int index, row, head;
 };
 
-/// By one thread: as many rows as the map takes at once, to `row` and on. What lies past the array's edge
-/// reads as 0. Float8 fills every other panel.
+/// By one thread: the map's box from `column` on. What lies past the array's edge reads as 0. What is
+/// `read_once` pushes nothing else out of L2.
+SUREKERN_DEVICE void start_box_load(uint32_t shared, const CUtensorMap& map, TileCorner corner, int column,
+                                    Barrier& barrier, bool read_once = false) {
+#define SUREKERN_LOAD(hint, policy)                                                               \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" hint \
+               " [%0], [%1, {%2, %3, %4, %5}], [%6]" policy ";" ::"r"(shared),                    \
+               "l"(&map), "r"(column), "r"(corner.row), "r"(corner.head), "r"(corner.index),      \
+               "r"(barrier.address()), "l"(evict_first())                                         \
+               : "memory")
+  if (read_once) {
+    SUREKERN_LOAD(".L2::cache_hint", ", %7");
+  } else {
+    SUREKERN_LOAD("", "");
+  }
+#undef SUREKERN_LOAD
+}
+
+/// By one thread: as many rows as the map takes at once, to `row` and on. Float8 fills every other panel.
 template <bool kFloat8 = false, int kRows, int kColumns>
 SUREKERN_DEVICE void start_piece_load(SwizzledTile<kRows, kColumns>& tile, int row, const CUtensorMap& map,
-                                      TileCorner corner, Barrier& barrier) {
+                                      TileCorner corner, Barrier& barrier, bool read_once = false) {
+  const auto start = [&](bool once) {
 #pragma unroll
-  for (int panel = 0; panel < tile.kPanels; panel += 1 + kFloat8) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.chunks[panel][row])),
-        "l"(&map), "r"(panel * kPanelColumns >> kFloat8), "r"(corner.row), "r"(corner.head),
-        "r"(corner.index), "r"(barrier.address())
-        : "memory");
-  }
+    for (int panel = 0; panel < tile.kPanels; panel += 1 + kFloat8)
+      start_box_load(shared_address(tile.chunks[panel][row]), map, corner, panel * kPanelColumns >> kFloat8,
+                     barrier, once);
+  };
+  read_once ? start(true) : start(false);
 }
 
 /// By one thread, for a map that takes a whole tile. The barrier's phase ends when it has landed.
 template <class Tile>
-SUREKERN_DEVICE void start_tile_load(Tile& tile, const CUtensorMap& map, TileCorner corner,
-                                     Barrier& barrier) {
+SUREKERN_DEVICE void start_tile_load(Tile& tile, const CUtensorMap& map, TileCorner corner, Barrier& barrier,
+                                     bool read_once = false) {
   barrier.arrive_expecting(sizeof tile);
-  start_piece_load(tile, 0, map, corner, barrier);
+  start_piece_load(tile, 0, map, corner, barrier, read_once);
 }
 
 /// By one thread. Brings a tile into L2.

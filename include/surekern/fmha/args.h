@@ -4,8 +4,7 @@
 #include <optional>
 
 #include "surekern/fmha/checks.h"
-#include "surekern/fmha/decode/shape.h"
-#include "surekern/fmha/problem.h"
+#include "surekern/fmha/workspace.h"
 
 namespace surekern {
 
@@ -21,14 +20,16 @@ enum class AttentionKernel { any, portable, general };
 /// every array are one axis of tokens.
 template <class T = void>
 struct AttentionArgs {
-  View<const T> q;  ///< (batch, Lq, H, D), D from 1 to 512
+  View<const T> q;  ///< (batch, Lq, H, D), D from 1 to 576
   View<const T> k;  ///< (batch, Lk, Hk, D); Hk divides H.
-  View<const T> v;  ///< (batch, Lk, Hk, Dv), Dv from 1 to 512
+  View<const T> v;  ///< (batch, Lk, Hk, Dv), Dv from 1 to 576
   /// Optional, not packed: (batch), int32 or int64. Each sequence's length in a right-padded batch.
   AnyInput q_lens, kv_lens;
   /// Not packed: query i stands at key position i + q_offset. By default kv_len - q_len.
   PerRow<int64_t> q_offset;
   /// Optional, not packed: boolean (true attends) or additive, broadcasting to (batch, H, Lq, Lk).
+  /// Paged: boolean, over each sequence's last Lq keys; (batch, Lq, Lq), or packed (tokens, the most
+  /// queries).
   AnyInput mask;
   bool causal = false;
   std::optional<float> scale;  ///< By default 1 / sqrt(D).
@@ -42,14 +43,15 @@ struct AttentionArgs {
   int64_t max_seqlen_q = 0;  ///< Packed: a hint for speed, or 0.
   Window window;
   float softcap = 0;      ///< If not 0, a score becomes softcap * tanh(score / softcap).
-  AnyInput alibi_slopes;  ///< Optional: (H). A score loses the slope times the key's distance.
+  AnyInput alibi_slopes;  ///< Optional: (H) or (batch, H). A score loses the slope times the key's distance.
   AnyInput sinks;         ///< Optional: (H). One more logit in each denominator.
   /// A query's bits then depend only on itself, its position and the keys that it sees.
   bool batch_invariant = false;
   AttentionKernel kernel = AttentionKernel::any;
 
   /// Paged, instead of k and v: (pages, page size, Hk, D or Dv), of q's type or float8 e4m3. `kv_lens` is
-  /// then needed, and counts the queries' own keys too. With cu_seqlens_q, q and the results are packed.
+  /// then needed, and counts the queries' own keys too. With cu_seqlens_q, q and the results are packed. For
+  /// latent attention, v_cache is a view of k_cache's first columns.
   AnyInput k_cache, v_cache;
   AnyInput page_table;  ///< Paged: (batch, max pages), int32 or int64.
   /// For float8 caches, whose values are what is stored times these: a number, or (Hk) float32. By default 1.
@@ -57,11 +59,6 @@ struct AttentionArgs {
 };
 
 namespace detail::fmha {
-
-/// The workspace is laid out in these.
-inline constexpr size_t kWorkspaceUnit = 16;
-/// No tensor core kernel has fewer queries in a tile of a paged call.
-inline constexpr int kFewestPagedQueries = 64;
 
 inline constexpr Function kAttention{"attention", false, false};
 inline constexpr Function kVarlenAttention{"varlen_attention", true, false};
@@ -80,7 +77,7 @@ void for_each_field(const AttentionArgs<T>& args, Function function, Visit visit
   visit(integers("kv_lens").only_if(padded || paged), args.kv_lens);
   visit(integers("kv_starts").only_if(padded), args.kv_starts);
   visit(input("q_offset").or_none().only_if(padded), args.q_offset);
-  visit(input("mask").only_if(padded), args.mask);
+  visit(input("mask").only_if(padded || paged), args.mask);
   visit(integers("cu_seqlens_q").only_if(!padded), args.cu_seqlens_q);
   visit(integers("cu_seqlens_k").only_if(function.packed), args.cu_seqlens_k);
   visit(input("max_seqlen_q").or_none().only_if(!padded), args.max_seqlen_q);
@@ -116,6 +113,11 @@ const Array& values_of(const AttentionArgs<T>& args) {
 }
 
 template <class T>
+int64_t sequences_of(const AttentionArgs<T>& args) {
+  return args.cu_seqlens_q ? args.cu_seqlens_q.shape[0] - 1 : args.q.shape[0];
+}
+
+template <class T>
 bool positions_matter(const AttentionArgs<T>& args) {
   return args.causal || args.window.left >= 0 || args.window.right >= 0 || args.alibi_slopes;
 }
@@ -126,16 +128,39 @@ inline Status check_one_a_head(const char* name, const Array& array, int64_t hea
   return wrong_value(name, " has shape ", array.shape, ", but q has ", heads, " heads");
 }
 
+inline Status check_slopes(const Array& slopes, int64_t sequences, int64_t heads) {
+  if (slopes.rank() != 2) return check_one_a_head("alibi_slopes", slopes, heads);
+  SUREKERN_TRY(check_float("alibi_slopes", slopes));
+  return check_shape("alibi_slopes", slopes, {sequences, heads}, "(batch, H)");
+}
+
+inline bool broadcasts_to(const Array& array, const Dims& shape) {
+  bool broadcasts = array.rank() <= shape.rank();
+  for (int axis = 0; broadcasts && axis < array.rank(); ++axis) {
+    broadcasts = array.shape[axis] == 1 || array.shape[axis] == shape[shape.rank() - array.rank() + axis];
+  }
+  return broadcasts;
+}
+
+inline Status check_tree_mask(const Array& mask, const Dims& q) {
+  if (!mask) return {};
+  SUREKERN_TRY(check_type("mask", mask, mask.dtype == DType::boolean, "bool"));
+  if (q.rank() == 4) {
+    const Dims pairs{q[0], q[1], q[1]};
+    if (broadcasts_to(mask, pairs)) return {};
+    return wrong_value("mask has shape ", mask.shape, ", but must broadcast to (batch, Lq, Lq) = ", pairs);
+  }
+  if (mask.rank() == 2 && mask.shape[0] == q[0]) return {};
+  return wrong_value("mask has shape ", mask.shape, ", but must be (", q[0],
+                     ", the most queries of a sequence): a row for each token");
+}
+
 inline Status check_mask(const Array& mask, const Dims& scores) {
   if (!mask) return {};
   if (mask.dtype == DType::float64) return check_float("mask", mask);
   SUREKERN_TRY(check_type("mask", mask, mask.dtype == DType::boolean || is_float(mask.dtype),
                           "bool, float16, bfloat16 or float32"));
-  bool broadcasts = mask.rank() <= 4;
-  for (int axis = 0; broadcasts && axis < mask.rank(); ++axis) {
-    broadcasts = mask.shape[axis] == 1 || mask.shape[axis] == scores[4 - mask.rank() + axis];
-  }
-  if (broadcasts) return {};
+  if (broadcasts_to(mask, scores)) return {};
   return wrong_value("mask has shape ", mask.shape, ", but must broadcast to (batch, H, Lq, Lk) = ", scores);
 }
 
@@ -177,8 +202,9 @@ Status check_dense_keys(const AttentionArgs<T>& args, bool packed) {
 template <class T>
 Status check_paged_keys(const AttentionArgs<T>& args) {
   SUREKERN_TRY(check_offsets_shape("cu_seqlens_q", args.cu_seqlens_q));
-  SUREKERN_TRY(check_shapes(cache_of(args), "q", args.q,
-                            args.cu_seqlens_q ? args.cu_seqlens_q.shape[0] - 1 : args.q.shape[0]));
+  SUREKERN_TRY(check_given("v_cache", args.v_cache));
+  SUREKERN_TRY(check_shapes(cache_of(args), "q", args.q, sequences_of(args)));
+  SUREKERN_TRY(check_tree_mask(args.mask, args.q.shape));
   return check_head_size("v_cache", args.v_cache);
 }
 
@@ -206,7 +232,7 @@ Status check_shapes(const AttentionArgs<T>& args, Function function) {
     return wrong_value("max_seqlen_q is ", args.max_seqlen_q, ", but must be at least 0");
   if (args.scale) SUREKERN_TRY(check_finite("scale", *args.scale));
   SUREKERN_TRY(check_not_negative("softcap", args.softcap));
-  SUREKERN_TRY(check_one_a_head("alibi_slopes", args.alibi_slopes, q[2]));
+  SUREKERN_TRY(check_slopes(args.alibi_slopes, sequences_of(args), q[2]));
   SUREKERN_TRY(check_one_a_head("sinks", args.sinks, q[2]));
 
   const Dims rows = without_last(args.q.shape);
@@ -228,6 +254,7 @@ AttentionProblem describe_problem(const AttentionArgs<T>& args) {
   problem.v = Strided<4>(values_of(args));
   problem.out = Strided<4>(args.out);
   problem.mask = Strided<4>(args.mask);
+  if (args.page_table) std::swap(problem.mask.strides[0], problem.mask.strides[1]);  // a tree has no heads
   problem.lse = Strided<3>(args.lse);
   problem.q_lens = Strided<1>(args.q_lens);
   problem.kv_lens = Strided<1>(args.kv_lens);
@@ -235,10 +262,11 @@ AttentionProblem describe_problem(const AttentionArgs<T>& args) {
   problem.q_offsets = Strided<1>(args.q_offset.array);
   problem.packing = Packing(args.cu_seqlens_q, q[1]);
   problem.k_offsets = Strided<1>(args.cu_seqlens_k ? args.cu_seqlens_k : args.cu_seqlens_q);
-  problem.slopes = Strided<1>(args.alibi_slopes);
+  problem.slopes = Strided<2>(args.alibi_slopes);
   problem.sinks = Strided<1>(args.sinks);
   problem.batch = q[0];
   problem.q_length = problem.usual_queries = q[1];
+  problem.most_queries = args.mask && args.cu_seqlens_q ? args.mask.shape[1] : q[1];
   problem.k_length = args.page_table ? cache_of(args).capacity() : k[1];
   if (args.page_table) problem.pages = PageTable(args.page_table, args.k_cache);
   problem.k_scale = Scale(args.k_scale);
@@ -251,6 +279,9 @@ AttentionProblem describe_problem(const AttentionArgs<T>& args) {
                                 ? lesser(args.max_seqlen_q, q[1])
                                 : ceil_div(q[1], greater<int64_t>(problem.packing.sequences, 1));
   }
+  problem.attends_to_itself = problem.is_packed() && !args.cu_seqlens_k && !args.page_table;
+  problem.has_lengths =
+      args.q_lens || args.kv_lens || args.kv_starts || args.q_offset.array || args.cu_seqlens_q;
   problem.head_size = int(q[3]);
   problem.value_size = int(values_of(args).shape.back());
 
@@ -269,9 +300,17 @@ Status check_paged_values(const AttentionArgs<T>& args, OnHost on_host) {
   const Array offsets = on_host(args.cu_seqlens_q), lengths = on_host(args.kv_lens),
               table = on_host(args.page_table);
   SUREKERN_TRY(check_offsets("cu_seqlens_q", offsets, "q", args.q.shape[0]));
-  if (!table || !lengths || (args.cu_seqlens_q && !offsets)) return {};
+  if (args.cu_seqlens_q && !offsets) return {};
   AttentionProblem problem = describe_problem(args);
   problem.packing = Packing(offsets, problem.q_length);
+  for (int64_t number = 0; args.mask && number < problem.packing.sequences; ++number) {
+    const Interval<int64_t> tokens = problem.packing.tokens_of(number);
+    if (tokens.end - tokens.begin > problem.most_queries) {
+      return wrong_value("mask has shape ", args.mask.shape, ", but sequence ", number, " has ",
+                         tokens.end - tokens.begin, " queries, and needs a column for each");
+    }
+  }
+  if (!table || !lengths) return {};
   problem.kv_lens = Strided<1>(lengths);
   for (int64_t number = 0; number < table.shape[0]; ++number) {
     SUREKERN_TRY(check_pages(PageTable(table, args.k_cache), number, problem.sequence(number).keys));
@@ -306,22 +345,14 @@ bool can_be_sized(const AttentionArgs<T>& args) {
   const Dims q = padded_shape(args.q.shape), k = padded_shape(keys_of(args).shape);
   return check_sizes("", args.cu_seqlens_q) && check_offsets_shape("", args.cu_seqlens_q) &&
          check_sizes("", args.page_table) && check_capacity(args.page_table, args.k_cache) &&
-         check_mask(args.mask, {q[0], q[2], q[1], k[1]});
+         (args.page_table
+              ? bool(check_tree_mask(args.mask, args.q.shape))
+              : !(args.mask && args.cu_seqlens_q) && check_mask(args.mask, {q[0], q[2], q[1], k[1]}));
 }
 
-/// The workspace's first part, for every kernel but decoding: see workspace.cuh. Decoding's follows it.
 template <class T>
-size_t tile_scratch_bytes(const AttentionArgs<T>& args, const AttentionProblem& problem) {
-  if (problem.pages) {
-    const int64_t words =
-        problem.sequence_count() + (problem.is_packed() ? problem.query_tiles(kFewestPagedQueries) : 0);
-    return kWorkspaceUnit + round_up(sizeof(int) * size_t(words), kWorkspaceUnit);
-  }
-  // Tiles of unequal cost are handed out through a counter.
-  const bool costs_differ = problem.left >= 0 || problem.right >= 0 || args.q_lens || args.kv_lens ||
-                            args.kv_starts || args.cu_seqlens_q || args.mask;
-  if (!costs_differ || !problem.suits_tensor_cores()) return 0;
-  return kWorkspaceUnit * size_t(1 + (args.mask ? count_of(without_last(args.mask.shape)) : 0));
+WorkspaceLayout layout_of(const AttentionArgs<T>& args, const AttentionProblem& problem) {
+  return {problem, args.mask && !args.page_table ? &args.mask.shape : nullptr};
 }
 
 }  // namespace detail::fmha
@@ -335,8 +366,7 @@ size_t workspace_bytes(const AttentionArgs<T>&, Cpu) {
 template <class T>
 size_t workspace_bytes(const AttentionArgs<T>& args, Cuda) {
   if (!detail::fmha::can_be_sized(args)) return 0;
-  const detail::fmha::AttentionProblem problem = detail::fmha::describe_problem(args);
-  return detail::fmha::tile_scratch_bytes(args, problem) + detail::fmha::DecodingShape(problem).bytes();
+  return detail::fmha::layout_of(args, detail::fmha::describe_problem(args)).bytes;
 }
 
 namespace detail::fmha {
@@ -347,11 +377,9 @@ Status run_checked(const AttentionArgs<T>& args, Function function, Device devic
   return if_accepted(args, function, device, [&]() -> Status {
     const AttentionProblem problem = describe_problem(args);
     if (std::is_same_v<Device, Cuda>) {
-      // A dense call with no room for decoding's parts does without them, and does not split its keys.
-      const size_t least =
-          tile_scratch_bytes(args, problem) + (function.paged ? DecodingShape(problem).bytes() : 0);
-      if (!check_workspace(args.workspace, least))
-        return check_workspace(args.workspace, workspace_bytes(args, device));
+      const WorkspaceLayout layout = layout_of(args, problem);
+      if (!check_workspace(args.workspace, layout.least_bytes))
+        return check_workspace(args.workspace, layout.bytes);
     }
     if (args.out.empty()) return {};
     return dispatch_float<T>(args.q.dtype, [&](auto type) { return run(problem, type); });

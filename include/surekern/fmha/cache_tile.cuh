@@ -7,7 +7,7 @@
 
 namespace surekern::detail::fmha {
 
-/// A warp's `kRows` rows of a tile, which are whole, aligned chunks of eight elements on checked pages. Each
+/// A warp's `kRows` rows of a tile, which are whole, aligned chunks on checked pages. Each
 /// lane finds one row in 32, and eight lanes copy a row.
 template <class Tile, int kRows, class Stored>
 class PagedRows {
@@ -25,7 +25,7 @@ class PagedRows {
       const bool has_data = row < first_row_ + kRows && row >= extent.first_row && row < extent.end_row;
       return has_data ? cache.table.checked_page(cache.index, unsigned(first_key + row) / page_size) : -1;
     };
-    const int column = lane_ % 8 * 8;
+    const int column = lane_ % 8 * kCount;
     int page = page_of(first_row_ + lane_);
 #pragma unroll 1
     for (int first = 0; first < kRows; first += 32) {
@@ -41,9 +41,9 @@ class PagedRows {
           const Stored* from = from_lane(own, eight + step + lane_ / 8) + column;
 #pragma unroll
           for (int panel = 0; panel < Tile::kPanels; ++panel) {
-            start_copy<8 * sizeof(Stored)>(
-                chunk(first + eight, step, panel) + landing(), from + kPanelColumns * panel,
-                (live >> eight >> step & 1) && kPanelColumns * panel + column < extent.columns);
+            start_copy<kCount * sizeof(Stored)>(
+                chunk(first + eight, step, panel) + landing(), from + 8 * kCount * panel,
+                (live >> eight >> step & 1) && 8 * kCount * panel + column < extent.columns);
           }
         }
       }
@@ -68,6 +68,8 @@ class PagedRows {
   }
 
  private:
+  /// The elements of a chunk.
+  static constexpr int kCount = sizeof(Stored) == 4 ? 4 : 8;
   static constexpr int kPanelsAtOnce = Tile::kPanels % 2 ? 1 : 2;
   static_assert(kRows % 8 == 0);
 
@@ -84,11 +86,12 @@ class PagedRows {
 };
 
 /// `kThreads` threads call it, each with its number, and later `finish_copies`. Rows are `is_wide` if they
-/// are on pages, in whole, aligned chunks of eight elements.
+/// are on pages, in whole, aligned chunks.
 template <class T, int kThreads, class Tile, class Stored>
 SUREKERN_DEVICE void start_filling(Tile& tile, const CacheRows<const Stored>& cache, bool is_wide, int first,
                                    TileExtent extent, unsigned thread) {
-  if (!is_wide) return gather_rows<kThreads, T>(tile, cache, first, extent, thread);
+  constexpr bool kHasChunks = sizeof(T) == 2 || sizeof(Stored) == 4;
+  if (!kHasChunks || !is_wide) return gather_rows<kThreads, T>(tile, cache, first, extent, thread);
   PagedRows<Tile, Tile::kRows / (kThreads / 32), Stored>(tile, thread).start_copying(cache, first, extent);
 }
 

@@ -57,12 +57,13 @@ inline Status check_capacity(const Array& table, const Array& cache) {
                      cache.shape[1]);
 }
 
-/// `values` is the array whose type a cache has unless it is float8.
+/// `values` is the array whose type a cache has unless it is float8. `cache.v` may be left out.
 inline Status check_shapes(const PagedCache& cache, const char* values_name, const Array& values,
                            int64_t sequences) {
   for (const Array* each : {&cache.k, &cache.v}) {
     const char* name = each == &cache.k ? "k_cache" : "v_cache";
     const Array& array = *each;
+    if (each == &cache.v && !array) continue;
     SUREKERN_TRY(check_given(name, array));
     if (array.dtype != values.dtype && array.dtype != DType::float8_e4m3fn) {
       return wrong_type(name, " is ", array.dtype, ", but must be float8_e4m3fn or ", values_name,
@@ -71,9 +72,9 @@ inline Status check_shapes(const PagedCache& cache, const char* values_name, con
     SUREKERN_TRY(check_axes(name, array, array.rank() == 4 && array.shape[1] >= 1,
                             "(pages, page size, heads, head size), with pages of at least 1"));
   }
-  if (cache.v.dtype != cache.k.dtype)
+  if (cache.v && cache.v.dtype != cache.k.dtype)
     return wrong_type("v_cache is ", cache.v.dtype, ", but k_cache is ", cache.k.dtype);
-  if (without_last(cache.v.shape) != without_last(cache.k.shape)) {
+  if (cache.v && without_last(cache.v.shape) != without_last(cache.k.shape)) {
     return wrong_value("v_cache has shape ", cache.v.shape, ", but k_cache's leading axes are ",
                        without_last(cache.k.shape));
   }

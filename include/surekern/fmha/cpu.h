@@ -124,12 +124,13 @@ class QueryBlock {
   }
 
   void add_tile(int64_t first, int keys) {
-    if (problem_.mask && is_masked_out(first, keys)) return;
+    const bool is_masked = problem_.mask && first + keys > problem_.first_masked_key(sequence_);
+    if (is_masked && is_masked_out(first, keys)) return;
     multiply<kVectors, kRegisterRows, kSummedColumns<T>>(
         as_floats(problem_.k, problem_.k_scale, first, keys, problem_.head_size), queries_, scores_, nullptr,
         0, keys, problem_.head_size);
     for (int i = 0; i < kVectors; ++i) finish_scores(i, first, keys);
-    if (problem_.mask) add_mask(first, keys);
+    if (is_masked) add_mask(first, keys);
     Floats rescale[kVectors];
     for (int i = 0; i < kVectors; ++i) rescale[i] = advance_softmax(i, keys);
     multiply<kVectors, kRegisterRows, kKeys>(
@@ -208,7 +209,7 @@ class QueryBlock {
     const int64_t start = sequence_.tile_start(first, kKeys);
     Floats slopes{}, distances{};
     for (int lane = 0, row = vector * kLanes; lane < kLanes; ++lane, ++row) {
-      slopes[lane] = problem_.slope(head_of_[row]);
+      slopes[lane] = problem_.slope(sequence_.number, head_of_[row]);
       distances[lane] = float(sequence_.position + query_of_[row] - start);
     }
     change([&](Floats scores, int key) {
@@ -221,13 +222,14 @@ class QueryBlock {
   bool for_each_mask_term(int64_t first, int keys, Body body) {
     return dispatch_mask(problem_.mask.dtype, [&](auto type) {
       using Entry = typename decltype(type)::type;
-      const int64_t stride = problem_.mask.strides[3];
+      const int64_t stride = problem_.mask.strides[3], column = first - problem_.first_masked_key(sequence_);
       for (int row = 0; row < rows_; ++row) {
-        const Entry* entries =
-            problem_.mask.at<const Entry>(sequence_.index, head_of_[row], query_of_[row], first);
+        const Entry* entries = problem_.mask.at<const Entry>(sequence_.index, head_of_[row],
+                                                             sequence_.first_row + query_of_[row]);
         const Interval<int> visible = in_tile(visible_to_[row], first, keys);
         for (int key = visible.begin; key < visible.end; ++key) {
-          if (!body(scores_[key * kRows + row], ScoreRule::mask_term(entries[key * stride]))) return false;
+          const float term = column + key < 0 ? 0 : ScoreRule::mask_term(entries[(column + key) * stride]);
+          if (!body(scores_[key * kRows + row], term)) return false;
         }
       }
       return true;

@@ -12,24 +12,23 @@ namespace surekern::detail::fmha {
 
 template <class Element, class T>
 Status launch_attention(const AttentionArgs<T>& args, const AttentionProblem& problem, Cuda cuda) {
-  const size_t tile_bytes = tile_scratch_bytes(args, problem);
-  TileWorkspace workspace{tile_bytes ? args.workspace.data : nullptr, 0};
+  const WorkspaceLayout layout = layout_of(args, problem);
+  TileWorkspace workspace{static_cast<char*>(args.workspace.data), layout,
+                          bool(check_workspace(args.workspace, layout.bytes))};
+  GpuFacts gpu;
+  SUREKERN_TRY(gpu_facts<AttentionArgs<Element>>(gpu));
+  const AttentionChoice choice =
+      choose_kernels(problem, layout.decoding, args.kernel, workspace.has_parts, gpu);
   if constexpr (sizeof(Element) == 2) {
-    GpuFacts gpu;
-    SUREKERN_TRY(gpu_facts<AttentionArgs<Element>>(gpu));
-    const DecodingShape shape(problem);
-    const bool has_decoding_scratch =
-        shape.queries > 0 && check_workspace(args.workspace, tile_bytes + shape.bytes());
-    const AttentionChoice choice = choose_kernels(problem, shape, args.kernel, has_decoding_scratch, gpu);
     if (choice.decodes) {
-      void* const scratch = static_cast<char*>(args.workspace.data) + tile_bytes;
-      SUREKERN_TRY(launch_decoding<Element>(problem, shape, scratch, gpu, cuda));
-      workspace.decoded_rows = shape.queries;
+      SUREKERN_TRY(
+          launch_decoding<Element>(problem, layout.decoding, workspace.data + layout.parts, gpu, cuda));
+      workspace.decoded_rows = layout.decoding.queries;
     }
     if (choice.rest == TileKernel::none) return {};
     if (choice.rest == TileKernel::hopper) return launch_hopper<Element>(problem, workspace, gpu, cuda);
-    if (choice.rest == TileKernel::portable) return launch_portable<Element>(problem, workspace, gpu, cuda);
   }
+  if (choice.rest == TileKernel::portable) return launch_portable<Element>(problem, workspace, gpu, cuda);
   return launch_general<Element>(problem, workspace, cuda);
 }
 

@@ -39,6 +39,11 @@ class Features {
   constexpr void add_if(bool has, Feature feature) { bits_ |= uint32_t{has} << int(feature); }
   constexpr bool covers(Features others) const { return (others.bits_ & ~bits_) == 0; }
 
+  constexpr Features without(Features others) const {
+    others.bits_ = bits_ & ~others.bits_;
+    return others;
+  }
+
   constexpr Features operator|(Features others) const {
     others.bits_ |= bits_;
     return others;

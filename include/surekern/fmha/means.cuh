@@ -19,4 +19,14 @@ SUREKERN_DEVICE uint32_t pack_means(float low, float high) {
   return word;
 }
 
+/// `mean(0)` to `mean(3)`, as any type.
+template <class T, class Mean>
+SUREKERN_DEVICE Pack<T, 4> pack_four_means(Mean mean) {
+  if constexpr (std::is_same_v<T, float>) {
+    return Pack<T, 4>::of(mean);
+  } else {
+    return {{pack_means<T>(mean(0), mean(1)), pack_means<T>(mean(2), mean(3))}};
+  }
+}
+
 }  // namespace surekern::detail::fmha

@@ -1,6 +1,7 @@
 // What attention computes, for every kernel: which keys a query sees, and a row's total.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "surekern/core/packing.h"
@@ -10,8 +11,9 @@
 
 namespace surekern::detail::fmha {
 
-inline constexpr int kMaxHeadSize = 512;
-inline constexpr int kMaxTensorCoreHeadSize = 256;
+inline constexpr int kMaxHeadSize = 576;
+/// One warp's registers hold the outputs of heads up to this size. Larger ones are wide.
+inline constexpr int kMaxNarrowHeadSize = 256;
 
 /// As (batch, length, heads, head size).
 inline Dims padded_shape(const Dims& shape) {
@@ -33,6 +35,7 @@ struct Sequence {
   int64_t position;  ///< Query 0's, as a row of k.
   /// False if a length or a page is out of range. The sequence then has no queries, and its results are NaN.
   bool valid;
+  int64_t number;  ///< Among the call's sequences.
 
   SUREKERN_HOST_DEVICE Interval<int64_t> visible(int64_t query) const { return visible(query, 1); }
 
@@ -46,6 +49,15 @@ struct Sequence {
   SUREKERN_HOST_DEVICE Interval<int64_t> seeing() const {
     if (keys.empty()) return {0, 0};
     return Interval<int64_t>{0, queries}.within({keys.begin - reach.end + 1, keys.end - reach.begin});
+  }
+
+  /// The tiles of keys, counted from `origin`, that any query in [first, first + count) sees. For under 2^31
+  /// keys.
+  SUREKERN_HOST_DEVICE Interval<int> key_tiles(int first, int count, int tile_keys) const {
+    const Interval<int64_t> seen = visible(first, count);
+    if (seen.empty()) return {0, 0};
+    return {int(unsigned(seen.begin - origin) / unsigned(tile_keys)),
+            int(unsigned(seen.end - 1 - origin) / unsigned(tile_keys)) + 1};
   }
 
   /// The first key of the tile that holds `key`.
@@ -67,7 +79,7 @@ struct RowTotal {
   SUREKERN_HOST_DEVICE void add_sink(float sink) {
     const float top = fmaxf(reference, sink);
     share = reference == top ? 1 : exp_of(reference - top);
-    sum = sum * share + (sink == -kInfinity ? 0 : sink == top ? 1 : exp_of(sink - top));
+    sum = rounded_product(sum, share) + (sink == -kInfinity ? 0 : sink == top ? 1 : exp_of(sink - top));
     reference = top;
   }
 
@@ -78,7 +90,7 @@ struct RowTotal {
  private:
 #ifdef __CUDA_ARCH__
   static SUREKERN_DEVICE float exp_of(float x) { return __expf(x); }
-  static SUREKERN_DEVICE float log_of(float x) { return __logf(x); }
+  static SUREKERN_DEVICE float log_of(float x) { return __fmul_rn(__log2f(x), kLn2); }
   static SUREKERN_DEVICE float quotient(float a, float b) { return __fdividef(a, b); }
 #else
   static SUREKERN_HOST_DEVICE float exp_of(float x) { return expf(x); }
@@ -92,16 +104,22 @@ struct RowTotal {
 struct AttentionProblem {
   Strided<4> q, k, v, out, mask;
   Strided<3> lse;
-  Strided<1> q_lens, kv_lens, kv_starts, q_offsets, k_offsets, slopes, sinks;
+  Strided<2> slopes;
+  Strided<1> q_lens, kv_lens, kv_starts, q_offsets, k_offsets, sinks;
   Packing packing;
   PageTable pages;
   Scale k_scale, v_scale;
   /// If not null, whether each sequence has a bad page.
   const int* has_bad_page;
   int64_t batch, q_length, k_length, heads, kv_heads;
+  /// No packed sequence may have more queries: the columns of a tree mask.
+  int64_t most_queries;
   /// The caller's guess at the most queries in a sequence, or else the mean.
   int64_t usual_queries;
-  bool may_be_longer;  ///< It is the mean.
+  bool may_be_longer;      ///< It is the mean.
+  bool attends_to_itself;  ///< Packed keys have the queries' offsets.
+  /// The sequences may differ, in ways that only the device knows.
+  bool has_lengths;
   int head_size, value_size;
   ScoreRule score;
   /// How far a query sees on each side of its position. Negative is unbounded.
@@ -111,8 +129,11 @@ struct AttentionProblem {
 
   SUREKERN_HOST_DEVICE bool is_packed() const { return bool(packing); }
   SUREKERN_HOST_DEVICE bool is_quantised() const { return k.dtype == DType::float8_e4m3fn; }
-  bool suits_tensor_cores() const {
-    return q.dtype != DType::float32 && greater(head_size, value_size) <= kMaxTensorCoreHeadSize;
+  bool is_wide() const { return greater(head_size, value_size) > kMaxNarrowHeadSize; }
+  bool is_narrow_in_16_bits() const { return q.dtype != DType::float32 && !is_wide(); }
+  /// As in multi-head latent attention (MLA), the values are the keys' first columns.
+  bool is_latent() const {
+    return v.data == k.data && value_size <= head_size && std::equal(k.strides, k.strides + 4, v.strides);
   }
   /// In a sequence that has `usual_queries`.
   int64_t usual_keys() const {
@@ -123,30 +144,13 @@ struct AttentionProblem {
   SUREKERN_HOST_DEVICE int64_t sequence_count() const { return is_packed() ? packing.sequences + 1 : batch; }
 
   SUREKERN_HOST_DEVICE Sequence sequence(int64_t number) const {
-    if (is_packed() || pages) {
-      const bool is_rest = is_packed() && number == packing.sequences;
-      const int64_t first = is_packed() ? packing.bound(number) : 0;
-      const int64_t rows = (is_rest || !is_packed() ? q_length : packing.bound(number + 1)) - first,
-                    index = pages && !is_rest ? number : 0;
-      if (is_rest || rows <= 0) return {index, first, rows, 0, 0, {}, {}, 0, true};
-      const Interval<int64_t> keys =
-          pages ? Interval<int64_t>{0, kv_lens.integer(number)}
-                : Interval<int64_t>{k_offsets.integer(number), k_offsets.integer(number + 1)};
-      const bool valid = keys.begin >= 0 && keys.end >= keys.begin && keys.end <= k_length &&
-                         !(has_bad_page && has_bad_page[number]);
-      if (!valid || (pages && keys.empty())) return {index, first, rows, 0, 0, {}, {}, 0, valid};
-      return placed(index, first, rows, rows, keys, keys.end - rows);
-    }
-    const int64_t queries = q_lens ? q_lens.integer(number) : q_length;
-    const Interval<int64_t> keys{kv_starts ? kv_starts.integer(number) : 0,
-                                 kv_lens ? kv_lens.integer(number) : k_length};
-    if (uint64_t(queries) > uint64_t(q_length) ||
-        greater<uint64_t>(keys.begin, keys.end) > uint64_t(k_length)) {
-      return {number, 0, q_length, 0, 0, {}, {}, 0, false};
-    }
-    const int64_t position =
-        q_offsets ? q_offsets.integer(number) : (has_q_offset ? q_offset : keys.end - queries);
-    return placed(number, 0, q_length, queries, keys, position);
+    return is_packed() || pages ? unpadded_sequence(number) : padded_sequence(number);
+  }
+
+  /// One with these lengths, as far as the host can tell.
+  Sequence whole_sequence(int64_t queries, int64_t keys) const {
+    return placed(0, 0, 0, queries, queries, {0, keys},
+                  has_q_offset && !has_lengths ? q_offset : keys - queries);
   }
 
   /// Of `tile_rows` rows, with `group` rows a query: of one padded sequence, or of all the packed ones.
@@ -165,9 +169,15 @@ struct AttentionProblem {
     return {sequence(found.number), found.tile * tile_rows};
   }
 
-  /// What the mask adds to a score.
-  SUREKERN_HOST_DEVICE float mask_term(int64_t index, int64_t head, int64_t query, int64_t key) const {
-    const int64_t offset = mask.offset(index, head, query, key);
+  /// The key in the mask's first column. On pages, the mask is a tree over the queries' own keys.
+  SUREKERN_HOST_DEVICE int64_t first_masked_key(const Sequence& sequence) const {
+    return pages ? sequence.position : 0;
+  }
+
+  /// What the mask adds to the score of a row of q. Keys before its first column stay as they are.
+  SUREKERN_HOST_DEVICE float mask_term(int64_t index, int64_t head, int64_t row, int64_t column) const {
+    if (column < 0) return 0;
+    const int64_t offset = mask.offset(index, head, row, column);
     return dispatch_mask(mask.dtype, [&](auto type) {
       return ScoreRule::mask_term(mask.at<const typename decltype(type)::type>()[offset]);
     });
@@ -175,11 +185,11 @@ struct AttentionProblem {
 
   /// The whole of score.h for one product, in exact arithmetic. `gradient` is as in `ScoreRule::cap`.
   template <class Number>
-  SUREKERN_HOST_DEVICE Number score_of(Number product, int64_t index, int64_t head, int64_t query,
-                                       int64_t key, int64_t distance, Number* gradient = nullptr) const {
+  SUREKERN_HOST_DEVICE Number score_of(Number product, int64_t number, int64_t head, int64_t row,
+                                       int64_t column, int64_t distance, Number* gradient = nullptr) const {
     Number found = score.transformed<ExactMath>(product, gradient);
-    if (slopes) found = ScoreRule::with_alibi<Number>(found, slope(head), Number(distance));
-    return mask ? ScoreRule::with_mask(found, mask_term(index, head, query, key)) : found;
+    if (slopes) found = ScoreRule::with_alibi<Number>(found, slope(number, head), Number(distance));
+    return mask ? ScoreRule::with_mask(found, mask_term(number, head, row, column)) : found;
   }
 
   template <class Stored>
@@ -189,11 +199,51 @@ struct AttentionProblem {
   }
 
   SUREKERN_HOST_DEVICE float sink(int64_t head) const { return sinks ? sinks.real(head) : -kInfinity; }
-  SUREKERN_HOST_DEVICE float slope(int64_t head) const { return slopes ? slopes.real(head) : 0.0f; }
+  /// The rows after the last packed sequence have none.
+  SUREKERN_HOST_DEVICE float slope(int64_t number, int64_t head) const {
+    return slopes && !(is_packed() && number == packing.sequences) ? slopes.real(number, head) : 0.0f;
+  }
 
  private:
-  SUREKERN_HOST_DEVICE Sequence placed(int64_t index, int64_t first_row, int64_t rows, int64_t queries,
-                                       Interval<int64_t> keys, int64_t position) const {
+  /// Past L1, because a rehearsal may have read it before it was written.
+  SUREKERN_HOST_DEVICE bool is_flagged(int64_t number) const {
+#ifdef __CUDA_ARCH__
+    return __ldcg(has_bad_page + number);
+#else
+    return has_bad_page[number];
+#endif
+  }
+
+  SUREKERN_HOST_DEVICE Sequence unpadded_sequence(int64_t number) const {
+    const bool is_rest = is_packed() && number == packing.sequences;
+    const int64_t first = is_packed() ? packing.bound(number) : 0;
+    const int64_t rows = (is_rest || !is_packed() ? q_length : packing.bound(number + 1)) - first,
+                  index = pages && !is_rest ? number : 0;
+    if (is_rest || rows <= 0) return {index, first, rows, 0, 0, {}, {}, 0, true, number};
+    const Interval<int64_t> keys =
+        pages ? Interval<int64_t>{0, kv_lens.integer(number)}
+              : Interval<int64_t>{k_offsets.integer(number), k_offsets.integer(number + 1)};
+    const bool valid = keys.begin >= 0 && keys.end >= keys.begin && keys.end <= k_length &&
+                       rows <= most_queries && !(has_bad_page && is_flagged(number));
+    if (!valid || (pages && keys.empty())) return {index, first, rows, 0, 0, {}, {}, 0, valid, number};
+    return placed(number, index, first, rows, rows, keys, keys.end - rows);
+  }
+
+  SUREKERN_HOST_DEVICE Sequence padded_sequence(int64_t number) const {
+    const int64_t queries = q_lens ? q_lens.integer(number) : q_length;
+    const Interval<int64_t> keys{kv_starts ? kv_starts.integer(number) : 0,
+                                 kv_lens ? kv_lens.integer(number) : k_length};
+    if (uint64_t(queries) > uint64_t(q_length) ||
+        greater<uint64_t>(keys.begin, keys.end) > uint64_t(k_length)) {
+      return {number, 0, q_length, 0, 0, {}, {}, 0, false, number};
+    }
+    const int64_t position =
+        q_offsets ? q_offsets.integer(number) : (has_q_offset ? q_offset : keys.end - queries);
+    return placed(number, number, 0, q_length, queries, keys, position);
+  }
+
+  SUREKERN_HOST_DEVICE Sequence placed(int64_t number, int64_t index, int64_t first_row, int64_t rows,
+                                       int64_t queries, Interval<int64_t> keys, int64_t position) const {
     // An edge beyond [-queries, keys.end] hides what an edge there does. Clamped first, nothing overflows.
     const Interval<int64_t> reach{
         left < 0 ? -queries : lesser(greater(position, left - queries) - left, keys.end),
@@ -203,7 +253,7 @@ struct AttentionProblem {
             rows,       queries,
             keys.begin, keys.within({reach.begin, reach.end + queries - 1}),
             reach,      greater(lesser(position, kFar), -kFar),
-            true};
+            true,       number};
   }
 };
 

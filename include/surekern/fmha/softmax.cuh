@@ -1,9 +1,9 @@
 // The online softmax of the two rows that a thread holds of a tensor core accumulator.
 //
-// Weights are relative to a reference score that need not be the highest. A tile is weighed without looking
-// for its highest score, and only if a weight then proves too large is the reference raised and the tile
-// weighed again. Most tiles thus skip the maximum and the rescaling, a third of the usual instructions.
-// Whether a row's reference is raised depends on that row alone, so its bits do not depend on its neighbours.
+// Weights are relative to a reference score that need not be the highest. It is raised only for a score whose
+// weight would be too large, so most tiles skip the rescaling. Most also skip looking for such a score: they
+// are weighed at once, and again if a weight proves too large. A warp to which that happens looks first for a
+// while. Either way a row's reference depends on that row alone, so its bits do not depend on its neighbours.
 #pragma once
 
 #include "surekern/cuda/long_sum.cuh"
@@ -14,9 +14,10 @@
 
 namespace surekern::detail::fmha {
 
-/// For score.h.
+/// For score.h, as exact as results of type T need.
+template <class T>
 struct TensorCoreMath : ExactMath {
-  static SUREKERN_DEVICE float tanh(float x) { return fast_tanh(x); }
+  static SUREKERN_DEVICE float tanh(float x) { return std::is_same_v<T, float> ? tanhf(x) : fast_tanh(x); }
 };
 
 /// Brings the outputs that were summed before a tile to that tile's references.
@@ -32,7 +33,9 @@ struct Rescale {
   }
 };
 
-/// The whole warp calls each function. `unit` is what the scores still lack, and is positive.
+/// The whole warp calls each function. `unit` is what the scores still lack, and is positive. `T` is the
+/// outputs' type.
+template <class T>
 class OnlineSoftmax {
  public:
   /// May change the scores.
@@ -40,24 +43,27 @@ class OnlineSoftmax {
   SUREKERN_DEVICE Rescale weigh(Scores& scores, float unit, Weights& weights) {
     const float log2_unit = unit * kLog2E;
     Rescale rescale;
-    rescale.is_needed = !is_settled_;
-    bool raises[2] = {is_unsettled(0, log2_unit), is_unsettled(1, log2_unit)};
     float sums[2];
     while (true) {
-      if (rescale.is_needed) raise(scores, log2_unit, raises, rescale);
+      if (limit_ != kCalm) look(scores, log2_unit, rescale);
       exponentiate(weights, sums,
                    [&](int i, float offset) { return fmaf(scores.values[i], log2_unit, offset); });
-      if (!__any_sync(kWholeWarp, fmaxf(sums[0], sums[1]) > kLargestSum)) break;
-      rescale.is_needed = true;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) raises[half] = warp_max(sums[half], 4) > kLargestSum;
+      if (kAlwaysRaises || !__any_sync(kWholeWarp, fmaxf(sums[0], sums[1]) > __uint_as_float(limit_))) break;
+      limit_ = kWary + kLooksAfterARaise;
     }
     add(sums);
     return rescale;
   }
 
+  /// For other rows, or other keys. It stays as wary as it was.
+  SUREKERN_DEVICE void restart() {
+    const uint32_t limit = greater(limit_, kWary) | kUnsettled;
+    *this = {};
+    limit_ = limit;
+  }
+
   /// Whether every row has a reference that `try_weighing` can use.
-  SUREKERN_DEVICE bool is_settled() const { return is_settled_; }
+  SUREKERN_DEVICE bool is_settled() const { return !(limit_ & kUnsettled); }
 
   /// One attempt, with weights of 2^exponent(i, offset), after which `holds()` is asked. False, with nothing
   /// changed, if the tile must go to `weigh` after all.
@@ -65,7 +71,7 @@ class OnlineSoftmax {
   SUREKERN_DEVICE bool try_weighing(Weights& weights, Exponent exponent, Holds holds) {
     float sums[2];
     exponentiate(weights, sums, exponent);
-    if (!__all_sync(kWholeWarp, holds() && fmaxf(sums[0], sums[1]) <= kLargestSum)) return false;
+    if (!__all_sync(kWholeWarp, holds() && fmaxf(sums[0], sums[1]) <= __uint_as_float(kCalm))) return false;
     add(sums);
     return true;
   }
@@ -82,24 +88,33 @@ class OnlineSoftmax {
   }
 
  private:
-  /// Of a thread's weights in one row of a tile. float16 holds each of them with room to spare.
-  static constexpr float kLargestSum = 1024;
+  /// A weight may reach about 2^kHeadroom, which float16 must hold. A tile in which no thread's sum for a row
+  /// passes that has no score over `kLargestExponent`.
+  static constexpr int kHeadroom = std::is_same_v<T, BFloat16> ? 32 : 15;
+  static constexpr float kLargestExponent = kHeadroom + 0.5f;
   /// One fused instruction scales a score and subtracts the reference, but leaves the rounding error of the
-  /// offset in the exponent. Past this size the error would show, so the reference is subtracted first.
-  static constexpr float kLargestOffset = 512;
+  /// offset in the exponent. Past this size the error would show, so the reference is subtracted first. In
+  /// float32 it always would.
+  static constexpr bool kAlwaysRaises = std::is_same_v<T, float>;
+  static constexpr float kLargestOffset = kAlwaysRaises ? -1 : 512;
+  /// To spare a register, `limit_` is the bits of the largest sum that passes, and also a count. Past `kWary`
+  /// any sum passes, because the warp looks first: the bits above the lowest count for how many more tiles,
+  /// and the lowest says that some row is unsettled.
+  static constexpr uint32_t kCalm = (127 + kHeadroom) << 23, kWary = 254 << 23;
+  static constexpr uint32_t kUnsettled = 1, kOneLook = 2, kLooksAfterARaise = 48 * kOneLook;
 
   static SUREKERN_DEVICE float factor_between(float old, float reference, float log2_unit) {
     return reference == old ? 1.0f : fast_exp2((old - reference) * log2_unit);
   }
 
-  /// Such a row has no reference yet, or one too large for an offset, and `raise` must see each of its tiles.
+  /// Such a row has no reference yet, or one too large for an offset, and `look` must see each of its tiles.
   SUREKERN_DEVICE bool is_unsettled(int half, float log2_unit) const {
     return fabsf(references_[half] * log2_unit) > kLargestOffset;
   }
 
   template <class Weights, class Exponent>
   SUREKERN_DEVICE void exponentiate(Weights& weights, float (&sums)[2], Exponent exponent) const {
-    using Layout = Accumulator<4 * Weights::kWords>;
+    using Layout = Accumulator<2 * Weights::kBytes / sizeof(typename Weights::Element)>;
     weights = Weights::of([&](int i) {
       const int half = Layout::half_of(i);
       const float weight = fast_exp2(exponent(i, offsets_[half]));
@@ -113,27 +128,43 @@ class OnlineSoftmax {
     sums_[1] += sums[1];
   }
 
-  /// Lifts the chosen rows' references to their highest scores.
+  SUREKERN_DEVICE bool is_too_high(float score, int half, float log2_unit) const {
+    return fmaf(score, log2_unit, offsets_[half]) > kLargestExponent;
+  }
+
+  /// Lifts the references of the rows that need it to their highest scores.
   template <class Scores>
-  SUREKERN_DEVICE void raise(Scores& scores, float log2_unit, const bool (&raises)[2], Rescale& rescale) {
+  SUREKERN_DEVICE void look(Scores& scores, float log2_unit, Rescale& rescale) {
     float tops[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
 #pragma unroll
     for (int i = 4; i < Scores::kCount; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores.values[i]);
+    const float own[] = {fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])};
+    if (!kAlwaysRaises && is_settled()) {
+      limit_ = limit_ == kWary ? kCalm : limit_ - kOneLook;
+      if (!__any_sync(kWholeWarp, is_too_high(own[0], 0, log2_unit) | is_too_high(own[1], 1, log2_unit)))
+        return;
+      limit_ = kWary + kLooksAfterARaise;
+    }
 
     float subtracted[2] = {0, 0};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float top = warp_max(fmaxf(tops[2 * half], tops[2 * half + 1]), 4), old = references_[half];
-      const float reference = references_[half] = raises[half] ? fmaxf(old, top) : old;
-      const float factor = factor_between(old, reference, log2_unit);
+      const float top = warp_max(own[half], 4), old = references_[half];
+      const bool raises = is_unsettled(half, log2_unit) | is_too_high(top, half, log2_unit);
+      const float reference = references_[half] = raises ? fmaxf(old, top) : old;
+      const float factor = rescale.factors[half] = factor_between(old, reference, log2_unit);
       const bool has_offset = !is_unsettled(half, log2_unit);
       offsets_[half] = has_offset ? -reference * log2_unit : 0;
-      if (raises[half] && !has_offset && reference != -kInfinity) subtracted[half] = reference;
+      if (!has_offset && reference != -kInfinity) subtracted[half] = reference;
       sums_[half] = __fmul_rn(sums_[half], factor);
-      rescale.factors[half] *= factor;
     }
-    is_settled_ = !__any_sync(kWholeWarp, is_unsettled(0, log2_unit) || is_unsettled(1, log2_unit));
-    if (is_settled_) return;
+    rescale.is_needed =
+        !kAlwaysRaises || __any_sync(kWholeWarp, rescale.factors[0] != 1 || rescale.factors[1] != 1);
+    if (!__any_sync(kWholeWarp, is_unsettled(0, log2_unit) || is_unsettled(1, log2_unit))) {
+      limit_ = limit_ == (kWary | kUnsettled) ? kCalm : limit_ & ~kUnsettled;
+      return;
+    }
+    limit_ |= kUnsettled;
 #pragma unroll
     for (int i = 0; i < Scores::kCount; ++i) scores.values[i] -= subtracted[Scores::half_of(i)];
   }
@@ -141,7 +172,7 @@ class OnlineSoftmax {
   float references_[2] = {-kInfinity, -kInfinity};
   float offsets_[2] = {0, 0};
   float sums_[2] = {0, 0};  // over this thread's columns
-  bool is_settled_ = false;
+  uint32_t limit_ = kWary | kUnsettled;
 };
 
 }  // namespace surekern::detail::fmha

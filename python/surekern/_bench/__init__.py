@@ -5,13 +5,13 @@ Some also have `sweep(device)`: one operation at many sizes.
 
 from types import ModuleType
 
-from surekern._bench import backward, conv1d, decode, fmha, model, norm, scaling, scan, topp
+from surekern._bench import attention, backward, conv1d, decode, model, norm, scaling, scan, topp
 
 FAMILIES: dict[str, ModuleType] = {
     "norm": norm,
     "conv1d": conv1d,
     "sampling": topp,
-    "attention": fmha,
+    "attention": attention,
     "decode": decode,
     "scan": scan,
     "backward": backward,

@@ -54,7 +54,7 @@ def demo(device: torch.device) -> list[Workload]:
     return []
 
 
-def _table(lengths: list[int], page: int, device: torch.device) -> Inputs:
+def page_table(lengths: list[int], page: int, device: torch.device) -> Inputs:
     """A table that deals out every page once, and the lengths."""
     counts = [-(-length // page) for length in lengths]
     rows = list(torch.randperm(sum(counts), dtype=torch.int32).split(counts))
@@ -70,7 +70,7 @@ def _paged(
 
     def make_inputs() -> Inputs:
         caches = (random(device, pages, PAGE, KV_HEADS, SIZE) for _ in range(2))
-        return random(device, *queries, HEADS, SIZE), *caches, *_table(lengths, PAGE, device)
+        return random(device, *queries, HEADS, SIZE), *caches, *page_table(lengths, PAGE, device)
 
     def error(q: Any, k_cache: Any, v_cache: Any, table: Any, kv_lens: Any) -> float:
         """Of the first sequence's last queries and the last head."""
@@ -106,7 +106,7 @@ def _with_wide_table(q: Any, k_cache: Any, v_cache: Any, table: Any, kv_lens: An
 def _on_pages_of(page: int) -> Variant:
     def prepare(q: Any, k_cache: Any, v_cache: Any, _: Any, kv_lens: Any) -> Inputs:
         caches = (cache.view(-1, page, KV_HEADS, SIZE) for cache in (k_cache, v_cache))
-        return q, *caches, *_table(kv_lens.tolist(), page, q.device)
+        return q, *caches, *page_table(kv_lens.tolist(), page, q.device)
 
     return Variant(surekern.paged_attention, prepare=prepare)
 
@@ -140,7 +140,7 @@ def _uneven(device: torch.device) -> Workload:
     even = sum(UNEVEN) // (batch * PAGE) * PAGE
 
     def evened(q: Any, k_cache: Any, v_cache: Any, *_: Any) -> Inputs:
-        return q, k_cache, v_cache, *_table([even] * batch, PAGE, device)
+        return q, k_cache, v_cache, *page_table([even] * batch, PAGE, device)
 
     uneven = _paged(
         "decoding, uneven", f"{max(UNEVEN)} among {label(batch - 1, min(UNEVEN))}", (batch, 1), UNEVEN, device
@@ -170,7 +170,7 @@ def _prefill(batch: int, length: int, device: torch.device) -> Workload:
         "pages of 1": _on_pages_of(1),
         "pages of 256": _on_pages_of(256),
     }
-    return replace(prefill, moved_bytes=0, variants=variants)
+    return replace(prefill, moved_bytes=0, variants=variants, is_sustained=True)
 
 
 def _append(device: torch.device) -> Workload:
@@ -179,7 +179,7 @@ def _append(device: torch.device) -> Workload:
     def make_inputs() -> Inputs:
         news = [random(device, batch, length, KV_HEADS, SIZE) for _ in range(2)]
         caches = [torch.zeros_like(new).view(-1, PAGE, KV_HEADS, SIZE) for new in news]
-        return *news, *caches, *_table([length] * batch, PAGE, device)
+        return *news, *caches, *page_table([length] * batch, PAGE, device)
 
     def error(k: Any, v: Any, k_cache: Any, v_cache: Any, table: Any, kv_lens: Any) -> float:
         surekern.append_kv(k, v, k_cache, v_cache, table, kv_lens)

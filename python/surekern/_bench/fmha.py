@@ -129,6 +129,7 @@ def _workload(name: str, problem: Problem, device: torch.device, **options: Any)
         {},
         lambda *inputs: _error(ours(*inputs), *inputs, **ours.keywords),
         flops=problem.flops,
+        is_sustained=True,
     )
 
 

@@ -23,6 +23,8 @@ ROUNDS = 15
 # The work in one timing, against which the cost of starting it is small.
 SECONDS_PER_TIMING = {"cuda": 2e-3, "cpu": 2e-2}
 MOST_CALLS = 256
+# Of a sustained contender. Only the second half counts.
+SUSTAINED_SECONDS = 0.6
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
 
 Timer = Callable[[], float]
@@ -41,6 +43,7 @@ class Measurement:
     error: float
     surekern_us: float
     floor_us: float | None
+    limit_us: float | None
     peers_us: dict[str, float]
     # Peers that raised, with their messages.
     failed_peers: dict[str, str]
@@ -81,7 +84,10 @@ def _measure(workloads: list[Workload], device: torch.device) -> list[Measuremen
     torch.set_num_threads(surekern.get_num_threads())
     torch.compiler.reset()
     prepared = [_prepare(workload, device) for workload in workloads]
-    times = _median_microseconds([each.timers for each in prepared])
+    is_sustained = device.type == "cuda" and all(workload.is_sustained for workload in workloads)
+    times = (_sustained_microseconds if is_sustained else _median_microseconds)(
+        [each.timers for each in prepared]
+    )
     return [each.conclude(its_times) for each, its_times in zip(prepared, times, strict=True)]
 
 
@@ -116,18 +122,22 @@ def _prepare(workload: Workload, device: torch.device) -> _Prepared:
     peers = [name for name in workload.peers if name not in failed]
     for name, variant in workload.variants.items():
         timers[name] = make_timer(variant.call, [variant.prepare(*inputs) for inputs in sets])
+    if dense := workload.at_dense_rate:
+        timers["dense rate"] = make_timer(dense.call, [dense.prepare(*sets[0])])
     twice = peers[0] if peers else "surekern"
     timers["again"] = timers[twice]
     copies = _copy_timers(workload.moved_bytes, device, make_timer)
 
     def conclude(times: dict[str, float]) -> Measurement:
+        floor = min((times[name] for name in copies), default=None)
         return Measurement(
             operation=workload.operation,
             shape=workload.shape,
             dtype=str(dtype).removeprefix("torch."),
             error=error,
             surekern_us=times["surekern"],
-            floor_us=min((times[name] for name in copies), default=None),
+            floor_us=floor,
+            limit_us=max(floor or 0, times["dense rate"] * dense.work_ratio) if dense else None,
             peers_us={name: times[name] for name in peers},
             failed_peers=failed,
             noise=abs(times["again"] / times[twice] - 1),
@@ -189,6 +199,16 @@ def _median_microseconds(groups: list[dict[str, Timer]]) -> list[dict[str, float
         for number, name in shuffled(turns, len(turns)):
             seconds[number][name].append(groups[number][name]())
     return [{name: statistics.median(times) * 1e6 for name, times in group.items()} for group in seconds]
+
+
+def _sustained_microseconds(groups: list[dict[str, Timer]]) -> list[dict[str, float]]:
+    def sustained(timer: Timer) -> float:
+        end, seconds = time.perf_counter() + SUSTAINED_SECONDS, [timer()]
+        while time.perf_counter() < end:
+            seconds.append(timer())
+        return statistics.median(seconds[len(seconds) // 2 :]) * 1e6
+
+    return [{name: sustained(timer) for name, timer in group.items()} for group in groups]
 
 
 def _calls_per_timing(contender: Contender, inputs: Inputs) -> int:

@@ -23,7 +23,8 @@ def draw(results: dict[str, list[Measurement]], device: str, path: Path) -> None
         for family, rows in results.items()
         if any(row.peers_us for row in rows) and not any(row.swept for row in rows)
     }
-    heights = [3.0] * (len(sweeps) // 2) + [0.8 + 0.18 * len(rows) for rows in others.values()]
+    sweep_rows = (len(sweeps) + 1) // 2
+    heights = [3.0] * sweep_rows + [0.8 + 0.18 * len(rows) for rows in others.values()]
 
     heights = heights or [1.0]
 
@@ -32,7 +33,7 @@ def draw(results: dict[str, list[Measurement]], device: str, path: Path) -> None
     grid = figure.add_gridspec(len(heights), 2, height_ratios=heights)
     for number, rows in enumerate(sweeps):
         _draw_sweep(figure.add_subplot(grid[divmod(number, 2)]), rows)
-    for number, (family, rows) in enumerate(others.items(), len(sweeps) // 2):
+    for number, (family, rows) in enumerate(others.items(), sweep_rows):
         _draw_speed_ups(figure.add_subfigure(grid[number, :]).add_subplot(), family, rows)
     figure.savefig(path, dpi=100)
 
@@ -40,7 +41,7 @@ def draw(results: dict[str, list[Measurement]], device: str, path: Path) -> None
 def _draw_sweep(axes: Axes, rows: list[Measurement]) -> None:
     def draw_line(name: str, times: list[float | None], colour: str) -> None:
         points = [
-            (row.swept[1], time / row.floor_us)
+            (row.swept[1], time / (row.limit_us or row.floor_us))
             for row, time in zip(rows, times, strict=True)
             if row.swept and row.floor_us and time
         ]
@@ -55,7 +56,10 @@ def _draw_sweep(axes: Axes, rows: list[Measurement]) -> None:
     axes.set_yscale("log", base=2)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.set(title=rows[0].operation, xlabel=rows[0].swept and rows[0].swept[0], ylabel="time over a copy's")
+    yardstick = "the limit" if rows[0].limit_us else "a copy's"
+    axes.set(
+        title=rows[0].operation, xlabel=rows[0].swept and rows[0].swept[0], ylabel=f"time over {yardstick}"
+    )
     axes.legend(fontsize="small")
 
 

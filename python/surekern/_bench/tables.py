@@ -6,13 +6,21 @@ from rich.table import Column, Table
 from surekern._bench.measure import Measurement
 
 
-def family_table(family: str, rows: list[Measurement]) -> Table:
+def family_tables(family: str, rows: list[Measurement]) -> list[Table]:
+    """The rows that have a limit get a table of their own."""
+    parts = [row for row in rows if not row.limit_us], [row for row in rows if row.limit_us]
+    return [_family_table(family, part) for part in parts if part]
+
+
+def _family_table(family: str, rows: list[Measurement]) -> Table:
     if any(row.work_growth for row in rows):
         return _growth_table(family, rows)
     peers = list(dict.fromkeys(peer for row in rows for peer in (*row.peers_us, *row.failed_peers)))
     has_flops = any(row.flops for row in rows) and not any(row.floor_us for row in rows)
     has_tokens = any(row.tokens for row in rows)
     yardstick = ["tokens/s"] if has_tokens else ["TFLOP/s"] if has_flops else ["floor", "x floor"]
+    if rows[0].limit_us:
+        yardstick += ["limit", "x limit"]
     variants = list(dict.fromkeys(name for row in rows for name in row.variants_us))
     table = _table(["surekern", *yardstick, *peers, "speed-up", "noise", *variants])
     table.title = f"{family}: microseconds a call; speed-up is over the fastest peer"
@@ -23,6 +31,8 @@ def family_table(family: str, rows: list[Measurement]) -> Table:
             against = [_figure(row.flops / row.surekern_us / 1e6)]
         else:
             against = [_figure(row.floor_us), f"{row.surekern_us / row.floor_us:.2f}" if row.floor_us else ""]
+        if row.limit_us:
+            against += [_figure(row.limit_us), f"{row.surekern_us / row.limit_us:.2f}"]
         times = ["failed" if peer in row.failed_peers else _figure(row.peers_us.get(peer)) for peer in peers]
         verdict = _speed_up(row), f"{row.noise:.0%}"
         others = [_figure(row.variants_us.get(name)) for name in variants]

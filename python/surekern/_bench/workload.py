@@ -44,6 +44,10 @@ class Workload:
     # Times the host's share of an eager call, not the GPU's work.
     on_host: bool = False
     variants: dict[str, Variant] = field(default_factory=dict)
+    # Its time is that of this workload's scores at our dense causal rate. The limit is that or the floor.
+    at_dense_rate: Variant | None = None
+    # On a GPU, each contender runs alone until the power limit has set the clock.
+    is_sustained: bool = False
     # In a sweep: what is varied, and its value here.
     swept: tuple[str, int] | None = None
     # Its work over that of its operation at the usual size, if the two are to be compared.
@@ -98,7 +102,16 @@ def on_host(workload: Workload) -> Workload:
     """The host's share of a small workload's eager call, beside its first peer's."""
     peers = dict([next(iter(workload.peers.items()))])
     name = f"{workload.operation}, host"
-    return replace(workload, operation=name, peers=peers, moved_bytes=0, flops=0, variants={}, on_host=True)
+    return replace(
+        workload,
+        operation=name,
+        peers=peers,
+        moved_bytes=0,
+        flops=0,
+        variants={},
+        on_host=True,
+        is_sustained=False,
+    )
 
 
 def in_16_bits(call: Contender, device: torch.device) -> dict[str, Variant]:

@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from surekern._bench import FAMILIES
 from surekern._bench.measure import Measurement, WrongResultError, describe_machine, measure
-from surekern._bench.tables import demo_table, family_table
+from surekern._bench.tables import demo_table, family_tables
 from surekern._bench.workload import Workload
 from surekern._cli.devices import choose_device
 from surekern._cli.errors import CommandError
@@ -37,10 +37,10 @@ def bench(
     for family in families:
         module = FAMILIES[family]
         results[family] = _measure_all(module.workloads(device), device)
-        console.print(family_table(family, results[family]))
+        console.print(*family_tables(family, results[family]))
         if plot_path and hasattr(module, "sweep"):
             swept = _measure_all(module.sweep(device), device)
-            console.print(family_table(f"{family}, swept", swept))
+            console.print(*family_tables(f"{family}, swept", swept))
             results[family] += swept
         if json_path:  # after each family, so that an interrupted run keeps what it has measured
             rows = [{"family": name, **asdict(row)} for name, found in results.items() for row in found]
@@ -55,7 +55,8 @@ def demo(device_name: str | None) -> None:
     workloads = [workload for family in FAMILIES.values() for workload in family.demo(device)]
     # Each family's first peer is what PyTorch does without being asked.
     workloads = [
-        replace(w, peers=dict([next(iter(w.peers.items()))]), moved_bytes=0, variants={}) for w in workloads
+        replace(w, peers=dict([next(iter(w.peers.items()))]), moved_bytes=0, variants={}, is_sustained=False)
+        for w in workloads
     ]
     console.print(demo_table(_measure_all(workloads, device)))
 

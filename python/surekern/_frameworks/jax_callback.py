@@ -38,6 +38,10 @@ class _Signature(NamedTuple):
     def operands(self) -> list[str]:
         return [name for name, value in self.constants if isinstance(value, _Operand)]
 
+    @property
+    def updated(self) -> list[str]:
+        return [name for name in self.operation.updated if name in self.operands]
+
 
 def call(operation: Operation, arguments: Arguments) -> Arguments:
     """Differentiating this raises."""
@@ -62,7 +66,7 @@ def call(operation: Operation, arguments: Arguments) -> Arguments:
         constants[name] = value
     signature = _Signature(operation, tuple(constants.items()), tuple(results.items()), scratch_bytes)
     found = varying_as(operands, _compile(signature)(*operands))
-    return dict.fromkeys(operation.written) | dict(zip((*results, *operation.updated), found, strict=True))
+    return dict.fromkeys(operation.written) | dict(zip((*results, *signature.updated), found, strict=True))
 
 
 def varying_as(models: Sequence[Any], arrays: Sequence[Array]) -> list[Any]:
@@ -121,7 +125,7 @@ def _callback(signature: _Signature) -> Callable[..., tuple[Array, ...]]:
             is_pairs = arguments[name] is _Operand.INT64_PAIRS
             arguments[name] = _core.Reinterpreted(buffer, "int64") if is_pairs else buffer
         stream = context.stream if buffers[0].__dlpack_device__()[0] != 1 else None
-        for name, buffer in zip(operation.updated, updated, strict=True):
+        for name, buffer in zip(signature.updated, updated, strict=True):
             # In a loop on a GPU, XLA may ignore the alias and give a slice of the stacked results instead.
             _core.copy_unless_same(operation.name, stream, arguments[name], buffer)
             arguments[name] = buffer
@@ -129,7 +133,7 @@ def _callback(signature: _Signature) -> Callable[..., tuple[Array, ...]]:
 
     def callback(*operands: Array) -> tuple[Array, ...]:
         outs = [jax.ShapeDtypeStruct(result.shape, jnp.dtype(result.dtype)) for _, result in results]
-        updated = [names.index(name) for name in operation.updated]
+        updated = [names.index(name) for name in signature.updated]
         scratch = jax.ShapeDtypeStruct((scratch_bytes,), jnp.uint8) if scratch_bytes else None
         outs, new, _ = buffer_callback(
             launch,

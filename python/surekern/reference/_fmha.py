@@ -37,7 +37,7 @@ def attention(
     scale = head_size**-0.5 if scale is None else scale
     left, right = (-1 if side is None else int(side) for side in window or (None, None))
     right = 0 if causal else right
-    slopes = np.zeros(heads) if alibi_slopes is None else doubles(alibi_slopes)
+    slopes = _slopes(alibi_slopes, batch, heads)
     sinks = np.full(heads, -np.inf) if sinks is None else doubles(sinks)
 
     out, lse = np.zeros((*q.shape[:-1], v.shape[-1])), np.full(q.shape[:-1], -np.inf)
@@ -53,8 +53,8 @@ def attention(
             scores = scale * q[b, :queries, h] @ k[b, keys, shared].T
             if softcap:
                 scores = softcap * np.tanh(scores / softcap)
-            if slopes[h]:
-                scores -= slopes[h] * np.abs(ahead - float(offset))
+            if slopes[b, h]:
+                scores -= slopes[b, h] * np.abs(ahead - float(offset))
             scores = np.where(visible, scores + added[b, h][:queries, keys], -np.inf)
             weights, lse[b, :queries, h] = _softmax(np.column_stack([scores, np.full(queries, sinks[h])]))
             out[b, :queries, h] = weights[:, :-1] @ v[b, keys, shared]
@@ -81,7 +81,10 @@ def varlen_attention(
     q, k, v = doubles(q), doubles(k), doubles(v)
     out, lse = np.zeros((*q.shape[:-1], v.shape[-1])), np.full(q.shape[:-1], -np.inf)
     key_bounds = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    for query_range, key_range in zip(pairwise(cu_seqlens_q), pairwise(key_bounds), strict=True):
+    all_slopes = _slopes(alibi_slopes, len(cu_seqlens_q) - 1, q.shape[-2])
+    for query_range, key_range, slopes in zip(
+        pairwise(cu_seqlens_q), pairwise(key_bounds), all_slopes, strict=True
+    ):
         rows, keys = slice(*query_range), slice(*key_range)
         out[None, rows], lse[None, rows] = attention(
             q[None, rows],
@@ -91,7 +94,7 @@ def varlen_attention(
             scale=scale,
             window=window,
             softcap=softcap,
-            alibi_slopes=alibi_slopes,
+            alibi_slopes=slopes,
             sinks=sinks,
             return_lse=True,
         )
@@ -107,6 +110,7 @@ def paged_attention(
     *,
     cu_seqlens_q: Any = None,
     max_seqlen_q: int | None = None,
+    mask: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     causal: bool = True,
@@ -120,7 +124,12 @@ def paged_attention(
 ) -> Any:
     q, k_cache, v_cache = doubles(q), np.asarray(k_cache), np.asarray(v_cache)
     out, lse = np.zeros((*q.shape[:-1], v_cache.shape[-1])), np.full(q.shape[:-1], -np.inf)
-    for rows, pages, length in zip(_sequences(q, cu_seqlens_q), page_table, kv_lens, strict=True):
+    all_slopes = _slopes(alibi_slopes, len(kv_lens), q.shape[-2])
+    if mask is not None:
+        mask = np.asarray(mask) if q.ndim == 3 else np.broadcast_to(mask, (*q.shape[:2], q.shape[1]))
+    for rows, pages, length, slopes in zip(
+        _sequences(q, cu_seqlens_q), page_table, kv_lens, all_slopes, strict=True
+    ):
         if length == 0:
             continue
         page, slot = _places(pages, np.arange(length), k_cache)
@@ -129,11 +138,12 @@ def paged_attention(
             q[None, rows],
             doubles(k_cache[page, slot])[None] * _by_head(k_scale),
             doubles(v_cache[page, slot])[None] * _by_head(v_scale),
+            mask=None if mask is None else _after_prefix(mask[rows], length),
             causal=causal,
             scale=scale,
             window=window,
             softcap=softcap,
-            alibi_slopes=alibi_slopes,
+            alibi_slopes=slopes,
             sinks=sinks,
             return_lse=True,
         )
@@ -153,7 +163,10 @@ def append_kv(
     v_scale: Any = None,
 ) -> tuple[Any, Any]:
     """Writes into the caches, which are NumPy arrays."""
-    for new, cache, scale in ((doubles(k), k_cache, k_scale), (doubles(v), v_cache, v_scale)):
+    for given, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        if given is None:
+            continue
+        new = doubles(given)
         stored = saturated(new / _by_head(scale)) if cache.itemsize == 1 else new
         for rows, pages, length in zip(_sequences(new, cu_seqlens), page_table, kv_lens, strict=True):
             if length > 0:
@@ -170,6 +183,15 @@ def merge_attention(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> tuple[Any
 def _sequences(tokens: Any, offsets: Any) -> list[Any]:
     """What picks each sequence from a padded or a packed array."""
     return list(range(len(tokens))) if offsets is None else [slice(*pair) for pair in pairwise(offsets)]
+
+
+def _slopes(given: Any, sequences: int, heads: int) -> Any:
+    return np.broadcast_to(0.0 if given is None else doubles(given), (sequences, heads))
+
+
+def _after_prefix(tree: Any, keys: int) -> Any:
+    """A mask over all the keys, from one whose first columns are the queries' own."""
+    return np.hstack([np.ones((len(tree), keys), bool), tree[:, : len(tree)]])[:, -keys:]
 
 
 def _places(pages: Any, positions: Any, cache: Any) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ namespace surekern {
 template <class T = void>
 struct AppendKvArgs {
   View<const T> k;  ///< (batch, L, Hk, D), or with cu_seqlens (tokens, Hk, D)
-  View<const T> v;  ///< The same with Dv.
+  View<const T> v;  ///< The same with Dv. For a latent cache, it is left out, as is v_cache.
   AnyOutput k_cache, v_cache;
   AnyInput page_table;
   AnyInput kv_lens;     ///< (batch). They count the new tokens too, which go last. 0 is padding.
@@ -44,11 +44,13 @@ void for_each_field(const AppendKvArgs<T>& args, Function, Visit visit) {
 struct AppendProblem {
   Strided<4> news[2], caches[2];  // of keys, and of values
   Scale scales[2];
-  int sizes[2];
+  int sizes[2];  // the second is 0 for a latent cache
   PageTable pages;
   Packing packing;
   Strided<1> kv_lens;
   int64_t batch, length, heads, capacity;
+
+  SUREKERN_HOST_DEVICE int arrays() const { return sizes[1] > 0 ? 2 : 1; }
 
   /// Where a sequence's new tokens are, and where they go.
   struct Tokens {
@@ -87,8 +89,13 @@ template <class T>
 Status check_shapes(const AppendKvArgs<T>& args, Function) {
   const bool packed = bool(args.cu_seqlens);
   SUREKERN_TRY(check_heads("k", args.k, "k", args.k, packed));
-  SUREKERN_TRY(check_heads("v", args.v, "k", args.k, packed));
-  SUREKERN_TRY(check_leading_axes(args.k, args.v));
+  if (args.v || args.v_cache) {
+    SUREKERN_TRY(check_heads("v", args.v, "k", args.k, packed));
+    SUREKERN_TRY(check_leading_axes(args.k, args.v));
+    SUREKERN_TRY(check_given("v_cache", args.v_cache));
+  } else if (args.v_scale.given) {
+    return wrong_value("v_scale is given, but v is not");
+  }
   SUREKERN_TRY(check_offsets_shape("cu_seqlens", args.cu_seqlens));
   SUREKERN_TRY(
       check_shapes(cache_of(args), "k", args.k, packed ? args.cu_seqlens.shape[0] - 1 : args.k.shape[0]));
@@ -99,7 +106,7 @@ Status check_shapes(const AppendKvArgs<T>& args, Function) {
                        Dims{shape[2], shape[3]});
   };
   SUREKERN_TRY(check_fit("k", args.k, args.k_cache));
-  return check_fit("v", args.v, args.v_cache);
+  return args.v ? check_fit("v", args.v, args.v_cache) : Status{};
 }
 
 template <class T>
@@ -108,7 +115,7 @@ AppendProblem describe_problem(const AppendKvArgs<T>& args) {
   return {{Strided<4>(args.k), Strided<4>(args.v)},
           {Strided<4>(args.k_cache), Strided<4>(args.v_cache)},
           {Scale(args.k_scale), Scale(args.v_scale)},
-          {int(shape[3]), int(args.v.shape.back())},
+          {int(shape[3]), args.v ? int(args.v.shape.back()) : 0},
           PageTable(args.page_table, args.k_cache),
           Packing(args.cu_seqlens, shape[1]),
           Strided<1>(args.kv_lens),

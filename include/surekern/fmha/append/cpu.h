@@ -10,7 +10,7 @@ inline namespace SUREKERN_ISA {
 
 template <class T, class Stored>
 void append_token(const AppendProblem& problem, const AppendProblem::Tokens& tokens, int64_t token) {
-  for (int which = 0; which < 2; ++which) {
+  for (int which = 0; which < problem.arrays(); ++which) {
     for (int64_t head = 0; head < problem.heads; ++head) {
       const CacheRows<Stored> rows{problem.caches[which], problem.pages, tokens.index, head};
       const Line<const T> from{problem.news[which].at<const T>(tokens.index, tokens.first_row + token, head),

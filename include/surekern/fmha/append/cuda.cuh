@@ -9,7 +9,7 @@ namespace surekern::detail::fmha {
 
 inline constexpr int kAppendThreads = 256;
 
-/// By a whole block. Each access is `kCount` elements. Half the block takes the keys, and half the values.
+/// By a whole block. Each access is `kCount` elements. The keys and any values get equal shares of it.
 template <class T, class Stored, int kCount>
 SUREKERN_DEVICE void append_tile(const AppendProblem& problem, int64_t tile, int tile_rows) {
   const Packing::Place place = problem.place(tile, tile_rows);
@@ -23,10 +23,10 @@ SUREKERN_DEVICE void append_tile(const AppendProblem& problem, int64_t tile, int
                        0))
     return;
 
-  const int which = threadIdx.x / (kAppendThreads / 2), accesses = problem.sizes[which] / kCount;
+  const int threads = kAppendThreads >> (problem.arrays() - 1), which = int(threadIdx.x) >= threads;
+  const int accesses = problem.sizes[which] / kCount;
 #pragma unroll 2
-  for (int64_t item = threadIdx.x % (kAppendThreads / 2); item < count * problem.heads * accesses;
-       item += kAppendThreads / 2) {
+  for (int64_t item = threadIdx.x & (threads - 1); item < count * problem.heads * accesses; item += threads) {
     const Division in_head = divide(item, accesses), in_token = divide(in_head.quotient, problem.heads);
     const int64_t token = first + in_token.quotient, head = in_token.remainder,
                   column = in_head.remainder * kCount;
@@ -63,7 +63,7 @@ Status append_tokens(const AppendKvArgs<T>& args, Cuda cuda) {
     using Stored = typename decltype(stored)::type;
     constexpr int kCount = kChunk<Element>;
     bool is_wide = true;
-    for (int which = 0; which < 2; ++which) {
+    for (int which = 0; which < problem.arrays(); ++which) {
       is_wide &= problem.sizes[which] % kCount == 0 && problem.news[which].has_aligned_runs(3, 16) &&
                  problem.caches[which].has_aligned_runs(3, kCount * sizeof(Stored));
     }

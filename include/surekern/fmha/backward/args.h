@@ -50,10 +50,11 @@ Status check_shapes(const AttentionBackwardArgs<T>& args, Function function) {
   return check_optional_gradient("grad_sinks", args.grad_sinks, "sinks", args.sinks);
 }
 
-/// The workspace begins as the forward call's, with a counter for each pass. The rows' terms follow.
+/// The workspace begins with a counter for each pass, and the mask's spans. The rows' terms follow.
 template <class T>
 size_t terms_offset(const AttentionBackwardArgs<T>& args, const AttentionProblem& problem) {
-  return greater(tile_scratch_bytes(args, problem), kWorkspaceUnit);
+  const bool has_spans = args.mask && problem.is_narrow_in_16_bits();
+  return kWorkspaceUnit * size_t(1 + (has_spans ? count_of(without_last(args.mask.shape)) : 0));
 }
 
 template <class T>

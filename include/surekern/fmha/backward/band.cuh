@@ -2,7 +2,7 @@
 #pragma once
 
 #include "surekern/fmha/backward/passes.h"
-#include "surekern/fmha/query_tile.cuh"
+#include "surekern/fmha/backward/spans.cuh"
 
 namespace surekern::detail::fmha {
 
@@ -10,7 +10,7 @@ namespace surekern::detail::fmha {
 struct PassParams {
   GradientProblem problem;
   BandOrder order;
-  /// Of the mask's rows: see workspace.cuh.
+  /// Of the mask's rows: see spans.cuh.
   Strided<3> spans;
   GradientAccess access;
 };

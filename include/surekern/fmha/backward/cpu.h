@@ -102,7 +102,7 @@ class BandBlock {
       delta_rest[lane] = terms.delta_rest;
       share[lane] = terms.share;
     }
-    const Floats slope = broadcast(problem_.slope(head));
+    const Floats slope = broadcast(problem_.slope(band_.number, head));
     for (int other = 0; other < count; ++other) {
       const int place = other * kRows + vector * kLanes;
       float* const to_p = products_[0] + place;

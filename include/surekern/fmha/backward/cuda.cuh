@@ -20,11 +20,10 @@ Status launch_passes(GradientProblem& problem, AttentionKernel allowed, void* wo
         kernel != TileKernel::general) {
       int* const counters = static_cast<int*>(workspace);
       SUREKERN_TRY(find_row_terms<T>(problem, counters, cuda));
-      AttentionScratch scratch;
-      SUREKERN_TRY(fill_workspace(problem, {workspace, 0}, 0, false, cuda, scratch));
-      return kernel == TileKernel::hopper
-                 ? launch_hopper_passes<T>(problem, scratch.spans, counters, gpu, cuda)
-                 : launch_portable_passes<T>(problem, scratch.spans, gpu, cuda);
+      Strided<3> spans;
+      if (problem.mask) SUREKERN_TRY(find_spans(problem, static_cast<MaskSpan*>(workspace) + 1, cuda, spans));
+      return kernel == TileKernel::hopper ? launch_hopper_passes<T>(problem, spans, counters, gpu, cuda)
+                                          : launch_portable_passes<T>(problem, spans, gpu, cuda);
     }
   }
   return launch_general_passes<T>(problem, cuda);

@@ -133,7 +133,7 @@ class GeneralBand {
     const RowTerms terms = pass_.pass == Pass::terms ? problem_.terms_from_lse(band_.index, head, query)
                                                      : problem_.terms_of(band_.index, head, query);
     float tanh_slope = 1;
-    const float score = problem_.score_of(product, band_.index, head, query, key,
+    const float score = problem_.score_of(product, band_.number, head, query, key,
                                           band_.position + row() + i - other, &tanh_slope);
     const float weight = expf(score - terms.lse) * terms.share;
     if (pass_.pass == Pass::terms) {

@@ -44,7 +44,8 @@ Status for_each_pass(Body body) {
 }
 
 inline bool tensor_cores_serve_gradients(const GradientProblem& problem) {
-  return tensor_cores_serve(problem) && kServedByPasses.covers(features_of(problem)) &&
+  return problem.is_narrow_in_16_bits() && tensor_cores_serve(problem) &&
+         kServedByPasses.covers(features_of(problem)) &&
          double(problem.batch * problem.kv_heads) * double(problem.tiles(true, 32)) < 0x1p30;
 }
 

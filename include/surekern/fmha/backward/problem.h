@@ -60,7 +60,7 @@ struct alignas(16) RowTerms {
 template <class Int>
 struct Band {
   /// It meets `heads` query heads, from `head` on.
-  Int index, head, heads, kv_head;
+  Int number, index, head, heads, kv_head;
   /// `rows` get a gradient, from `first_row` to the sequence's end.
   Int first_row, rows;
   /// Counted from `first_row`. The rest meet nothing, may hold NaN, and get 0.
@@ -176,6 +176,7 @@ struct GradientProblem : AttentionProblem {
     const Int group = Int(divide(heads, kv_heads).quotient);
 
     Band<Int> band;
+    band.number = Int(of.number);
     band.index = Int(of.index);
     band.head = of_keys ? Int(head) * group : Int(head);
     band.heads = of_keys ? group : 1;

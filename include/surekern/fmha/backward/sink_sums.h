@@ -22,7 +22,7 @@ struct SinkSums {
   /// `product` is q . k, and `dp` is dO . v.
   SUREKERN_HOST_DEVICE void add_key(const GradientProblem& problem, const Band<int64_t>& band, int64_t row,
                                     int64_t key, double product, double dp) {
-    const double score = problem.score_of(product, band.index, band.head, band.first_row + row, key,
+    const double score = problem.score_of(product, band.number, band.head, band.first_row + row, key,
                                           band.position + row - key);
     if (score == -kInfinity) return;
     const double exponent = score - problem.sink(band.head);

@@ -1,11 +1,25 @@
 // A warp's 16 rows of a band: everything but the loads and the products, which differ between the kernels.
 #pragma once
 
+#include "surekern/cuda/accumulator_rows.cuh"
+#include "surekern/cuda/tile.cuh"
 #include "surekern/fmha/backward/band.cuh"
-#include "surekern/fmha/epilogue.cuh"
 #include "surekern/fmha/scores.cuh"
 
 namespace surekern::detail::fmha {
+
+/// To one of the thread's two rows: loading both at once would need too many registers.
+template <class Entry, class Scores>
+SUREKERN_DEVICE void add_mask(Scores& scores, int half, const Entry* entries, int64_t stride, int keys) {
+#pragma unroll
+  for (int i = 0; i < Scores::kCount; ++i) {
+    const int column = Scores::column_of(i);
+    if (Scores::half_of(i) == half) {
+      const Entry entry = column < keys ? entries[column * stride] : Entry{};
+      scores.values[i] = ScoreRule::with_mask(scores.values[i], ScoreRule::mask_term(entry));
+    }
+  }
+}
 
 /// In each step, `scores` come as Q K^T and `dp` as dO V^T, or as their transposes: see problem.h.
 template <class T, class Tiles>
@@ -39,8 +53,8 @@ class GradientWarp {
     if constexpr (Tiles::kOptions && Tiles::kFindsDqOrDk)
       for_each_value([&](int i) { dp.values[i] -= delta(terms, i); });
     if constexpr (Tiles::kOptions)
-      problem_.score.cap<TensorCoreMath, Scores::kCount>(scores.values,
-                                                         Tiles::kFindsDqOrDk ? dp.values : nullptr);
+      problem_.score.cap<TensorCoreMath<T>, Scores::kCount>(scores.values,
+                                                            Tiles::kFindsDqOrDk ? dp.values : nullptr);
     // Rounded as the forward pass rounded the highest score, so that even a huge one cancels against the lse.
     problem_.score.scale<Scores::kCount>(scores.values);
     if constexpr (Tiles::kOptions) add_biases(scores, step);
@@ -127,7 +141,11 @@ class GradientWarp {
   /// ALiBi and the mask.
   SUREKERN_DEVICE void add_biases(Scores& scores, const Steps<Tiles>& step) const {
     const int head = band_.head + step.head;
-    if (problem_.slopes) add_alibi(scores, problem_.slope(head), band_.position + (row_ - step.first_other));
+    if (problem_.slopes) {
+      const float slope = problem_.slope(band_.number, head);
+      const int64_t distance = band_.position + (row(0) - step.first_other);
+      add_alibi(scores, {slope, slope}, {distance, distance + 8});
+    }
     if (!problem_.mask ||
         band_.clear.covers(band_.met.within({step.first_other, step.first_other + Tiles::kOthers})))
       return;

@@ -10,7 +10,7 @@
 #include "surekern/fmha/decode/merge.cuh"
 #include "surekern/fmha/decode/products.cuh"
 #include "surekern/fmha/means.cuh"
-#include "surekern/fmha/softmax.cuh"
+#include "surekern/fmha/scores.cuh"
 
 namespace surekern::detail::fmha {
 
@@ -208,13 +208,12 @@ class DecodingWarp {
     change([&](float product, int half, int) { return __fmul_rn(product, factors_[half]); });
     if (Tiles::kOptions && problem_.score.caps) {
       const ScoreRule rest{true, 1, problem_.score.unit};  // `factors_` include the rule's first factor
-      rest.cap<TensorCoreMath, Scores::kCount>(scores.values);
+      rest.cap<TensorCoreMath<T>, Scores::kCount>(scores.values);
       rest.scale<Scores::kCount>(scores.values);
     }
     if (Tiles::kOptions && problem_.slopes) add_alibi(scores, first_key);
-    if constexpr (Tiles::kOptions && sizeof(typename Tiles::Stored) > 1) {  // only a dense cache has a mask
-      if (problem_.mask) add_mask(scores, first_key);
-    }
+    if (Tiles::kOptions && problem_.mask)
+      add_mask(scores, first_key - int(problem_.first_masked_key(sequence_)));
     if (!open_.covers({first_key, first_key + Tiles::kKeys})) {
       change([&](float score, int half, int key) { return visible_[half].holds(key) ? score : -kInfinity; });
     }
@@ -225,29 +224,34 @@ class DecodingWarp {
 
   SUREKERN_DEVICE void add_alibi(Scores& scores, int first_key) const {
     const Row rows[] = {row_of(0), row_of(1)};
-    const float slopes[] = {problem_.slope(rows[0].head), problem_.slope(rows[1].head)};
     const int64_t distance = sequence_.position - first_key;
-    const float distances[] = {float(distance + rows[0].query), float(distance + rows[1].query)};
-    change_scores(scores, first_key, [&](float score, int half, int key) {
-      return ScoreRule::with_alibi(score, slopes[half], distances[half] - float(key - first_key));
-    });
+    fmha::add_alibi(
+        scores,
+        {problem_.slope(sequence_.number, rows[0].head), problem_.slope(sequence_.number, rows[1].head)},
+        {distance + rows[0].query, distance + rows[1].query});
   }
 
-  SUREKERN_DEVICE void add_mask(Scores& scores, int first_key) const {
-    dispatch_mask(problem_.mask.dtype, [&](auto type) {
+  SUREKERN_DEVICE void add_mask(Scores& scores, int first_column) const {
+    if (first_column + Tiles::kKeys <= 0) return;
+    const auto add = [&](auto type) {
       using Entry = typename decltype(type)::type;
       const auto row = [&](int half) {
         const Row own = row_of(half);
-        return problem_.mask.at<const Entry>(sequence_.index, own.head,
-                                             lesser<int>(own.query, sequence_.queries - 1));
+        return problem_.mask.at<const Entry>(
+            sequence_.index, own.head, sequence_.first_row + lesser<int>(own.query, sequence_.queries - 1));
       };
       const Entry* entries[] = {row(0), row(1)};
-      change_scores(scores, first_key, [&](float score, int half, int key) {
-        return ScoreRule::with_mask(
-            score, ScoreRule::mask_term(
-                       entries[half][lesser<int>(key, problem_.k_length - 1) * problem_.mask.strides[3]]));
+      const int last = int(problem_.pages ? sequence_.rows : problem_.k_length) - 1;
+      change_scores(scores, first_column, [&](float score, int half, int column) {
+        const Entry entry = entries[half][greater(lesser(column, last), 0) * problem_.mask.strides[3]];
+        return column < 0 ? score : ScoreRule::with_mask(score, ScoreRule::mask_term(entry));
       });
-    });
+    };
+    if constexpr (sizeof(typename Tiles::Stored) == 1) {
+      add(Type<uint8_t>{});  // float8 is paged, so this is a tree
+    } else {
+      dispatch_mask(problem_.mask.dtype, add);
+    }
   }
 
   /// Those that have a result.
@@ -275,7 +279,7 @@ class DecodingWarp {
   Products products_;
   typename Products::Outputs outputs_;
   Runs earlier_runs_;
-  OnlineSoftmax softmax_;
+  OnlineSoftmax<T> softmax_;
 };
 
 template <class T, class Tiles>

@@ -61,7 +61,8 @@ struct SteppedSequence {
             {0, greater(length, 0)},
             {-rows, problem.right == 0 ? length - rows + 1 : length},
             length - rows,
-            length >= 0};
+            length >= 0,
+            number};
   }
 };
 

@@ -70,7 +70,7 @@ struct DecodingShape {
   int most_queries(const AttentionProblem& problem) const {
     // A short dense cache is not worth splitting.
     constexpr int kFewestDenseKeys = 128;
-    if (problem.batch_invariant || !problem.suits_tensor_cores()) return 0;
+    if (problem.batch_invariant || !problem.is_narrow_in_16_bits()) return 0;
     if (!problem.pages && (problem.is_packed() || problem.k_length < kFewestDenseKeys)) return 0;
     const int usual = problem.usual_queries <= kMostDecodingQueries ? int(problem.usual_queries) : 0;
     // In a mixed batch, as many as fill one warp cost no more than one.

@@ -7,7 +7,7 @@
 #include "surekern/cuda/launch.cuh"
 #include "surekern/cuda/warp.cuh"
 #include "surekern/fmha/general/tuning.h"
-#include "surekern/fmha/workspace.cuh"
+#include "surekern/fmha/prepare.cuh"
 
 namespace surekern::detail::fmha {
 
@@ -143,10 +143,12 @@ SUREKERN_DEVICE void attend_tile(const AttentionProblem& problem, const GeneralW
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int key = lane + 16 * j;
-        scores[i][j] = visible.holds(key)
-                           ? problem.score_of(scores[i][j], sequence.index, work.head, query, first_key + key,
-                                              sequence.position + query - (first_key + key))
-                           : -kInfinity;
+        scores[i][j] =
+            visible.holds(key)
+                ? problem.score_of(scores[i][j], sequence.number, work.head, sequence.first_row + query,
+                                   first_key + key - problem.first_masked_key(sequence),
+                                   sequence.position + query - (first_key + key))
+                : -kInfinity;
         new_highest = fmaxf(new_highest, scores[i][j]);
       }
       new_highest = warp_max(new_highest, 16);
@@ -232,7 +234,7 @@ Status launch_general(AttentionProblem problem, TileWorkspace workspace, Cuda cu
   const Grid grid{plan.blocks, kGeneralThreads};
   if (!problem.pages) return launch<attention_general_kernel<T, false>>(grid, cuda, problem, plan);
   AttentionScratch scratch;
-  SUREKERN_TRY(launch_page_check(problem, workspace, 0, cuda, scratch));
+  SUREKERN_TRY(launch_prepare(problem, workspace, scratch, {}, {}, cuda));
   return launch<attention_general_kernel<T, true>>(grid, cuda, problem, plan);
 }
 

@@ -1,4 +1,4 @@
-// How one warp of the Hopper kernel brings an item's tiles of K or V into shared memory, last to first.
+// How one warp of the Hopper kernel brings a run's tiles of K or V into shared memory, last to first.
 #pragma once
 
 #include "surekern/fmha/cache_tile.cuh"
@@ -6,45 +6,45 @@
 
 namespace surekern::detail::fmha {
 
-/// A warp calls the same public function for every item.
+/// A warp calls the same public function for every run.
 template <class T, class Tiles>
 class HopperCacheLoader {
+  using Work = QueryTile<Tiles>;
+
  public:
   SUREKERN_DEVICE HopperCacheLoader(const HopperParams& params, HopperShared<Tiles>& shared)
       : params_(params), problem_(params.common.problem), shared_(shared) {}
 
-  SUREKERN_DEVICE void load_keys(const QueryTile& work) {
-    for_each_tile(work, [&](int first_key, int left) {
-      const int page = page_of_own_piece(work, first_key, Tiles::kKeys);
-      Barrier& full = shared_.k_ring.claim(cursor_);
-      // Finding the next item takes as long as starting two tiles on small pages.
-      if (left == lesser(work.key_tiles, 2) && leads_warp()) shared_.wants_work.arrive();
-      start_mapped(shared_.k[cursor_.stage], params_.k_map, work, first_key, page, full);
-    });
-  }
-
   /// TMA fills with zeros past the array's edge, but not past a sequence's. Those rows of V may be NaN, which
   /// a weight of 0 would not hide, so the warp copies such a tile itself.
-  SUREKERN_DEVICE void load_values(const QueryTile& work) {
-    for_each_tile(work, [&](int first_key, int) {
-      auto& tile = shared_.v[cursor_.stage];
-      const int page = page_of_own_piece(work, first_key, Tiles::kKeys);
-      Barrier& full = shared_.v_ring.claim(cursor_);
-      if (has_no_stray_rows(work, first_key))
-        return start_mapped(tile, params_.v_map, work, first_key, page, full);
+  template <bool kOfValues>
+  SUREKERN_DEVICE void load_mapped(const Work& work) {
 #pragma unroll 1
-      for (int half = 0; half < 2; ++half) start_copying<false>(tile, true, work, first_key, half);
-      finish_copies();
-      hand_over(full);
-    });
+    for (int left = work.key_tiles, key = work.last_tile_key; left > 0; --left, key = work.key_after(key)) {
+      auto& tile = tile_of<kOfValues>(cursor_.stage);
+      const int page = page_of_own_piece(work, key, Tiles::kKeys);
+      Barrier& full = (kOfValues ? shared_.v_ring : shared_.k_ring).claim(cursor_);
+      // Finding the next item takes as long as starting two tiles on small pages, and with options four.
+      if (!kOfValues && left == lesser(work.key_tiles, Tiles::kOptions ? 4 : 2) && leads_warp())
+        shared_.wants_work.arrive();
+      if (!(kOfValues || Tiles::kIsLatent) || has_no_stray_rows(work, key)) {
+        start_mapped(tile, kOfValues ? params_.v_map : params_.k_map, work, key, page, full);
+      } else {
+#pragma unroll 1
+        for (int half = 0; half < 2; ++half) start_copying<false>(tile, kOfValues, work, key, half);
+        finish_copies();
+        hand_over(full);
+      }
+      cursor_.advance(stages_of<Tiles>(params_));
+    }
   }
 
   /// Warps 0 and 1 take the halves of K's tiles, and 2 and 3 those of V's.
-  SUREKERN_DEVICE void load_halves(const QueryTile& work, int warp) {
+  SUREKERN_DEVICE void load_halves(const Work& work, int warp) {
     if constexpr (Tiles::kHeadSize == Tiles::kValueSize) {
-      load_halves(warp < 2 ? shared_.k : shared_.v, work, warp);
+      load_halves(warp < 2 ? tile_of<false>(0) : tile_of<true>(0), work, warp);
     } else {
-      warp < 2 ? load_halves(shared_.k, work, warp) : load_halves(shared_.v, work, warp);
+      warp < 2 ? load_halves(tile_of<false>(0), work, warp) : load_halves(tile_of<true>(0), work, warp);
     }
   }
 
@@ -54,43 +54,48 @@ class HopperCacheLoader {
 
   static SUREKERN_DEVICE int lane() { return (Tiles::kOptions ? fresh_thread_number() : threadIdx.x) % 32; }
 
-  template <class Body>
-  SUREKERN_DEVICE void for_each_tile(const QueryTile& work, Body body) {
-#pragma unroll 1
-    for (int left = work.key_tiles, key = work.last_tile_key; left > 0; --left, key -= Tiles::kKeys) {
-      body(key, left);
-      cursor_.advance();
+  template <bool kOfValues>
+  SUREKERN_DEVICE auto& tile_of(int stage) const {
+    if constexpr (kOfValues) {
+      return shared_.stage(stage).v;
+    } else {
+      return shared_.stage(stage).k;
     }
   }
 
   /// With a stage to spare, the next half is on its way while one is finished.
   template <class Tile>
-  SUREKERN_DEVICE void load_halves(Tile* tiles, const QueryTile& work, int warp) {
+  SUREKERN_DEVICE void load_halves(Tile& in_first_stage, const Work& work, int warp) {
     constexpr int kAhead = Tiles::kStages > 2;
     const bool of_values = warp >= 2, is_mapped = params_.loading == CacheLoading::widened;
     const int half = warp % 2;
     auto& ring = of_values ? shared_.v_ring : shared_.k_ring;
+    const auto tile_at = [&](TileCursor at) -> Tile& {
+      return *reinterpret_cast<Tile*>(reinterpret_cast<char*>(&in_first_stage) +
+                                      at.stage * Tiles::kStageBytes);
+    };
 #pragma unroll 1
-    for (int step = -kAhead; step < work.key_tiles; ++step) {
+    for (int step = -kAhead, first_key = work.last_tile_key; step < work.key_tiles;
+         ++step, first_key = work.key_after(first_key)) {
       if (step + kAhead < work.key_tiles) {
-        const int first_key = work.last_tile_key - (step + kAhead) * Tiles::kKeys;
         TileCursor next = cursor_;
-        if (kAhead && step >= 0) next.advance();
+        if (kAhead && step >= 0) next.advance(stages_of<Tiles>(params_));
         const int page = is_mapped ? page_of_own_piece(work, first_key + half * kHalf, kHalf) : -1;
         ring.claim(next);
         if (is_mapped) {
-          start_pieces<true>(tiles[next.stage], {half * kHalf, (half + 1) * kHalf},
+          start_pieces<true>(tile_at(next), {half * kHalf, (half + 1) * kHalf},
                              of_values ? params_.v_map : params_.k_map, work, first_key, page,
                              shared_.float8_landed[warp][next.stage]);
         } else {
-          start_copying<true>(tiles[next.stage], of_values, work, first_key, half);
+          start_copying<true>(tile_at(next), of_values, work, first_key, half);
         }
       }
       end_copy_group();
       if (step < 0) continue;
 
-      Tile& tile = tiles[cursor_.stage];
+      Tile& tile = tile_at(cursor_);
       if (is_mapped) {
+        // A paged call skips no tile.
         const Interval<int> rows = work.keys.shifted(step * Tiles::kKeys - work.last_tile_key);
         shared_.float8_landed[warp][cursor_.stage].wait(cursor_.lap);
 #pragma unroll 1
@@ -101,12 +106,12 @@ class HopperCacheLoader {
         if (problem_.is_quantised() && has_chunks(of_values)) widen_filled<T, 64>(tile, 32 * half + lane());
       }
       hand_over(ring.full(cursor_));
-      cursor_.advance();
+      cursor_.advance(stages_of<Tiles>(params_));
     }
   }
 
   /// Lane l loads piece l of `count` keys on pages. One without a visible key lies outside the cache: zeros.
-  SUREKERN_DEVICE int page_of_own_piece(const QueryTile& work, int first_key, int count) const {
+  SUREKERN_DEVICE int page_of_own_piece(const Work& work, int first_key, int count) const {
     const int key = first_key + lane() * params_.piece_keys;
     if (!problem_.pages || key >= first_key + count ||
         work.keys.within({key, key + params_.piece_keys}).empty())
@@ -115,7 +120,7 @@ class HopperCacheLoader {
   }
 
   /// Whether TMA would bring only the sequence's visible rows, and zeros.
-  SUREKERN_DEVICE bool has_no_stray_rows(const QueryTile& work, int first_key) const {
+  SUREKERN_DEVICE bool has_no_stray_rows(const Work& work, int first_key) const {
     const Interval<int> tile{first_key, lesser(first_key + Tiles::kKeys, int(problem_.k_length))},
         seen = work.keys.within(tile);
     if (work.keys.covers(tile)) return true;
@@ -124,21 +129,23 @@ class HopperCacheLoader {
   }
 
   template <class Tile>
-  SUREKERN_DEVICE void start_mapped(Tile& tile, const CUtensorMap& map, const QueryTile& work, int first_key,
+  SUREKERN_DEVICE void start_mapped(Tile& tile, const CUtensorMap& map, const Work& work, int first_key,
                                     int page, Barrier& full) const {
     if (problem_.pages) return start_pieces<false>(tile, {0, Tiles::kKeys}, map, work, first_key, page, full);
-    if (leads_warp()) start_tile_load(tile, map, {work.index, first_key, work.kv_head}, full);
+    if (leads_warp())
+      start_tile_load(tile, map, {work.index, first_key, work.kv_head}, full, work.reads_keys_alone);
   }
 
   template <bool kFloat8, class Tile>
-  SUREKERN_DEVICE void start_pieces(Tile& tile, Interval<int> rows, const CUtensorMap& map,
-                                    const QueryTile& work, int first_key, int page, Barrier& landed) const {
+  SUREKERN_DEVICE void start_pieces(Tile& tile, Interval<int> rows, const CUtensorMap& map, const Work& work,
+                                    int first_key, int page, Barrier& landed) const {
     constexpr int kRowBytes = ceil_div(Tile::kPanels, 1 + kFloat8) * Tile::kPanelBytes / Tile::kRows;
     if (leads_warp()) landed.arrive_expecting((rows.end - rows.begin) * kRowBytes);
     const int row = rows.begin + lane() * params_.piece_keys,
               on_page = unsigned(first_key + row) % unsigned(problem_.pages.page_size);
     __syncwarp();  // the barrier expects the bytes before any land
-    if (row < rows.end) start_piece_load<kFloat8>(tile, row, map, {page, on_page, work.kv_head}, landed);
+    if (row < rows.end)
+      start_piece_load<kFloat8>(tile, row, map, {page, on_page, work.kv_head}, landed, work.reads_keys_alone);
   }
 
   SUREKERN_DEVICE bool has_chunks(bool of_values) const {
@@ -147,7 +154,7 @@ class HopperCacheLoader {
 
   /// By the lanes themselves. Only with `kAnyRows` may they be narrow, or float8.
   template <bool kAnyRows, class Tile>
-  SUREKERN_DEVICE void start_copying(Tile& tile, bool of_values, const QueryTile& work, int first_key,
+  SUREKERN_DEVICE void start_copying(Tile& tile, bool of_values, const Work& work, int first_key,
                                      int half) const {
     const Strided<4>& cache = of_values ? problem_.v : problem_.k;
     const TileExtent extent =

@@ -28,8 +28,8 @@ class CapSeries {
   SUREKERN_DEVICE bool applies() const { return applies_; }
 
   /// From products that need no masking. False, with nothing changed, if the tile must go the long way.
-  template <class Scores, class Weights>
-  SUREKERN_DEVICE bool try_weighing(const Scores& products, OnlineSoftmax& softmax, Weights& weights) const {
+  template <class Scores, class Softmax, class Weights>
+  SUREKERN_DEVICE bool try_weighing(const Scores& products, Softmax& softmax, Weights& weights) const {
     // Squares rank as their bits do, and Hopper takes the maximum of three integers in one instruction.
     uint32_t highest = 0, waiting = 0;
     const auto exponent = [&](int i, float offset) {

@@ -1,4 +1,4 @@
-// The attention kernel for Hopper: 16-bit types, head sizes up to 256.
+// The attention kernel for Hopper: 16-bit types, head sizes up to 576, and values up to 512.
 //
 // One block stays on each multiprocessor and works through tiles of queries. One warp chooses them, three
 // load Q, K and V by TMA, and two or three warpgroups multiply. The design follows the FlashAttention-3 paper
@@ -7,6 +7,8 @@
 
 #include "surekern/fmha/hopper/consumer.cuh"
 #include "surekern/fmha/hopper/loaders.cuh"
+#include "surekern/fmha/hopper/wide_consumer.cuh"
+#include "surekern/fmha/merge_tiles.cuh"
 
 namespace surekern::detail::fmha {
 
@@ -14,24 +16,26 @@ template <class T, class Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads, 1)
     attention_hopper_kernel([[maybe_unused]] const __grid_constant__ HopperParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  auto& shared = aligned_shared<HopperShared<Tiles>>();
+  alignas(1024) extern __shared__ unsigned char hopper_memory[];
+  auto& shared = *reinterpret_cast<HopperShared<Tiles>*>(hopper_memory);
   if (threadIdx.x == 0) shared.init(Tiles::kOptions && params.loading != CacheLoading::mapped ? 2 : 1);
-  if (threadIdx.x == 32 && !Tiles::kOptions) {
-    prefetch_tensor_map(params.q_map);
+  if (threadIdx.x == 32 && (!Tiles::kOptions || params.loading == CacheLoading::mapped)) {
+    if (!Tiles::kOptions) prefetch_tensor_map(params.q_map);
     prefetch_tensor_map(params.k_map);
     prefetch_tensor_map(params.v_map);
   }
   __syncthreads();  // the barriers exist
-  wait_for_earlier_kernels();
 
   const int warp = uniform(threadIdx.x / 32);
+  if (warp > 0) wait_for_earlier_kernels();  // the scheduler may rehearse first
   if (warp < 4) {
     give_up_registers<Tiles::kProducerRegisters>();
     HopperLoader<T, Tiles>(params, shared).run(warp);
   } else {
     take_registers<Tiles::kConsumerRegisters>();
-    typename HopperConsumer<T, Tiles>::Runs::Memory runs;
-    HopperConsumer<T, Tiles>(params, shared, warp / 4 - 1, runs).run();
+    using Consumer = std::conditional_t<Tiles::kIsWide, WideConsumer<T, Tiles>, HopperConsumer<T, Tiles>>;
+    WaitingSums<typename Consumer::Outputs> waiting;
+    Consumer(params, shared, warp / 4 - 1, waiting).run();
   }
 #endif
 }
@@ -40,22 +44,33 @@ template <class T, class Tiles>
 Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace workspace, const GpuFacts& gpu,
                            Cuda cuda) {
   const WideAccess wide = hopper_access(problem);
-  const ItemOrder order = order_items(problem, Tiles::kQueries, gpu);
-  const CacheLoading loading = !wide.k || !wide.v       ? CacheLoading::copied
-                               : problem.is_quantised() ? CacheLoading::widened
-                                                        : CacheLoading::mapped;
+  const CacheLoading loading = cache_loading(problem);
+  const HopperMemory memory = plan_hopper_memory<Tiles>(problem, gpu);
   const int warp_keys = loading == CacheLoading::mapped ? Tiles::kKeys : Tiles::kKeys / 2;
+  const int piece_keys = int(std::gcd<int64_t>(problem.pages.page_size, warp_keys));
   HopperParams params{{},
                       {},
                       {},
-                      {problem, order, {}, wide, folds_unit(problem)},
+                      {},
+                      {},
                       CapSeries(problem),
-                      int(std::gcd<int64_t>(problem.pages.page_size, warp_keys)),
+                      piece_keys,
+                      memory.stages,
                       chunk_access(problem),
-                      loading};
+                      loading,
+                      maps_mask(problem, memory.mask)};
+  params.common.wide = wide;
+  params.common.mask_staging = memory.mask;
   if (wide.q) {
     SUREKERN_TRY(make_tensor_map(params.q_map, problem.q,
                                  {problem.batch, problem.q_length, problem.heads, problem.head_size}, 64));
+  }
+  if (params.maps_mask) {
+    Strided<4> by_rows = problem.mask;
+    std::swap(by_rows.strides[1], by_rows.strides[2]);
+    const Dims shape{by_rows.strides[0] ? problem.batch : 1, problem.q_length,
+                     by_rows.strides[2] ? problem.heads : 1, problem.k_length};
+    SUREKERN_TRY(make_tensor_map(params.mask_map, by_rows, shape, 16, memory.mask.pitch));
   }
   if (loading != CacheLoading::copied) {
     SUREKERN_TRY(
@@ -63,11 +78,11 @@ Status launch_hopper_tiles(const AttentionProblem& problem, TileWorkspace worksp
     SUREKERN_TRY(make_tensor_map(params.v_map, problem.v, cache_shape(problem, problem.value_size),
                                  params.piece_keys));
   }
-  const int blocks = lesser(order.items, gpu.multiprocessors);
-  SUREKERN_TRY(fill_workspace(params.common.problem, workspace, Tiles::kQueries, order.items > blocks, cuda,
-                              params.common.scratch));
-  return launch<attention_hopper_kernel<T, Tiles>>(
-      {blocks, Tiles::kThreads, aligned_shared_bytes<HopperShared<Tiles>>()}, cuda, params);
+  SUREKERN_TRY(prepare_tiles<Tiles>(problem, workspace, gpu, gpu.multiprocessors, true, cuda, params.common));
+  const int64_t blocks = lesser<int64_t>(params.common.most_items(), gpu.multiprocessors);
+  SUREKERN_TRY(
+      launch<attention_hopper_kernel<T, Tiles>>({blocks, Tiles::kThreads, memory.bytes}, cuda, params));
+  return launch_tile_merge<T>(params.common, gpu, cuda);
 }
 
 template <class T>

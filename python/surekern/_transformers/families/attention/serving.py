@@ -15,7 +15,7 @@ from surekern._transformers.leaving import why_unknown, why_unserved
 
 WEIGHTS_WANTED = "its weights are asked for"
 
-_LARGEST_HEAD = 512
+_LARGEST_HEAD = 576
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask")
 # The mask says what `sliding_window` does, and surekern is always deterministic.
 PLAIN_KEYWORDS = (
