@@ -71,6 +71,15 @@ def test_tiles_that_the_mask_hides_between_others_are_not_read(device):
     assert_same_bits(sk.attention(q, k, v, mask=attends), expected)
 
 
+def test_a_mask_over_no_keys(device):
+    q, k, v = inputs(4, 1024, 0, 8, 8, 64, device=device, dtype=torch.bfloat16)
+    torch.full((64,), 1000, dtype=torch.int32, device=device)  # the freed memory becomes the workspace
+    out, _ = check_attention(
+        q, k, v, mask=torch.ones(4, 1, 1024, 1, dtype=torch.bool, device=device), batch_invariant=True
+    )
+    assert not out.any()
+
+
 def random_tree(tokens, columns):
     """Each token sees itself and its ancestors."""
     sees = torch.eye(tokens, columns, dtype=torch.bool)

@@ -52,35 +52,26 @@ SUREKERN_DEVICE void add_split_product(float* sums, float (&terms)[8], const Spl
   for (int i = 0; i < 8; ++i) sums[i] = __fadd_rn(sums[i], terms[i]);
 }
 
-/// products = the rows of `left` from `first_row` on, times right^T, over at least `depth` floats.
-template <int kBlocks, int kLeftRows, int kRightRows, int kColumns>
-SUREKERN_DEVICE void multiply_floats_transposed(Accumulator<kRightRows>* products,
+/// products = 16 rows of `left` from `first_row` on, times right^T, over at least `depth` floats.
+template <int kLeftRows, int kRightRows, int kColumns>
+SUREKERN_DEVICE void multiply_floats_transposed(Accumulator<kRightRows>& products,
                                                 SwizzledTile<kLeftRows, kColumns>& left, int first_row,
                                                 SwizzledTile<kRightRows, kColumns>& right, int depth) {
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block) products[block].clear();
+  products.clear();
 #pragma unroll 1
   for (int panel = 0; panel < depth * 2; panel += kPanelColumns) {
 #pragma unroll
     for (int column = 0; column < kPanelColumns; column += 32) {
-      SplitOperand own[kBlocks];
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        own[block] = SplitOperand::of([&](int step, uint32_t* words) {
-          load_left(words, left.template columns<kPanelColumns>(panel), first_row, 16 * block,
-                    column + 16 * step);
-        });
-      }
+      const auto own = SplitOperand::of([&](int step, uint32_t* words) {
+        load_left(words, left.template columns<kPanelColumns>(panel), first_row, 0, column + 16 * step);
+      });
 #pragma unroll
       for (int row = 0; row < kRightRows; row += 16) {
         const auto other = SplitOperand::of([&](int step, uint32_t* words) {
           load_right_transposed(words, right.template columns<kPanelColumns>(panel), row, column + 16 * step);
         });
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-          float terms[8] = {};
-          add_split_product(products[block].values + row / 2, terms, own[block], other);
-        }
+        float terms[8] = {};
+        add_split_product(products.values + row / 2, terms, own, other);
       }
     }
   }
@@ -91,32 +82,32 @@ SUREKERN_DEVICE void multiply_floats_transposed(Accumulator<kRightRows>* product
 ///
 /// The last two bits of `right` go through one more product, in bfloat16, so that a factor of 1 changes
 /// nothing.
-template <int kBlocks, int kDepth, int kColumns>
-SUREKERN_DEVICE void add_float_product(Accumulator<kColumns>* sums, const Pack<float, kDepth / 2>* left,
+template <int kDepth, int kColumns>
+SUREKERN_DEVICE void add_float_product(Accumulator<kColumns>& sums, const Pack<float, kDepth / 2>& left,
                                        SwizzledTile<kDepth, 2 * kColumns>& right, int columns) {
   const int lane = threadIdx.x % 32;
   auto first = right.place(lane % 4 * 2, lane / 16);
   first.address += lane / 4 % 4 * 4;
   const auto as_bfloat16 = [](uint32_t low, uint32_t high) { return __byte_perm(low, high, 0x7632); };
+  SplitOperand own[kDepth / 16];
+  uint32_t coarse[kDepth / 16][4];
 #pragma unroll
   for (int row = 0; row < kDepth; row += 16) {
-    SplitOperand own[kBlocks];
-    uint32_t coarse[kBlocks][4];
+    const uint32_t* const from = left.words + row / 2;
+    own[row / 16] = SplitOperand::of([&](int step, uint32_t* words) {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const uint32_t* const from = left[block].words + row / 2;
-      own[block] = SplitOperand::of([&](int step, uint32_t* words) {
+      for (int word = 0; word < 4; ++word) words[word] = from[4 * step + word % 2 * 2 + word / 2];
+    });
 #pragma unroll
-        for (int word = 0; word < 4; ++word) words[word] = from[4 * step + word % 2 * 2 + word / 2];
-      });
+    for (int word = 0; word < 4; ++word)
+      coarse[row / 16][word] = as_bfloat16(from[2 * word], from[2 * word + 1]);
+  }
 #pragma unroll
-      for (int word = 0; word < 4; ++word)
-        coarse[block][word] = as_bfloat16(from[2 * word], from[2 * word + 1]);
-    }
+  for (int column = 0; column < kColumns; column += 16) {
+    if (column % (kDepth > 16 ? 16 : 32) == 0 && column >= columns)
+      break;  // without branches, ptxas loads so far ahead that it spills
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
-      if (column % 32 == 0 && column >= columns)
-        break;  // without branches, ptxas loads so far ahead that it spills
+    for (int row = 0; row < kDepth; row += 16) {
       const auto other = SplitOperand::of<false>([&](int step, uint32_t* words) {
 #pragma unroll
         for (int word = 0; word < 4; ++word)
@@ -129,12 +120,9 @@ SUREKERN_DEVICE void add_float_product(Accumulator<kColumns>* sums, const Pack<f
         last_bits[word] = as_bfloat16(SplitOperand::less_truncated(pair[0], pair[0]),
                                       SplitOperand::less_truncated(pair[1], pair[1]));
       }
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        float terms[8] = {};
-        add_product<BFloat16>(terms, coarse[block], last_bits);
-        add_split_product(sums[block].values + column / 2, terms, own[block], other);
-      }
+      float terms[8] = {};
+      add_product<BFloat16>(terms, coarse[row / 16], last_bits);
+      add_split_product(sums.values + column / 2, terms, own[row / 16], other);
     }
   }
 }

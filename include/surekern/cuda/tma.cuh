@@ -82,10 +82,11 @@ SUREKERN_DEVICE void start_box_load(uint32_t shared, const CUtensorMap& map, Til
 /// By one thread: as many rows as the map takes at once, to `row` and on. Float8 fills every other panel.
 template <bool kFloat8 = false, int kRows, int kColumns>
 SUREKERN_DEVICE void start_piece_load(SwizzledTile<kRows, kColumns>& tile, int row, const CUtensorMap& map,
-                                      TileCorner corner, Barrier& barrier, bool read_once = false) {
+                                      TileCorner corner, Barrier& barrier, bool read_once = false,
+                                      int panels = SwizzledTile<kRows, kColumns>::kPanels) {
   const auto start = [&](bool once) {
 #pragma unroll
-    for (int panel = 0; panel < tile.kPanels; panel += 1 + kFloat8)
+    for (int panel = 0; panel < tile.kPanels && panel < panels; panel += 1 + kFloat8)
       start_box_load(shared_address(tile.chunks[panel][row]), map, corner, panel * kPanelColumns >> kFloat8,
                      barrier, once);
   };
@@ -95,9 +96,9 @@ SUREKERN_DEVICE void start_piece_load(SwizzledTile<kRows, kColumns>& tile, int r
 /// By one thread, for a map that takes a whole tile. The barrier's phase ends when it has landed.
 template <class Tile>
 SUREKERN_DEVICE void start_tile_load(Tile& tile, const CUtensorMap& map, TileCorner corner, Barrier& barrier,
-                                     bool read_once = false) {
-  barrier.arrive_expecting(sizeof tile);
-  start_piece_load(tile, 0, map, corner, barrier, read_once);
+                                     bool read_once = false, int panels = Tile::kPanels) {
+  barrier.arrive_expecting(panels * Tile::kPanelBytes);
+  start_piece_load(tile, 0, map, corner, barrier, read_once, panels);
 }
 
 /// By one thread. Brings a tile into L2.

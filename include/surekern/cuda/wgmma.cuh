@@ -109,14 +109,23 @@ SUREKERN_WIDTH(256, SUREKERN_TO_120 ",%120,%121,%122,%123,%124,%125,%126,%127", 
 
 }  // namespace wgmma
 
-/// Starts product = left * right^T.
+inline constexpr int kFewestPanels = 4;
+
+/// Starts product = left * right^T, over their first `panels`. Each past `kFewestPanels` counts as a product
+/// of its own.
 template <class T, int kRightRows, int kDepth>
 SUREKERN_DEVICE void start_product_transposed(Accumulator<kRightRows>& product,
                                               const SwizzledTile<64, kDepth>& left,
-                                              const SwizzledTile<kRightRows, kDepth>& right) {
+                                              const SwizzledTile<kRightRows, kDepth>& right,
+                                              int panels = ceil_div(kDepth, kPanelColumns)) {
   wgmma::begin();
 #pragma unroll
   for (int column = 0; column < kDepth; column += 16) {
+    if (column >= kFewestPanels * kPanelColumns && column % kPanelColumns == 0) {
+      wgmma::commit();
+      if (column / kPanelColumns >= panels) return;
+      wgmma::begin();
+    }
     wgmma::multiply<T>(product.values, wgmma::columns_of(left, column), wgmma::columns_of(right, column),
                        column > 0);
   }

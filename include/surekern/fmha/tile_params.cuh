@@ -57,7 +57,7 @@ Status prepare_tiles(const AttentionProblem& problem, TileWorkspace workspace, c
   const bool wants_plans = scratch.part_totals || packs || (problem.pages && problem.is_packed());
   if (wants_plans && workspace.has_parts && layout.plans_bytes > 0)
     scratch.plans = reinterpret_cast<SequencePlan*>(workspace.data + layout.parts);
-  const bool summarises = problem.mask && !problem.pages;
+  const bool summarises = problem.mask && !problem.pages && problem.k_length > 0;
   if (summarises) {
     scratch.counter = reinterpret_cast<int*>(workspace.data);
     scratch.mask_blocks = {problem, workspace.data + layout.mask_blocks};

@@ -51,10 +51,10 @@ struct WorkspaceLayout {
 
   static int64_t blocks_of(const Dims& mask, int64_t keys) {
     const int rows = mask.rank() - 2;
-    int64_t blocks = ceil_div<int64_t>(keys, kMaskBlockKeys);
+    double blocks = double(ceil_div<int64_t>(keys, kMaskBlockKeys));
     for (int axis = 0; axis <= rows; ++axis)
-      blocks *= axis == rows ? ceil_div<int64_t>(mask[axis], kMaskBlockRows) : mask[axis];
-    return blocks;
+      blocks *= double(axis == rows ? ceil_div<int64_t>(mask[axis], kMaskBlockRows) : mask[axis]);
+    return int64_t(lesser(blocks, 0x1p60));  // which no memory holds
   }
 
   /// None where keys are few, or tiles fill any GPU many times. Tiles that fill it once are worth splitting

@@ -24,11 +24,14 @@ class HopperCacheLoader {
       auto& tile = tile_of<kOfValues>(cursor_.stage);
       const int page = page_of_own_piece(work, key, Tiles::kKeys);
       Barrier& full = (kOfValues ? shared_.v_ring : shared_.k_ring).claim(cursor_);
-      // Finding the next item takes as long as starting two tiles on small pages, and with options four.
-      if (!kOfValues && left == lesser(work.key_tiles, Tiles::kOptions ? 4 : 2) && leads_warp())
+      // Finding the next item takes as long as starting two tiles on small pages, or four where memory is
+      // busy.
+      if (!kOfValues && left == lesser(work.key_tiles, Tiles::kOptions && work.reads_keys_alone ? 4 : 2) &&
+          leads_warp())
         shared_.wants_work.arrive();
       if (!(kOfValues || Tiles::kIsLatent) || has_no_stray_rows(work, key)) {
-        start_mapped(tile, kOfValues ? params_.v_map : params_.k_map, work, key, page, full);
+        start_mapped(tile, kOfValues ? params_.v_map : params_.k_map, work, key, page, full,
+                     panels_of<Tiles>(tile, kOfValues ? problem_.value_size : problem_.head_size));
       } else {
 #pragma unroll 1
         for (int half = 0; half < 2; ++half) start_copying<false>(tile, kOfValues, work, key, half);
@@ -130,22 +133,25 @@ class HopperCacheLoader {
 
   template <class Tile>
   SUREKERN_DEVICE void start_mapped(Tile& tile, const CUtensorMap& map, const Work& work, int first_key,
-                                    int page, Barrier& full) const {
-    if (problem_.pages) return start_pieces<false>(tile, {0, Tiles::kKeys}, map, work, first_key, page, full);
+                                    int page, Barrier& full, int panels) const {
+    if (problem_.pages)
+      return start_pieces<false>(tile, {0, Tiles::kKeys}, map, work, first_key, page, full, panels);
     if (leads_warp())
-      start_tile_load(tile, map, {work.index, first_key, work.kv_head}, full, work.reads_keys_alone);
+      start_tile_load(tile, map, {work.index, first_key, work.kv_head}, full, work.reads_keys_alone, panels);
   }
 
   template <bool kFloat8, class Tile>
   SUREKERN_DEVICE void start_pieces(Tile& tile, Interval<int> rows, const CUtensorMap& map, const Work& work,
-                                    int first_key, int page, Barrier& landed) const {
-    constexpr int kRowBytes = ceil_div(Tile::kPanels, 1 + kFloat8) * Tile::kPanelBytes / Tile::kRows;
-    if (leads_warp()) landed.arrive_expecting((rows.end - rows.begin) * kRowBytes);
+                                    int first_key, int page, Barrier& landed,
+                                    int panels = Tile::kPanels) const {
+    const int row_bytes = ceil_div(panels, 1 + kFloat8) * (Tile::kPanelBytes / Tile::kRows);
+    if (leads_warp()) landed.arrive_expecting((rows.end - rows.begin) * row_bytes);
     const int row = rows.begin + lane() * params_.piece_keys,
               on_page = unsigned(first_key + row) % unsigned(problem_.pages.page_size);
     __syncwarp();  // the barrier expects the bytes before any land
     if (row < rows.end)
-      start_piece_load<kFloat8>(tile, row, map, {page, on_page, work.kv_head}, landed, work.reads_keys_alone);
+      start_piece_load<kFloat8>(tile, row, map, {page, on_page, work.kv_head}, landed, work.reads_keys_alone,
+                                panels);
   }
 
   SUREKERN_DEVICE bool has_chunks(bool of_values) const {

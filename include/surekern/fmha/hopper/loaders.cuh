@@ -122,7 +122,9 @@ class HopperLoader {
       auto& tile = shared_.q(consumer, cursor.stage);
       Barrier& full = shared_.q_rings[consumer].claim(cursor);
       if (is_mapped) {
-        if (leads_warp()) start_tile_load(tile, params_.q_map, corner(consumer), full);
+        if (leads_warp())
+          start_tile_load(tile, params_.q_map, corner(consumer), full, false,
+                          panels_of<Tiles>(tile, problem_.head_size));
         continue;
       }
       const QueryRows<T, Tiles> rows{problem_.q, work};

@@ -27,7 +27,7 @@ class HopperScorer {
     open_ = uniform(work.visible_to_all(first_row, 16));
     if constexpr (Tiles::kOptions) {
       const bool is_masked = Tiles::kMasks && __any_sync(kWholeWarp, work.is_masked);
-      way_ = way_for(uniform(work.queries) - first_row, is_masked, uniform(work.pack));
+      way_ = way_for(uniform(work.queries) - first_row, is_masked, work);
       if (way_ != kIdle && is_masked)
         way_ == kByMappedMask ? start_mapped_mask(work) : start_copied_mask(work);
     }
@@ -35,7 +35,9 @@ class HopperScorer {
   }
 
   SUREKERN_DEVICE void start_scores(int stage) {
-    start_product_transposed<T>(scores_, shared_.q(number_, q_cursor_.stage), shared_.stage(stage).k);
+    const auto& keys = shared_.stage(stage).k;
+    start_product_transposed<T>(scores_, shared_.q(number_, q_cursor_.stage), keys,
+                                panels_of<Tiles>(keys, params_.problem.head_size));
   }
 
   template <int kLaterProducts>
@@ -55,6 +57,8 @@ class HopperScorer {
     if (Tiles::kOptions && way_ != kPlain) {
       if (way_ == kScaled) {
         scale_scores(work);
+      } else if (Tiles::kMasks && way_ == kSkipping) {
+        first_key_ = uniform(work.key_after(first_key));
       } else if (Tiles::kMasks && way_ == kByMappedMask) {
         apply_mapped_mask(work, first_key, is_last_tile);
       } else if (weighs_by_options(work, first_key, is_last_tile, weights)) {
@@ -75,16 +79,17 @@ class HopperScorer {
   const int first_row;
 
  private:
-  /// What the warp does with a run's products. An idle one has no query. The first three are the usual
+  /// What the warp does with a run's products. An idle one has no query. The first four are the usual
   /// cases of `kByOptions`, with fewer branches.
-  enum Way { kPlain, kScaled, kByMappedMask, kIdle, kByOptions, kBySeries };
+  enum Way { kPlain, kScaled, kSkipping, kByMappedMask, kIdle, kByOptions, kBySeries };
 
-  SUREKERN_DEVICE Way way_for(int queries, bool is_masked, int pack) const {
+  SUREKERN_DEVICE Way way_for(int queries, bool is_masked, const Work& work) const {
     const AttentionProblem& problem = params_.problem;
     if (queries <= 0) return kIdle;
     if (!problem.score.caps && !problem.slopes) {
       if (!is_masked) return params_.folds_unit ? kPlain : kScaled;
-      if (hopper_.maps_mask && pack == 1) return kByMappedMask;
+      if (params_.folds_unit && uniform(work.read_blocks & work.shown_blocks) == 0) return kSkipping;
+      if (hopper_.maps_mask && uniform(work.pack) == 1) return kByMappedMask;
     }
     // What padding holds must not decide how its neighbours round.
     return hopper_.cap_series.applies() && queries >= 16 ? kBySeries : kByOptions;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "surekern/cuda/tma.cuh"
+#include "surekern/cuda/wgmma.cuh"
 #include "surekern/fmha/hopper/cap_series.cuh"
 #include "surekern/fmha/query_tile.cuh"
 
@@ -96,6 +97,13 @@ struct HopperShared : HopperControl<Tiles> {
     return reinterpret_cast<Part*>(reinterpret_cast<char*>(this) + offset);
   }
 };
+
+/// That are loaded and multiplied, of rows of `size`. TMA is slow to fill whole panels of a wide tile with
+/// zeros.
+template <class Tiles, class Tile>
+SUREKERN_DEVICE int panels_of(const Tile&, int size) {
+  return Tiles::kIsWide ? greater(ceil_div(size, kPanelColumns), kFewestPanels) : Tile::kPanels;
+}
 
 template <class Tiles>
 SUREKERN_DEVICE int stages_of(const HopperParams& params) {

@@ -92,7 +92,8 @@ struct HopperMemory {
   int bytes;
 };
 
-/// A mask takes stages of K and V, until its rows can be copied ahead or at least gathered.
+/// A mask takes stages of K and V, until its rows can be copied ahead or at least gathered. Loaders with over
+/// two stages keep one ahead, and so need two.
 template <class Tiles>
 HopperMemory plan_hopper_memory(const AttentionProblem& problem, const GpuFacts& gpu) {
   const auto with_stages = [&](int stages) {
@@ -100,7 +101,7 @@ HopperMemory plan_hopper_memory(const AttentionProblem& problem, const GpuFacts&
     return HopperMemory{stages, mask, mask.end(Tiles::kQueries)};
   };
   if (!problem.mask) return with_stages(Tiles::kStages);
-  for (int stages = Tiles::kStages; stages > 0; --stages) {
+  for (int stages = Tiles::kStages; stages >= (Tiles::kStages > 2 ? 2 : 1); --stages) {
     if (with_stages(stages).mask.copies) return with_stages(stages);
   }
   int stages = Tiles::kStages;

@@ -37,6 +37,7 @@ struct PortableShared {
 template <class T, class Tiles>
 class PortableBlock {
   static constexpr int kBlocks = Tiles::kRowBlocks;
+  static_assert(kBlocks == 1 || !Tiles::kOptions);
 
  public:
   using Outputs = Accumulator<Tiles::kValueSize / Tiles::kColumnWarps>;
@@ -79,8 +80,8 @@ class PortableBlock {
     return threadIdx.x / 32 % Tiles::kColumnWarps * Outputs::kColumns;
   }
 
-  SUREKERN_DEVICE MaskTile<Tiles> mask_tile(int block) const {
-    return {params_, work_, &shared_, int(threadIdx.x / 32 * kBlocks + block), first_row(block)};
+  SUREKERN_DEVICE MaskTile<Tiles> mask_tile() const {
+    return {params_, work_, &shared_, int(threadIdx.x / 32), first_row(0)};
   }
 
   SUREKERN_DEVICE void add_tile(int first_key, int tiles_left) {
@@ -93,10 +94,7 @@ class PortableBlock {
 
     finish_copies();
     __syncthreads();  // K is whole, and the last V has been read
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      if (reads_mask) mask_tile(block).start(first_key);
-    }
+    if (reads_mask) mask_tile().start(first_key);
     if (!is_latent_) start_cache_load(shared_.v, true, first_key);
     Scores scores[kBlocks];
     if (is_latent_ && reads_mask) finish_copies();
@@ -119,13 +117,13 @@ class PortableBlock {
         const float factor = apply_options<TensorCoreMath<T>>(scores[block], params_, work_, first_row(block),
                                                               first_key, reads_mask);
         __syncwarp();  // every lane's rows of the mask are there
-        if (reads_mask) mask_tile(block).add_to(scores[block], factor, first_key);
+        if (reads_mask) mask_tile().add_to(scores[block], factor, first_key);
       }
       if (!is_open) hide_scores(scores[block], work_, first_row(block), first_key);
       softmax_[block].weigh(scores[block], params_.softmax_unit(), weights[block]).apply(outputs_[block]);
     }
     if constexpr (std::is_same_v<T, float>) {
-      add_float_product<kBlocks>(outputs_, weights, values, problem_.value_size);
+      add_float_product(outputs_[0], weights[0], values, problem_.value_size);
     } else {
       add_tile_product<T, kBlocks>(outputs_, weights, values, first_column());
     }
@@ -134,7 +132,7 @@ class PortableBlock {
   template <class Tile>
   SUREKERN_DEVICE void find_products(Scores* products, Tile& keys) const {
     if constexpr (std::is_same_v<T, float>) {
-      multiply_floats_transposed<kBlocks>(products, shared_.q, first_row(0), keys, problem_.head_size);
+      multiply_floats_transposed(products[0], shared_.q, first_row(0), keys, problem_.head_size);
     } else {
       multiply_transposed<T, kBlocks>(products, shared_.q, first_row(0), keys);
     }
