@@ -52,11 +52,12 @@ def test_blocks_that_are_hidden_clear_or_mixed(queries, keys, size, block, mask_
     ids=str,
 )
 def test_a_bias_gives_the_same_bits_however_its_rows_lie(sizes, mask_type, device, dtype):
-    q, k, v = inputs(1, 70, 301, 2, 1, *sizes, device=device, dtype=dtype)
-    mask = as_mask(torch.rand(2, 70, 301) < 0.8, mask_type, torch.randn(2, 70, 301)).to(device)
+    q, k, v = inputs(1, 70, 302, 2, 1, *sizes, device=device, dtype=dtype)
+    mask = as_mask(torch.rand(2, 70, 302) < 0.8, mask_type, torch.randn(2, 70, 302)).to(device)
     out, _ = check_attention(q, k, v, mask=mask)
     shifted = torch.cat([mask.flatten()[:1], mask.flatten()])[1:].view_as(mask)
-    for other in (shifted, mask.mT.contiguous().mT):
+    aligned = mask.new_zeros(2, 70, 320)[..., :302].copy_(mask)
+    for other in (shifted, aligned, mask.mT.contiguous().mT):
         assert_same_bits(sk.attention(q, k, v, mask=other), out)
 
 

@@ -9,9 +9,19 @@ from torch.nn.attention import SDPBackend
 
 import surekern
 from surekern._bench import decode, fmha
-from surekern._bench.workload import Contender, Inputs, Variant, Workload, doubles, random, relative_error
+from surekern._bench.workload import (
+    ROTATED_BYTES,
+    Contender,
+    Inputs,
+    Variant,
+    Workload,
+    doubles,
+    random,
+    relative_error,
+)
 
 demo = fmha.demo
+_causal = partial(surekern.attention, causal=True)
 
 
 class Call(NamedTuple):
@@ -95,6 +105,10 @@ def sweep(device: torch.device) -> list[Workload]:
     ]
 
 
+def _prompt(device: torch.device) -> Inputs:
+    return fmha.dense(fmha.PROMPT, {}, device).make_inputs()
+
+
 def _make_inputs(call: Call, device: torch.device, dtype: torch.dtype) -> Inputs:
     rows = (call.batch * call.keys // call.page, call.page) if call.page else (call.batch, call.keys)
     q = random(device, call.batch, call.queries, call.heads, call.size).to(dtype)
@@ -115,7 +129,6 @@ def _error(ours: Contender, options: dict[str, Any], q: Any, k: Any, v: Any, *ta
 
 def _workload(name: str, call: Call, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> Workload:
     ours = partial(surekern.paged_attention if call.page else surekern.attention, causal=True)
-    prompt = fmha.dense(fmha.PROMPT, {}, device)
     moved_bytes = call.elements * dtype.itemsize
     return Workload(
         name,
@@ -126,9 +139,9 @@ def _workload(name: str, call: Call, device: torch.device, dtype: torch.dtype = 
         partial(_error, ours, {"causal": True}),
         moved_bytes=moved_bytes,
         flops=call.flops,
-        at_dense_rate=Variant(prompt.ours, call.flops / prompt.flops, lambda *_: prompt.make_inputs()),
+        at_dense_rate=Variant(_causal, call.flops / fmha.PROMPT.flops, _prompt),
         is_sustained=True,
-        rotated_bytes=decode.ROTATED_ON_GPU if call.page else prompt.rotated_bytes,
+        rotated_bytes=decode.ROTATED_ON_GPU if call.page else ROTATED_BYTES,
     )
 
 

@@ -23,6 +23,7 @@ ROUNDS = 15
 # The work in one timing, against which the cost of starting it is small.
 SECONDS_PER_TIMING = {"cuda": 2e-3, "cpu": 2e-2}
 MOST_CALLS = 256
+COPIES = "copy", "elementwise"
 # Of a sustained contender. Only the second half counts.
 SUSTAINED_SECONDS = 0.6
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
@@ -122,13 +123,12 @@ def _prepare(workload: Workload, device: torch.device) -> _Prepared:
     peers = [name for name in workload.peers if name not in failed]
     for name, variant in workload.variants.items():
         timers[name] = make_timer(variant.call, [variant.prepare(*inputs) for inputs in sets])
-    if dense := workload.at_dense_rate:
-        timers["dense rate"] = make_timer(dense.call, [dense.prepare(*sets[0])])
     twice = peers[0] if peers else "surekern"
     timers["again"] = timers[twice]
     copies = _copy_timers(workload.moved_bytes, device, make_timer)
 
     def conclude(times: dict[str, float]) -> Measurement:
+        dense = workload.at_dense_rate
         floor = min((times[name] for name in copies), default=None)
         return Measurement(
             operation=workload.operation,
@@ -137,7 +137,11 @@ def _prepare(workload: Workload, device: torch.device) -> _Prepared:
             error=error,
             surekern_us=times["surekern"],
             floor_us=floor,
-            limit_us=max(floor or 0, times["dense rate"] * dense.work_ratio) if dense else None,
+            limit_us=max(
+                floor or 0, _dense_microseconds(dense.call, dense.prepare, device) * dense.work_ratio
+            )
+            if dense
+            else None,
             peers_us={name: times[name] for name in peers},
             failed_peers=failed,
             noise=abs(times["again"] / times[twice] - 1),
@@ -201,14 +205,27 @@ def _median_microseconds(groups: list[dict[str, Timer]]) -> list[dict[str, float
     return [{name: statistics.median(times) * 1e6 for name, times in group.items()} for group in seconds]
 
 
-def _sustained_microseconds(groups: list[dict[str, Timer]]) -> list[dict[str, float]]:
-    def sustained(timer: Timer) -> float:
-        end, seconds = time.perf_counter() + SUSTAINED_SECONDS, [timer()]
-        while time.perf_counter() < end:
-            seconds.append(timer())
-        return statistics.median(seconds[len(seconds) // 2 :]) * 1e6
+def _sustained(timer: Timer) -> float:
+    end, seconds = time.perf_counter() + SUSTAINED_SECONDS, [timer()]
+    while time.perf_counter() < end:
+        seconds.append(timer())
+    return statistics.median(seconds[len(seconds) // 2 :]) * 1e6
 
-    return [{name: sustained(timer) for name, timer in group.items()} for group in groups]
+
+def _sustained_microseconds(groups: list[dict[str, Timer]]) -> list[dict[str, float]]:
+    """A copy does not reach the power limit."""
+    copies = _median_microseconds(
+        [{name: group[name] for name in COPIES if name in group} for group in groups]
+    )
+    return [
+        of_copies | {name: _sustained(timer) for name, timer in group.items() if name not in COPIES}
+        for group, of_copies in zip(groups, copies, strict=True)
+    ]
+
+
+@cache
+def _dense_microseconds(call: Contender, make_inputs: Callable[..., Inputs], device: torch.device) -> float:
+    return _sustained(_graph_timer(call, [make_inputs(device)]))
 
 
 def _calls_per_timing(contender: Contender, inputs: Inputs) -> int:

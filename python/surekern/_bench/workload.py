@@ -45,6 +45,7 @@ class Workload:
     on_host: bool = False
     variants: dict[str, Variant] = field(default_factory=dict)
     # Its time is that of this workload's scores at our dense causal rate. The limit is that or the floor.
+    # Its `prepare` takes the device.
     at_dense_rate: Variant | None = None
     # On a GPU, each contender runs alone until the power limit has set the clock.
     is_sustained: bool = False
