@@ -66,15 +66,7 @@ SUREKERN_DEVICE void start_partial_copy(uint32_t shared, const void* global, int
                : "memory");
 }
 
-/// These two take no branch.
-SUREKERN_DEVICE void start_partial_copy_if(bool condition, uint32_t shared, const void* global, int bytes) {
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p cp.async.cg.shared.global [%0], [%1], 16, %2;\n}" ::"r"(
-          shared),
-      "l"(global), "r"(bytes), "r"(int(condition))
-      : "memory");
-}
-
+/// Of 16 aligned bytes, without a branch.
 SUREKERN_DEVICE void start_copy_if(bool condition, uint32_t shared, const void* global) {
   asm volatile(
       "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.cg.shared.global [%0], [%1], 16;\n}" ::"r"(

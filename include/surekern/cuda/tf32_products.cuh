@@ -89,25 +89,20 @@ SUREKERN_DEVICE void add_float_product(Accumulator<kColumns>& sums, const Pack<f
   auto first = right.place(lane % 4 * 2, lane / 16);
   first.address += lane / 4 % 4 * 4;
   const auto as_bfloat16 = [](uint32_t low, uint32_t high) { return __byte_perm(low, high, 0x7632); };
-  SplitOperand own[kDepth / 16];
-  uint32_t coarse[kDepth / 16][4];
 #pragma unroll
   for (int row = 0; row < kDepth; row += 16) {
     const uint32_t* const from = left.words + row / 2;
-    own[row / 16] = SplitOperand::of([&](int step, uint32_t* words) {
+    const auto own = SplitOperand::of([&](int step, uint32_t* words) {
 #pragma unroll
       for (int word = 0; word < 4; ++word) words[word] = from[4 * step + word % 2 * 2 + word / 2];
     });
+    uint32_t coarse[4];
 #pragma unroll
-    for (int word = 0; word < 4; ++word)
-      coarse[row / 16][word] = as_bfloat16(from[2 * word], from[2 * word + 1]);
-  }
+    for (int word = 0; word < 4; ++word) coarse[word] = as_bfloat16(from[2 * word], from[2 * word + 1]);
 #pragma unroll
-  for (int column = 0; column < kColumns; column += 16) {
-    if (column % (kDepth > 16 ? 16 : 32) == 0 && column >= columns)
-      break;  // without branches, ptxas loads so far ahead that it spills
-#pragma unroll
-    for (int row = 0; row < kDepth; row += 16) {
+    for (int column = 0; column < kColumns; column += 16) {
+      // Without branches, ptxas loads so far ahead that it spills.
+      if (column % 32 == 0 && column >= columns) break;
       const auto other = SplitOperand::of<false>([&](int step, uint32_t* words) {
 #pragma unroll
         for (int word = 0; word < 4; ++word)
@@ -121,8 +116,8 @@ SUREKERN_DEVICE void add_float_product(Accumulator<kColumns>& sums, const Pack<f
                                       SplitOperand::less_truncated(pair[1], pair[1]));
       }
       float terms[8] = {};
-      add_product<BFloat16>(terms, coarse[row / 16], last_bits);
-      add_split_product(sums.values + column / 2, terms, own[row / 16], other);
+      add_product<BFloat16>(terms, coarse, last_bits);
+      add_split_product(sums.values + column / 2, terms, own, other);
     }
   }
 }

@@ -44,8 +44,13 @@ class MaskTile {
       for (int at = 0; at <= Tiles::kKeys * int(sizeof(float)); at += 64)
         start_copy_if(at < end - own, to + own + at, from + own + at);
       // The array's last chunk may not be whole.
-      if (__any_sync(kWholeWarp, end < skew + bytes))
-        start_partial_copy_if(end < skew + bytes && own == 0, to + end, from + end, room - end);
+      if (!__any_sync(kWholeWarp, end < skew + bytes)) continue;
+#pragma unroll 1
+      for (int four = 0; four < 16; four += 4) {
+        const int at = lesser(end + four + int(lane_ % 4), skew + bytes - 1);
+        const char entry = from[at];
+        if (end + four + int(lane_ % 4) < skew + bytes) own_[8 * half * staging_.pitch + at] = entry;
+      }
     }
   }
 

@@ -186,8 +186,8 @@ def _masked(name: str, device: torch.device) -> Workload:
         blocks = torch.rand(count, count, generator=torch.Generator().manual_seed(0)) < 1 / 5
         mask = blocks.fill_diagonal_(True).repeat_interleave(MASK_BLOCK, 0).repeat_interleave(MASK_BLOCK, 1)
         mask = mask.to(device)[None, None]
-    checked = mask[-1:, -1:, -CHECKED_QUERIES:]
-    checked = doubles(checked) if mask.is_floating_point() else checked.cpu().numpy()
+    last = mask[-1:, -1:, -CHECKED_QUERIES:]
+    checked = doubles(last) if mask.is_floating_point() else last.cpu().numpy()
     workload, ours = _workload(name, MASKED, device), partial(surekern.attention, mask=mask)
     assert workload.at_dense_rate
     flops = MASKED.flops * 2 * length / (length + 1)

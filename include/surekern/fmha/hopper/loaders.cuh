@@ -68,10 +68,10 @@ class HopperLoader {
     Work& work = *held_in_register(&shared_.work[cursor.stage]);
     const Work& last = *held_in_register(&shared_.work[WorkCursor::after(done - 1).stage]);
     const bool goes_on = done > 0 && uniform(last.level) != kEndsItem;
-    if (const unsigned lane = fresh_thread_number() % 32; goes_on && lane < sizeof work / sizeof(uint4))
-      reinterpret_cast<uint4*>(&work)[lane] = reinterpret_cast<const uint4*>(&last)[lane];
-    __syncwarp();  // the copy is whole
     if (leads_warp()) {
+#pragma unroll 1
+      for (int chunk = 0; goes_on && chunk < int(sizeof work / sizeof(uint4)); ++chunk)
+        reinterpret_cast<uint4*>(&work)[chunk] = reinterpret_cast<const uint4*>(&last)[chunk];
       work.key_tiles = 0;
       work.turn = done == 0 ? 0 : (last.turn + !goes_on) % (2 * Tiles::kQueryStages);
     }

@@ -50,6 +50,7 @@ struct alignas(1024) HopperControl {
   Ring<Tiles::kQueryStages> q_rings[Tiles::kScorers];
   Ring<Tiles::kStages> k_ring, v_ring;
   Ring<kWorkStages> work_ring;
+  Ring<1> relay_ring;
   Barrier wants_work;                        ///< The keys of the last run are nearly all on their way.
   Barrier float8_landed[4][Tiles::kStages];  ///< Each loading warp's half of a tile.
   Barrier mask_landed[Tiles::kMasks ? 4 * Tiles::kScorers : 1];  ///< Each warp's rows.
@@ -63,6 +64,7 @@ struct alignas(1024) HopperControl {
     work_ring.init(1, Tiles::kThreads);
     item = blockIdx.x;
     wants_work.init(1);
+    if constexpr (Tiles::kIsWide) relay_ring.init(128, 128);
     if constexpr (Tiles::kMasks) {
       for (Barrier& landed : mask_landed) landed.init(1);
     }

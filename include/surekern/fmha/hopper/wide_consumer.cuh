@@ -19,12 +19,7 @@ class WideConsumer {
 
   SUREKERN_DEVICE WideConsumer(const HopperParams& params, HopperShared<Tiles>& shared, int number,
                                WaitingSums<Outputs>& waiting)
-      : params_(params),
-        shared_(shared),
-        scorer_(params, shared, 0),
-        turns_(number),
-        waiting_(waiting),
-        number_(number) {}
+      : params_(params), shared_(shared), scorer_(params, shared, 0), waiting_(waiting), number_(number) {}
 
   SUREKERN_DEVICE void run() {
     outputs_.clear();  // or ptxas before CUDA 12.9 serialises the products
@@ -46,7 +41,6 @@ class WideConsumer {
                  waiting_);
       shared_.work_ring.release(cursor);
     }
-    turns_.finish();
   }
 
  private:
@@ -64,7 +58,7 @@ class WideConsumer {
   }
 
   SUREKERN_DEVICE void send_weights(const Rescale& rescale) {
-    turns_.wait();
+    Barrier& sent = shared_.relay_ring.claim(relay_cursor_);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const uint32_t* const words = weights_.words + 4 * chunk;
@@ -72,18 +66,20 @@ class WideConsumer {
     }
     shared_.relay().factor_and_ends[threadIdx.x % 128] = {
         threadIdx.x % 2 ? rescale.factors[1] : rescale.factors[0], ends_.kept};
-    turns_.pass();
+    sent.arrive();
+    relay_cursor_.advance();
   }
 
   SUREKERN_DEVICE Rescale receive_weights() {
-    turns_.wait();
+    shared_.relay_ring.wait_until_full(relay_cursor_);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const uint4 words = shared_.relay().weights[chunk][threadIdx.x % 128];
       __builtin_memcpy(weights_.words + 4 * chunk, &words, sizeof words);
     }
     const float2 rest = shared_.relay().factor_and_ends[threadIdx.x % 128];
-    turns_.pass();
+    shared_.relay_ring.release(relay_cursor_);
+    relay_cursor_.advance();
     ends_ = {rest.y};
     return {bool(__any_sync(kWholeWarp, rest.x != 1)),
             {__shfl_sync(kWholeWarp, rest.x, 0, 2), __shfl_sync(kWholeWarp, rest.x, 1, 2)}};
@@ -115,11 +111,11 @@ class WideConsumer {
   const HopperParams& params_;
   HopperShared<Tiles>& shared_;
   HopperScorer<T, Tiles> scorer_;
-  Turns<2> turns_;  // at the relay
   WaitingSums<Outputs>& waiting_;
   int number_;
 
   Cursor<Tiles::kStages> cursor_;
+  Cursor<1> relay_cursor_;
   Operand16<T, Tiles::kKeys> weights_;
   Outputs outputs_;
   RowEnds ends_;
