@@ -24,7 +24,7 @@ def examples(device):
 
 def test_padded_with_any_lengths_and_options(device, dtype):
     @examples(device)
-    @given(queries=few_queries, keys=st.integers(600, 5000), heads=any_heads, sizes=any_sizes, data=st.data())
+    @given(queries=few_queries, keys=st.integers(600, 9000), heads=any_heads, sizes=any_sizes, data=st.data())
     def check(queries, keys, heads, sizes, data):
         q, k, v = inputs(2, queries, keys, *heads, *sizes, device=device, dtype=dtype)
         options = draw_options(data, heads[0], device) if data.draw(st.booleans()) else {}
@@ -96,7 +96,7 @@ def test_a_block_goes_on_past_hidden_tiles_and_into_another_run(size, device):
     assert_close(out, alone.double().cpu(), atol=4e-3)
 
 
-@pytest.mark.parametrize(("keys", "queries"), [(260, 8), (2052, 8), (4100, 24)])
+@pytest.mark.parametrize(("keys", "queries"), [(260, 8), (4100, 8), (8200, 24)])
 @pytest.mark.parametrize("is_invariant", [False, True], ids=["plain", "invariant"])
 def test_a_part_that_some_queries_cannot_see_adds_nothing(keys, queries, is_invariant, device, dtype):
     q, k, v = inputs(1, queries, keys, 2, 1, 64, device=device, dtype=dtype)
@@ -127,17 +127,17 @@ def test_more_split_sequences_than_a_block_has_threads(cuda):
 
 
 @pytest.mark.parametrize(("sizes", "heads"), [((64, 64), 6), ((128, 128), 4), ((576, 512), 2)], ids=str)
-@pytest.mark.parametrize("window", [None, (19000, 0)], ids=str)
+@pytest.mark.parametrize("window", [None, (40000, 0)], ids=str)
 def test_a_token_has_the_same_bits_split_by_runs_by_groups_or_not_at_all(sizes, heads, window, device, dtype):
     """The more tiles a call has, the longer are its parts."""
     where, on_gpu = {"device": device, "dtype": dtype}, device == "cuda"
-    keys, queries = (16384 * 4 + 30, 64) if on_gpu else (2100, 20)
+    keys, queries = (32768 * 3 + 30, 64) if on_gpu else (2100, 20)
     q, k, v = inputs(1, queries, keys, heads, 1, *sizes, **where)
     q *= torch.tensor([1, 1, 8, 30], device=device)[torch.randint(4, (queries, heads, 1))]
     sinks = randn(heads, device=device, scale=9)
     options = {"causal": True, "window": window, "sinks": sinks, "batch_invariant": True, "return_lse": True}
     alone = sk.attention(q, k, v, **options)
-    for batch in (12, 140) if on_gpu else (2,):
+    for batch in (12, 50, 140) if on_gpu else (2,):
         results = sk.attention(*(x.expand(batch, -1, -1, -1) for x in (q, k, v)), **options)
         assert_same_bits(tuple(result[-1:] for result in results), alone)
     k_cache, v_cache, table, _ = paged(k, v, 16)

@@ -7,7 +7,7 @@
 // folded into groups, and groups into the result, last keys first. Both count from the sequence's first key.
 // An invariant call's parts are single runs or single groups, so the merge repeats the folds of a whole tile:
 //
-//   keys    0 ........................ 16384 .......... 24000
+//   keys    0 ........................ 32768 .......... 48000
 //   runs    [ ][ ][ ][ ][ ][ ][ ][ ]  [ ][ ][ ][ ]
 //   groups  [                      ]  [          ]
 #pragma once
@@ -16,7 +16,7 @@
 
 namespace surekern::detail::fmha {
 
-inline constexpr int kInvariantRunKeys = 2048;
+inline constexpr int kInvariantRunKeys = 4096;
 inline constexpr int kGroupBits = 3;
 /// Fewer are not worth a plan.
 inline constexpr int kFewestKeysToDivide = 512;

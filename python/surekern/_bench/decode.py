@@ -170,7 +170,7 @@ def _prefill(batch: int, length: int, device: torch.device) -> Workload:
         "pages of 1": _on_pages_of(1),
         "pages of 256": _on_pages_of(256),
     }
-    return replace(prefill, moved_bytes=0, variants=variants, is_sustained=True)
+    return replace(prefill, moved_bytes=0, variants=variants)
 
 
 def _append(device: torch.device) -> Workload:
