@@ -163,6 +163,7 @@ def _cache(values, array):
 
 def _decoding(values, array):
     options = {"window": (60, None), "sinks": values(4), "return_lse": True}
+    options["mask"] = array([[[True, False], [False, True]]] * 3)
     return (values(3, 2, 4, 64), *_cache(values, array), array([80, 53, 0])), options
 
 
