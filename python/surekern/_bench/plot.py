@@ -53,9 +53,11 @@ def _draw_sweep(axes: Axes, rows: list[Measurement]) -> None:
     draw_line("surekern", [row.surekern_us for row in rows], _OURS)
     axes.axhline(1, color="black", linewidth=0.6)
     axes.set_xscale("log", base=2)
-    axes.set_yscale("log", base=2)
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    # Times against a limit may span less than one power of two, which leaves a log axis one tick.
+    if not rows[0].limit_us:
+        axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
     yardstick = "the limit" if rows[0].limit_us else "a copy's"
     axes.set(
         title=rows[0].operation, xlabel=rows[0].swept and rows[0].swept[0], ylabel=f"time over {yardstick}"
