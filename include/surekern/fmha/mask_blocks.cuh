@@ -19,16 +19,12 @@ struct MaskBlocks {
 
   MaskBlocks() = default;
   MaskBlocks(const AttentionProblem& problem, void* memory)
-      : count(1), key_blocks(int(ceil_div<int64_t>(problem.k_length, kMaskBlockKeys))) {
+      : key_blocks(int(ceil_div<int64_t>(problem.k_length, kMaskBlockKeys))) {
     flags.data = static_cast<MaskSpan*>(memory) + problem.batch;
     if (problem.mask.strides[1] == 0 && problem.mask.strides[2] == 0) spans = static_cast<MaskSpan*>(memory);
-    const int64_t sizes[] = {problem.batch, problem.heads,
-                             ceil_div<int64_t>(problem.q_length, kMaskBlockRows), key_blocks};
-    for (int axis = 3; axis >= 0; --axis) {
-      if (axis < 3 && problem.mask.strides[axis] == 0) continue;
-      flags.strides[axis] = count;
-      count *= sizes[axis];
-    }
+    flags.strides[3] = 1;
+    const int64_t row_blocks = ceil_div<int64_t>(problem.q_length, kMaskBlockRows);
+    count = number_mask_places(problem.mask, {problem.batch, problem.heads, row_blocks}, key_blocks, flags);
   }
 
   /// By a whole warp, for up to 32 blocks. A lane looks at the first entries of each, which settles those of
@@ -38,7 +34,8 @@ struct MaskBlocks {
     const int lane = threadIdx.x % 32;
     const Corner<Entry> own = corner_of<Entry>(problem, first + lesser(lane, blocks - 1));
     unsigned found =
-        blocks > 1 ? flags_of<Entry>(load_chunk(own.entry, problem.mask.strides[3], own.keys)) : 0;
+        blocks > 1 ? flags_of<Entry>(MaskChunk<Entry>::load(own.entry, problem.mask.strides[3], own.keys))
+                   : 0;
     for (unsigned open = __ballot_sync(kWholeWarp, lane < blocks && found != kBothFlags); open;
          open &= open - 1) {
       const int other = __ffs(open) - 1;
@@ -77,16 +74,9 @@ struct MaskBlocks {
 
   template <class Entry>
   SUREKERN_DEVICE Corner<Entry> corner_of(const AttentionProblem& problem, int64_t number) const {
-    int64_t place[4] = {0, 0, 0, number};
-#pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-      if (flags.strides[axis] == 0) continue;
-      const Division split = divide(place[3], flags.strides[axis]);
-      place[axis] = split.quotient;
-      place[3] = split.remainder;
-    }
-    const int row = int(place[2]) * kMaskBlockRows, key = int(place[3]) * kMaskBlockKeys;
-    return {problem.mask.at<const Entry>(place[0], place[1], row, key),
+    const MaskPlace place = mask_place_of(flags, number);
+    const int row = int(place.of[2]) * kMaskBlockRows, key = int(place.rest) * kMaskBlockKeys;
+    return {problem.mask.at<const Entry>(place.of[0], place.of[1], row, key),
             problem.mask.strides[2] == 0 ? 1 : lesser(int(problem.q_length) - row, kMaskBlockRows),
             lesser(int(problem.k_length) - key, kMaskBlockKeys)};
   }
@@ -104,7 +94,8 @@ struct MaskBlocks {
         return block.entry +
                mask.offset(0, 0, lesser(first + (32 * i + lane) / kRowLanes, block.rows - 1), key);
       };
-      if (is_whole(chunk(0), mask.strides[3], block.keys - key) && mask.strides[2] % kCount == 0) {
+      if (MaskChunk<Entry>::is_whole(chunk(0), mask.strides[3], block.keys - key) &&
+          mask.strides[2] % kCount == 0) {
         uint4 chunks[kInFlight];
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) chunks[i] = *reinterpret_cast<const uint4*>(chunk(i));
@@ -113,7 +104,7 @@ struct MaskBlocks {
       } else {
 #pragma unroll 2
         for (int i = 0; i < kInFlight; ++i)
-          found |= flags_of<Entry>(load_chunk(chunk(i), mask.strides[3], block.keys - key));
+          found |= flags_of<Entry>(MaskChunk<Entry>::load(chunk(i), mask.strides[3], block.keys - key));
       }
       found = __reduce_or_sync(kWholeWarp, found);
     }
@@ -121,28 +112,8 @@ struct MaskBlocks {
   }
 
   template <class Entry>
-  static SUREKERN_DEVICE bool is_whole(const Entry* from, int64_t stride, int count) {
-    return stride == 1 && count >= int(16 / sizeof(Entry)) && reinterpret_cast<uintptr_t>(from) % 16 == 0;
-  }
-
-  template <class Entry>
-  struct Chunk {
-    Entry entries[16 / sizeof(Entry)];
-  };
-
-  template <class Entry>
-  static SUREKERN_DEVICE uint4 load_chunk(const Entry* from, int64_t stride, int count) {
-    constexpr int kCount = 16 / sizeof(Entry);
-    if (is_whole(from, stride, count)) return *reinterpret_cast<const uint4*>(from);
-    Chunk<Entry> chunk;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) chunk.entries[i] = from[lesser(i, count - 1) * stride];
-    return bit_cast<uint4>(chunk);
-  }
-
-  template <class Entry>
   static SUREKERN_DEVICE unsigned flags_of(uint4 words) {
-    const auto chunk = bit_cast<Chunk<Entry>>(words);
+    const auto chunk = bit_cast<MaskChunk<Entry>>(words);
     bool shows = false, changes = false;
 #pragma unroll
     for (int i = 0; i < 16 / int(sizeof(Entry)); ++i) {

@@ -46,26 +46,69 @@ class SpanOfFlags {
   int clear_count_ = 0;
 };
 
+/// Numbers the places of the first three axes, skipping those that `mask` broadcasts, with `each` numbers to
+/// a place. Returns how many that makes.
+template <int kAxes>
+int64_t number_mask_places(const Strided<4>& mask, const int64_t (&sizes)[3], int64_t each,
+                           Strided<kAxes>& numbered) {
+  for (int axis = 2; axis >= 0; --axis) {
+    if (mask.strides[axis] == 0) continue;
+    numbered.strides[axis] = each;
+    each *= sizes[axis];
+  }
+  return each;
+}
+
+struct MaskPlace {
+  int64_t of[3], rest;
+};
+
+/// The reverse of `number_mask_places`.
+template <int kAxes>
+SUREKERN_DEVICE MaskPlace mask_place_of(const Strided<kAxes>& numbered, int64_t number) {
+  MaskPlace place{{0, 0, 0}, number};
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    if (numbered.strides[axis] == 0) continue;
+    const Division split = divide(place.rest, numbered.strides[axis]);
+    place.of[axis] = split.quotient;
+    place.rest = split.remainder;
+  }
+  return place;
+}
+
+template <class Entry>
+struct MaskChunk {
+  static constexpr int kCount = 16 / sizeof(Entry);
+  Entry entries[kCount];
+
+  static SUREKERN_DEVICE bool is_whole(const Entry* from, int64_t stride, int count) {
+    return stride == 1 && count >= kCount && reinterpret_cast<uintptr_t>(from) % 16 == 0;
+  }
+
+  /// Past `count` entries, the last repeats.
+  static SUREKERN_DEVICE uint4 load(const Entry* from, int64_t stride, int count) {
+    if (is_whole(from, stride, count)) return *reinterpret_cast<const uint4*>(from);
+    MaskChunk chunk;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) chunk.entries[i] = from[lesser(i, count - 1) * stride];
+    return bit_cast<uint4>(chunk);
+  }
+};
+
 /// By a whole warp.
 template <class Entry>
 SUREKERN_DEVICE MaskSpan summarise_mask_row(const Entry* row, int64_t stride, int keys) {
-  constexpr int kRun = 16 / sizeof(Entry);
-  const bool is_wide = stride == 1 && reinterpret_cast<uintptr_t>(row) % 16 == 0;
+  constexpr int kRun = MaskChunk<Entry>::kCount;
   SpanOfFlags flags;
 #pragma unroll 2
   for (int first = threadIdx.x % 32 * kRun; first < keys; first += 32 * kRun) {
-    Entry entries[kRun];
-    if (is_wide && first + kRun <= keys) {
-      const uint4 chunk = *reinterpret_cast<const uint4*>(row + first);
-      __builtin_memcpy(entries, &chunk, sizeof chunk);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) entries[i] = row[lesser(first + i, keys - 1) * stride];
-    }
+    const auto chunk =
+        bit_cast<MaskChunk<Entry>>(MaskChunk<Entry>::load(row + first * stride, stride, keys - first));
     uint32_t seen = 0, clear = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const float term = ScoreRule::mask_term(entries[i]);
+      const float term = ScoreRule::mask_term(chunk.entries[i]);
       seen |= uint32_t{term != -kInfinity} << i;
       clear |= uint32_t{term == 0} << i;
     }

@@ -28,17 +28,10 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
   wait_for_earlier_kernels();
   for (int64_t number = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; number < count;
        number += int64_t{gridDim.x} * kWarps) {
-    int64_t offset = 0, rest = number;
-#pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-      if (spans.strides[axis] == 0) continue;
-      const Division place = divide(rest, spans.strides[axis]);
-      offset += place.quotient * mask.strides[axis];
-      rest = place.remainder;
-    }
+    const MaskPlace place = mask_place_of(spans, number);
     const MaskSpan span = dispatch_mask(mask.dtype, [&](auto type) {
-      return summarise_mask_row(mask.at<const typename decltype(type)::type>() + offset, mask.strides[3],
-                                keys);
+      const auto* row = mask.at<const typename decltype(type)::type>(place.of[0], place.of[1], place.of[2]);
+      return summarise_mask_row(row, mask.strides[3], keys);
     });
     if (threadIdx.x % 32 == 0) spans.at<MaskSpan>()[number] = span;
   }
@@ -48,13 +41,8 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
 template <int kWarps = 4>
 Status find_spans(const AttentionProblem& problem, MaskSpan* memory, Cuda cuda, Strided<3>& spans) {
   spans.data = memory;
-  int64_t count = 1;
-  const int64_t sizes[] = {problem.batch, problem.heads, problem.q_length};
-  for (int axis = 2; axis >= 0; --axis) {
-    if (problem.mask.strides[axis] == 0) continue;
-    spans.strides[axis] = count;
-    count *= sizes[axis];
-  }
+  const int64_t count =
+      number_mask_places(problem.mask, {problem.batch, problem.heads, problem.q_length}, 1, spans);
   return launch<find_spans_kernel<kWarps>>({lesser(count / kWarps + 1, kMaxGridBlocks), 32 * kWarps}, cuda,
                                            spans, count, problem.mask, int(problem.k_length));
 }
