@@ -96,6 +96,10 @@ class Reader {
     read_choice(argument(field), value, {"silu", "swish"}, "None, 'silu' or 'swish'");
     activation = Activation::silu;
   }
+  void read(const Field& field, nb::handle value, GateActivation& activation) {
+    activation = GateActivation(
+        read_choice(argument(field), value, {"silu", "gelu", "gelu_tanh"}, "'silu', 'gelu' or 'gelu_tanh'"));
+  }
   void read(const Field& field, nb::handle value, Logprobs& logprobs) {
     logprobs =
         Logprobs(read_choice(argument(field), value, {"raw", "filtered"}, "None, 'raw' or 'filtered'"));

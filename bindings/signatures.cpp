@@ -104,6 +104,10 @@ const Signature* find_signature(const std::string& name) {
       signature(topp::kFilteredProbs, kernels.filtered_probs),
       signature(topp::kSetupSlots, kernels.setup_slots),
       signature(topp::kSampleSlots, kernels.sample_slots),
+      signature(topp::kProcessLogits, kernels.process_logits),
+      signature(topp::kTopLogprobs, kernels.top_logprobs),
+      signature(topp::kTokenLogprobs, kernels.token_logprobs),
+      signature(topp::kVerifyDraft, kernels.verify_draft),
       signature(fmha::kAttention, kernels.attention),
       signature(fmha::kVarlenAttention, kernels.varlen_attention),
       signature(fmha::kPagedAttention, kernels.paged_attention),
@@ -116,6 +120,10 @@ const Signature* find_signature(const std::string& name) {
       signature(scan::kSelectiveStateUpdate, kernels.selective_state_update),
       signature(scan::kGatedDeltaRule, kernels.gated_delta_rule),
       signature(scan::kGatedDeltaUpdate, kernels.gated_delta_update),
+      signature(detail::rope::kRope, kernels.rope),
+      signature(detail::rope::kRopeBackward, kernels.rope_backward),
+      signature(activation::kGatedActivation, kernels.gated_activation),
+      signature(activation::kGatedActivationBackward, kernels.gated_activation_backward),
   };
   for (const Signature& each : all) {
     if (each.name == name) return &each;

@@ -1,5 +1,5 @@
 # Decides how much of the library the wheel gets. Sets families and instruction_sets, and each one's flags.
-set(SUREKERN_FAMILIES all CACHE STRING "all, or a list of norm, conv1d, topp, fmha and scan")
+set(SUREKERN_FAMILIES all CACHE STRING "all, or a list of norm, conv1d, topp, fmha, scan, rope and activation")
 set(SUREKERN_INSTRUCTION_SETS all CACHE STRING "all, native, or a list of baseline, avx2 and avx512")
 
 # Narrows the list `known` to those that the setting names.
@@ -17,7 +17,7 @@ function(select known setting)
 endfunction()
 
 # The slowest to compile come first.
-set(families fmha norm scan conv1d topp)
+set(families fmha norm scan conv1d topp rope activation)
 select(families SUREKERN_FAMILIES)
 
 set(instruction_sets baseline)

@@ -1,14 +1,19 @@
 // The entry points of the headers as a table, which the module fills for each device.
 #pragma once
 
+#include "surekern/activation/args.h"
 #include "surekern/conv1d/backward/args.h"
 #include "surekern/fmha/append/args.h"
 #include "surekern/fmha/backward/args.h"
 #include "surekern/fmha/merge/args.h"
 #include "surekern/norm/backward/args.h"
+#include "surekern/rope/backward/args.h"
 #include "surekern/scan/delta/args.h"
 #include "surekern/scan/selective/args.h"
+#include "surekern/topp/logprobs/args.h"
+#include "surekern/topp/process/args.h"
 #include "surekern/topp/sampler.h"
+#include "surekern/topp/verify/args.h"
 
 namespace surekern::compiled {
 
@@ -30,6 +35,10 @@ struct Kernels {
   Entry<FilteredProbsArgs<>> filtered_probs;
   Entry<SetupArgs> setup_slots;
   Entry<SampleSlotsArgs<>> sample_slots;
+  Entry<ProcessLogitsArgs<>> process_logits;
+  Entry<TopLogprobsArgs<>> top_logprobs;
+  Entry<TokenLogprobsArgs<>> token_logprobs;
+  Entry<VerifyDraftArgs<>> verify_draft;
   Entry<AttentionArgs<>> attention, varlen_attention, paged_attention;
   Entry<AppendKvArgs<>> append_kv;
   Entry<MergeAttentionArgs<>> merge_attention;
@@ -37,12 +46,16 @@ struct Kernels {
   Entry<SelectiveUpdateArgs<>> selective_state_update;
   Entry<DeltaRuleArgs<>> gated_delta_rule;
   Entry<DeltaUpdateArgs<>> gated_delta_update;
+  Entry<RopeArgs<>> rope;
+  Entry<GatedActivationArgs<>> gated_activation;
 
   Entry<NormBackwardArgs<>> rms_norm_backward, layer_norm_backward, add_rms_norm_backward,
       add_layer_norm_backward, gated_rms_norm_backward;
   Entry<Conv1dBackwardArgs<>> causal_conv1d_backward;
   Entry<AttentionBackwardArgs<>> attention_backward, varlen_attention_backward;
   Entry<MergeAttentionBackwardArgs<>> merge_attention_backward;
+  Entry<RopeBackwardArgs<>> rope_backward;
+  Entry<GatedActivationBackwardArgs<>> gated_activation_backward;
 };
 
 // Defined in families/. Each is a unit of its own for each device, so that they build in parallel.
@@ -56,6 +69,10 @@ template <class Device>
 void fill_fmha(Kernels& kernels);
 template <class Device>
 void fill_scan(Kernels& kernels);
+template <class Device>
+void fill_rope(Kernels& kernels);
+template <class Device>
+void fill_activation(Kernels& kernels);
 
 }  // namespace surekern::compiled
 

@@ -14,8 +14,10 @@
 #pragma once
 
 #include "surekern/topp/cpu.h"
+#include "surekern/topp/process/cpu.h"
 #ifdef __CUDACC__
 #include "surekern/topp/cuda.cuh"
+#include "surekern/topp/process/cuda.cuh"
 #endif
 
 namespace surekern {
@@ -24,13 +26,45 @@ inline namespace SUREKERN_ISA {
 /// Draws one token a row. With one seed a row, it depends only on that row, its settings, seed and step.
 template <class T, class Device>
 Status sample(const SampleArgs<T>& args, Device device) {
-  return detail::topp::sample_rows<true>(args, device);
+  return detail::topp::for_each_row<detail::topp::Draws>(args, device);
 }
 
 /// Writes the distribution that `sample` draws from.
 template <class T, class Device>
 Status filtered_probs(const FilteredProbsArgs<T>& args, Device device) {
-  return detail::topp::sample_rows<false>(args, device);
+  return detail::topp::for_each_row<detail::topp::Probabilities>(args, device);
+}
+
+/// Applies a bias, the penalties and a grammar's bitmask to the logits, in that order.
+///
+///   surekern::ProcessLogitsArgs<__half> args;
+///   args.out = {logits, {rows, vocabulary}};
+///   args.logits = {logits, {rows, vocabulary}};
+///   args.tokens = {histories, {rows, longest}};
+///   args.token_lens = {lengths, {rows}};
+///   args.repetition_penalty = 1.1f;
+template <class T, class Device>
+Status process_logits(const ProcessLogitsArgs<T>& args, Device device) {
+  return detail::topp::process_rows(args, device);
+}
+
+/// The `n` highest of each row's log-softmax, in the ranking of `sample`.
+template <class T, class Device>
+Status top_logprobs(const TopLogprobsArgs<T>& args, Device device) {
+  return detail::topp::for_each_row<detail::topp::TopLogprobs>(args, device);
+}
+
+/// The log-softmax of one given token a row, and its place in the ranking.
+template <class T, class Device>
+Status token_logprobs(const TokenLogprobsArgs<T>& args, Device device) {
+  return detail::topp::for_each_row<detail::topp::TokenLogprobs>(args, device);
+}
+
+/// Speculative sampling: accepts a prefix of each sequence's drafts and draws one more token, so that each
+/// has the distribution that `sample` gives it. Position i uses `step + i`.
+template <class T, class Device>
+Status verify_draft(const VerifyDraftArgs<T>& args, Device device) {
+  return detail::topp::for_each_row<detail::topp::Verification>(args, device);
 }
 
 /// Starts requests in some slots of a sampler's state, and leaves the others running. On a GPU it is ordered
@@ -52,7 +86,7 @@ Status setup_slots(const SetupArgs& args, Device device) {
 /// without a token leaves its slot as it was.
 template <class T, class Device>
 Status sample_slots(const SampleSlotsArgs<T>& args, Device device) {
-  return detail::topp::sample_rows<true>(args, device);
+  return detail::topp::for_each_row<detail::topp::Draws>(args, device);
 }
 
 }  // namespace SUREKERN_ISA

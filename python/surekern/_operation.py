@@ -1,6 +1,6 @@
 """The one description of an operation, from which every framework adapter works."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeAlias
@@ -50,8 +50,9 @@ class Output:
     """A result. It is on the first input's device, and by default has its shape and type."""
 
     name: str
-    # Takes the shapes of the inputs named in `shape_from` (None for one left out). Those are not checked
-    # yet, so it must not fail on any. Without it, the shape is that of the one input named there.
+    # Takes the shapes of the inputs named in `shape_from` (None for one left out, and an option's value).
+    # Those are not checked yet, so it must not fail on any. Without it, the shape is that of the one input
+    # named there.
     shape: Callable[..., Shape] | None = None
     shape_from: tuple[str, ...] = ()
     dtype: str | None = None
@@ -98,7 +99,7 @@ class Operation:
 
     `outputs` says how to allocate the results. A backward pass needs that only for the `gradients` that are
     not like their inputs. The inputs named in `by_rows`, and all the outputs, share any leading axes, along
-    which nothing is mixed.
+    which nothing is mixed. `saved_if` names the inputs that the backward pass reads only beside another.
     """
 
     def __init__(
@@ -109,6 +110,7 @@ class Operation:
         gradients: Sequence[Output] = (),
         autocast: tuple[str, ...] = (),
         by_rows: tuple[str, ...] = (),
+        saved_if: Mapping[str, str] | None = None,
         differentiable: bool = True,
     ) -> None:
         self.name, self.identifier = name, name.replace(".", "_")
@@ -132,6 +134,7 @@ class Operation:
         self.backward = Operation(f"{name}_backward", gradients) if has_backward else None
         # The inputs and outputs that the backward pass takes.
         self.saved = tuple(field for field in self.kinds if self.backward and field in self.backward.inputs)
+        self.saved_if = dict(saved_if or {})
         results = [self._for_shortcut(output) for output in self.outputs]
         self.shortcut = _core.Shortcut(self.function, results, differentiable, bool(autocast))
         OPERATIONS.append(self)
@@ -160,9 +163,8 @@ class Operation:
     def wants(self, output: Output, arguments: Arguments) -> bool:
         if output.like:
             model = arguments[output.like]
-            return hasattr(model, "dtype") and not (
-                output.same_as and model.dtype == arguments[self.first].dtype
-            )
+            is_array = hasattr(model, "dtype") or hasattr(model, "__dlpack__")
+            return is_array and not (output.same_as and model.dtype == arguments[self.first].dtype)
         if output.wanted_if is None:
             return True
         flag = arguments[output.wanted_if]
@@ -181,6 +183,11 @@ class Operation:
         flags = {each.wanted_if: True for each in self.outputs if each.wanted_if and each.name in self.saved}
         return {**arguments, **flags}
 
+    def to_save(self, values: Arguments) -> Arguments:
+        """What the backward pass takes of a call's inputs and results. None for one that it will not read."""
+        unread = [name for name, other in self.saved_if.items() if values[other] is None]
+        return {name: None if name in unread else values[name] for name in self.saved}
+
     def why_no_gradient(self, arguments: Arguments) -> str | None:
         """What these arguments take from an operation that has a backward pass."""
         for output in self.outputs:
@@ -194,7 +201,12 @@ class Operation:
             return self._shape(output.like, arguments)
         if output.shape is None:
             return self._shape(output.shape_from[0], arguments) if output.shape_from else None
-        return output.shape(*[self._shape(name, arguments) for name in output.shape_from])
+        return output.shape(
+            *[
+                arguments[name] if self.kinds[name] in OPTIONS else self._shape(name, arguments)
+                for name in output.shape_from
+            ]
+        )
 
     def _shape(self, name: str, arguments: Arguments) -> Shape | None:
         value = arguments[name]

@@ -1,4 +1,4 @@
-"""Exact sampling from raw logits."""
+"""Exact sampling from raw logits, and the verification of drafts."""
 
 from typing import Any
 
@@ -9,11 +9,20 @@ from surekern._operation import Array, Integers, Reals
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
 from surekern._operation import Placeholder as _Placeholder
+from surekern._operation import option_pair as _option_pair
 
-__all__ = ["filtered_probs", "sample"]
+__all__ = ["filtered_probs", "sample", "verify_draft"]
 
 _SAMPLE = _Operation("sample", _DRAWS, differentiable=False)
 _FILTERED_PROBS = _Operation("filtered_probs", [_Output("out", dtype="float32")])
+_VERIFY_DRAFT = _Operation(
+    "verify_draft",
+    [
+        _Output("tokens", lambda logits: logits[:-1], ("logits",), dtype="int64"),
+        _Output("counts", lambda logits: logits[:1], ("logits",), dtype="int64"),
+    ],
+    differentiable=False,
+)
 
 
 def sample(
@@ -42,16 +51,13 @@ def sample(
 
     >>> token = sk.sample(logits, temperature=0.8, top_p=0.9, seed=7, step=t)
     """
-    if seed is None:
-        greedy = _is(temperature, 0) or _is(top_p, 0) or _is(top_k, 1)
-        seed = 0 if greedy else _Placeholder.FRESH_SEED
     arguments = {
         "logits": logits,
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
         "min_p": min_p,
-        "seed": seed,
+        "seed": _or_fresh(seed, temperature, top_k, top_p),
         "step": step,
     }
     return _run_draws(_SAMPLE, arguments, logprobs, out)
@@ -83,6 +89,56 @@ def filtered_probs(
         "out": out,
     }
     return _run(_FILTERED_PROBS, arguments)["out"]
+
+
+def verify_draft(
+    logits: Array,
+    draft: Integers,
+    draft_probs: Array | None = None,
+    *,
+    draft_lens: Integers | None = None,
+    temperature: Reals = 1.0,
+    top_k: Integers = 0,
+    top_p: Reals = 1.0,
+    min_p: Reals = 0.0,
+    seed: Integers | None = None,
+    step: Integers = 0,
+    out: tuple[Array, Array] | None = None,
+) -> tuple[Array, Array]:
+    """Speculative sampling. Return `(tokens, counts)`: the accepted drafts, one more token, then -1.
+
+    `logits` are the target model's, (batch, n + 1, vocabulary), and `draft` is (batch, n). `draft_probs`,
+    (batch, n, vocabulary), are the distributions that the drafts were drawn from; None means that they were
+    chosen for certain. `draft_lens` or a negative id ends a sequence's drafts early.
+
+    Each token has exactly the distribution that `sample` gives it with these settings, each of which is one
+    number or one a sequence. Position i uses `step + i`, so advance `step` by n + 1, or by the count.
+
+    >>> tokens, counts = sk.verify_draft(logits, draft, top_p=0.9, seed=7, step=t)
+    """
+    tokens, counts = _option_pair("verify_draft", "out", out, "must be (tokens, counts)")
+    arguments = {
+        "logits": logits,
+        "draft": draft,
+        "draft_probs": draft_probs,
+        "draft_lens": draft_lens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": _or_fresh(seed, temperature, top_k, top_p),
+        "step": step,
+        "tokens": tokens,
+        "counts": counts,
+    }
+    results = _run(_VERIFY_DRAFT, arguments)
+    return results["tokens"], results["counts"]
+
+
+def _or_fresh(seed: Integers | None, temperature: Reals, top_k: Integers, top_p: Reals) -> Any:
+    if seed is not None:
+        return seed
+    return 0 if _is(temperature, 0) or _is(top_p, 0) or _is(top_k, 1) else _Placeholder.FRESH_SEED
 
 
 def _is(setting: Reals, number: int) -> bool:

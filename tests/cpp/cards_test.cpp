@@ -127,7 +127,7 @@ static void test_sampling(GpuFacts gpu) {
   problem.state.slots = problem.rows.count = 1;
   for (int32_t vocabulary : {32000, 151936, 262144}) {
     problem.vocabulary = vocabulary;
-    const SamplingPlan plan = plan_sampling(problem, gpu);
+    const SamplingPlan plan = plan_sampling(problem, problem.rows.count, gpu);
     EXPECT(plan.spare_arrays >= kShortlistArrays && plan.shared_bytes() <= gpu.shared_bytes_per_block);
     EXPECT((plan.blocks_per_row > 1) == gpu.has_clusters);
   }

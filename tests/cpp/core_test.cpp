@@ -8,7 +8,9 @@
 #include "surekern/core/philox.h"
 #include "surekern/cuda/log.h"
 #include "surekern/norm/backward/args.h"
+#include "surekern/rope/tuning.h"
 #include "surekern/topp.cuh"
+#include "surekern/topp/process/tuning.h"
 #include "surekern/topp/tuning.h"
 
 using namespace surekern;
@@ -161,13 +163,57 @@ static void test_sampling_plans() {
       for (int64_t rows : {1, 20, 1000}) {
         problem.vocabulary = int32_t(vocabulary);
         problem.rows.count = rows;
-        const SamplingPlan plan = plan_sampling(problem, gpu);
+        const SamplingPlan plan = plan_sampling(problem, problem.rows.count, gpu);
         const int64_t covered =
             int64_t{plan.blocks_per_row} * plan.rounds_per_block * plan.sheets_per_round * kSheet;
         EXPECT(covered >= vocabulary && covered < INT32_MAX && plan.rounds_per_block <= kMaxRounds);
         EXPECT(plan.spare_arrays >= kShortlistArrays && plan.shared_bytes() <= gpu.shared_bytes_per_block);
         EXPECT(plan.blocks_per_row <= (gpu.has_clusters ? kSamplingMaxBlocks : 1));
       }
+    }
+  }
+}
+
+static void test_rows_past_whole_waves_go_first_on_clusters() {
+  EXPECT(rows_of_next_launch(133, 50000, kH100) == 1 && rows_of_next_launch(330, 50000, kH100) == 66);
+  for (int64_t rows : {5, 100, 132, 199, 264}) EXPECT(rows_of_next_launch(rows, 50000, kH100) == rows);
+  EXPECT(rows_of_next_launch(133, kSheet, kH100) == 133);
+  EXPECT(rows_of_next_launch(kAda.multiprocessors + 1, 50000, kAda) == kAda.multiprocessors + 1);
+}
+
+static void test_slices_cover_a_row() {
+  ProcessProblem problem{};
+  for (int64_t vocabulary = 1; vocabulary <= kMaxVocabulary; vocabulary += 1 + vocabulary / 9) {
+    for (int64_t rows : {1, 20, 5000}) {
+      problem.vocabulary = int32_t(vocabulary);
+      problem.rows.count = rows;
+      const ProcessPlan plan = plan_process(problem, kH100);
+      EXPECT(plan.slice_ids % 32 == 0 && plan.slice_ids <= kMostSliceIds);
+      EXPECT(ceil_div<int64_t>(vocabulary, plan.slice_ids) == plan.slices);
+    }
+  }
+}
+
+static void test_rope_plans() {
+  using namespace surekern::detail::rope;
+  alignas(16) static char memory[32];
+  for (int size = 1; size <= kMaxRopeHeadSize; ++size) {
+    for (int heads : {1, 1000}) {
+      const AnyInput q{memory, DType::float16, {900, heads, size}}, k{memory, DType::float16, {900, 1, size}};
+      const Strided<1> weight(AnyInput{memory, DType::float16, {size}});
+      RopeGradientProblem problem{};
+      problem.heads[0] = {Strided<4>(q), Strided<4>(q), weight, heads};
+      problem.heads[1] = {Strided<4>(k), Strided<4>(k), weight, 1};
+      problem.size = size;
+      problem.turned_pairs = size / 2;
+      problem.tokens = problem.length = 900;
+      const RopePlan plan = plan_rope(problem, 2, problem.inputs);
+      const int threads = plan.lanes * plan.rows;
+      EXPECT(plan.lanes * pairs_in(plan.access, 2) >= problem.pairs());
+      EXPECT(threads <= kRopeMaxThreads && threads % 32 == 0);
+      EXPECT((plan.access == Access::wide_halves) == (size % 16 == 0));
+      const GradientBlocks blocks(problem, plan, kH100);
+      EXPECT(blocks.of[0] > 0 && blocks.of[1] > 0 && blocks.of[0] + blocks.of[1] <= kMostRopeParts);
     }
   }
 }
@@ -243,6 +289,9 @@ int main() {
   test_norm_gradient_plans_fit_their_scratch(kAddRmsNormBackward);
   test_convolution_gradient_plans_fit_their_scratch();
   test_sampling_plans();
+  test_rows_past_whole_waves_go_first_on_clusters();
+  test_slices_cover_a_row();
+  test_rope_plans();
   test_setup_reads_only_the_values_given();
   test_extreme_random_words_pick_kept_tokens();
   test_division_by_multiplying_is_exact();

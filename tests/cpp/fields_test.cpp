@@ -5,14 +5,19 @@
 #include <set>
 
 #include "expect.h"
+#include "surekern/activation/args.h"
 #include "surekern/conv1d/backward/args.h"
 #include "surekern/fmha/append/args.h"
 #include "surekern/fmha/backward/args.h"
 #include "surekern/fmha/merge/args.h"
 #include "surekern/norm/backward/args.h"
+#include "surekern/rope/backward/args.h"
 #include "surekern/scan/delta/args.h"
 #include "surekern/scan/selective/args.h"
+#include "surekern/topp/logprobs/args.h"
+#include "surekern/topp/process/args.h"
 #include "surekern/topp/sampler.h"
+#include "surekern/topp/verify/args.h"
 
 using namespace surekern;
 using namespace surekern::detail;
@@ -97,6 +102,10 @@ int main() {
   test_list<FilteredProbsArgs<>>(topp::kFilteredProbs);
   test_list<SetupArgs>(topp::kSetupSlots);
   test_list<SampleSlotsArgs<>>(topp::kSampleSlots);
+  test_list<ProcessLogitsArgs<>>(topp::kProcessLogits);
+  test_list<TopLogprobsArgs<>>(topp::kTopLogprobs);
+  test_list<TokenLogprobsArgs<>>(topp::kTokenLogprobs);
+  test_list<VerifyDraftArgs<>>(topp::kVerifyDraft);
   test_list<AttentionArgs<>>(fmha::kAttention);
   test_list<AttentionBackwardArgs<>>(fmha::kAttentionBackward);
   test_list<AppendKvArgs<>>(fmha::kAppendKv);
@@ -106,6 +115,10 @@ int main() {
   test_list<SelectiveUpdateArgs<>>(scan::kSelectiveStateUpdate);
   test_list<DeltaRuleArgs<>>(scan::kGatedDeltaRule);
   test_list<DeltaUpdateArgs<>>(scan::kGatedDeltaUpdate);
+  test_list<RopeArgs<>>(rope::kRope);
+  test_list<RopeBackwardArgs<>>(rope::kRopeBackward);
+  test_list<GatedActivationArgs<>>(activation::kGatedActivation);
+  test_list<GatedActivationBackwardArgs<>>(activation::kGatedActivationBackward);
   test_sampler_state();
   test_a_field_of_another_function_is_refused();
   return failures != 0;

@@ -2,9 +2,11 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <surekern/activation.cuh>
 #include <surekern/conv1d.cuh>
 #include <surekern/fmha.cuh>
 #include <surekern/norm.cuh>
+#include <surekern/rope.cuh>
 #include <surekern/scan.cuh>
 #include <surekern/topp.cuh>
 
@@ -131,6 +133,50 @@ int main() {
   finish(surekern::sample_slots(slots, device));
   std::printf("sample_slots %d at step %d with top_p %g\n", int(*token), int(*setup.state.step),
               *setup.state.top_p);
+
+  float* logits = filled<float>(kVocabulary + 1, [](int) { return 0.0f; });
+  float* logprob = logits + kVocabulary;
+  surekern::ProcessLogitsArgs<float> processing;
+  processing.logits = sampling.logits;
+  processing.tokens = {token, {1}};
+  processing.repetition_penalty = 2.0f;
+  processing.presence_penalty = 1.0f;
+  processing.out = {logits, {1, kVocabulary}};
+  finish(surekern::process_logits(processing, device));
+  std::printf("process_logits %g\n", logits[77777]);
+
+  int32_t* integers = filled<int32_t>(3, [](int) { return -1; });
+  finish(
+      surekern::top_logprobs<float>({{logits, {kVocabulary}}, 1, {integers, {1}}, {logprob, {1}}}, device));
+  std::printf("top_logprobs %d\n", *integers);
+  finish(surekern::token_logprobs<float>({sampling.logits, {token, {1}}, {logprob, {1}}, {integers, {1}}},
+                                         device));
+  std::printf("token_logprobs %d\n", *integers);
+
+  surekern::VerifyDraftArgs<float> verifying;
+  verifying.logits = {logits, {1, 2, kVocabulary}, {0, 0, 1}};
+  verifying.draft = {token, {1, 1}};
+  verifying.temperature = 0.0f;
+  verifying.seed = 7;
+  verifying.tokens = {integers, {1, 2}};
+  verifying.counts = {integers + 2, {1}};
+  finish(surekern::verify_draft(verifying, device));
+  std::printf("verify_draft %d\n", integers[2]);
+
+  surekern::RopeArgs<Half> rope;
+  rope.q = {x, {kRows, 1, kWidth}};
+  rope.cos = {zeros, {kWidth / 2}};
+  rope.sin = {twos, {kWidth / 2}};
+  rope.q_out = {y, {kRows, 1, kWidth}};
+  finish(surekern::rope(rope, device));
+  std::printf("rope %g\n", widen(y[0]));
+
+  surekern::GatedActivationArgs<Half> gated;
+  gated.gate = {x, {kRows, kWidth}};
+  gated.up = {x + 19 * kWidth, {kRows, kWidth}, {0, 1}};
+  gated.out = {y, {kRows, kWidth}};
+  finish(surekern::gated_activation(gated, device));
+  std::printf("gated_activation %g\n", last());
 
   surekern::AttentionArgs<Half> attention;
   attention.q = {zeros, {1, kRows, 1, kWidth}};

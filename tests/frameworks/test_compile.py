@@ -12,7 +12,7 @@ import surekern as sk
 from helpers.arrays import FLOAT8, Poisoned, randn
 from helpers.cases import WITH_GRADIENTS, every_case, every_case_with_gradients, grown, of_arrays
 from helpers.checks import assert_same_bits
-from helpers.gradients import gradients, random_like
+from helpers.gradients import CONSTANTS, gradients, random_like
 from helpers.programs import run_python
 
 with_and_without_out = pytest.mark.parametrize("with_out", [False, True], ids=["returned", "out"])
@@ -111,7 +111,7 @@ def test_opcheck_passes_for_every_operator(case, device):
     if case in WITH_GRADIENTS:
         forward, arguments = seen.calls[0]
         for parameter, value in zip(forward._schema.arguments, arguments, strict=True):
-            if torch.is_tensor(value) and value.is_floating_point() and parameter.name != "alibi_slopes":
+            if torch.is_tensor(value) and value.is_floating_point() and parameter.name not in CONSTANTS:
                 value.requires_grad_()
     for operator, arguments in seen.calls:
         checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]

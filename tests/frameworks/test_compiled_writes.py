@@ -145,6 +145,9 @@ MAY_OVERWRITE = {
     "add_layer_norm",
     "gated_rms_norm",
     "merge_attention",
+    "rope",
+    "gated_activation",
+    "process_logits",
     "causal_conv1d_update",
     "selective_state_update",
 }

@@ -178,7 +178,7 @@ def test_a_gradient_that_is_not_offered_raises(case, to_jax, device):
     function, tensors = of_arrays(case, *case.arguments(device, torch.float32))
     first, *others = map(to_jax, tensors)
     gradient = jax.grad(lambda x: sum(result.astype(x.dtype).sum() ** 2 for result in function([x, *others])))
-    if case.name == "sample":  # tokens have no gradient to lose
+    if case.name in ("sample", "verify_draft"):  # tokens have no gradient to lose
         assert not gradient(first).any()
     elif case in WITH_GRADIENTS:
         with pytest.raises(NotImplementedError, match=f"^{case.name}: .* no second derivative"):

@@ -20,12 +20,12 @@ def test_a_gradient_that_is_not_offered_raises(case, device):
     args[0].requires_grad_()
     with torch.no_grad():
         assert_same_bits(case.call(args, kwargs), expected)
-    if case.name == "sample":
+    if case.name in ("sample", "verify_draft"):
         assert_same_bits(case.call(args, kwargs), expected)  # tokens have no gradient to lose
         return
     if case not in WITH_GRADIENTS:
         with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
-            case.call(args, kwargs)[0].float().sum().backward()
+            sum(result.float().sum() for result in case.call(args, kwargs)).backward()
     with pytest.raises(NotImplementedError, match=f"{case.name}: a gradient is needed"):
         case.function(*args, **kwargs, **case.out_keywords(expected))
 

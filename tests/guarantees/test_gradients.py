@@ -97,7 +97,7 @@ def test_a_wrong_array_is_refused_and_nothing_written(case, device):
 def test_a_second_derivative_raises(case, device):
     args, kwargs = requiring_gradients(*case.arguments(device, torch.float32))
     (gradient,) = torch.autograd.grad(
-        as_tuple(case.function(*args, **kwargs))[0].sum(), args[0], create_graph=True
+        as_tuple(case.function(*args, **kwargs))[0].square().sum(), args[0], create_graph=True
     )
     with pytest.raises(
         NotImplementedError, match=f"^{case.name}: a gradient is needed, but .* no second derivative"

@@ -7,6 +7,8 @@ from helpers.cases import CASES, array_arguments, every_case
 from helpers.checks import assert_same_bits
 from helpers.programs import run_python
 
+NO_LISTS = {"dt_bias", "q_weight", "k_weight"}
+
 
 @every_case
 def test_a_graph_replays_with_new_contents(case, cuda, dtype):
@@ -45,7 +47,7 @@ def test_capture_works_on_first_use(cuda):
 @every_case
 def test_no_call_waits_for_the_gpu(case, cuda):
     args, kwargs = case.arguments(cuda)
-    rows = {name for name, v in kwargs.items() if isinstance(v, torch.Tensor) and v.ndim == 1} - {"dt_bias"}
+    rows = {name for name, v in kwargs.items() if isinstance(v, torch.Tensor) and v.ndim == 1} - NO_LISTS
     as_lists = kwargs | {name: kwargs[name].tolist() for name in rows}
     expected = case.call(args, as_lists)  # loads the kernel, which may wait
     torch.cuda._sleep(1_000_000_000)

@@ -85,7 +85,7 @@ def with_garbage(indices, random):
 
 
 def index_arrays(args, kwargs):
-    places = array_arguments(args, kwargs)
+    places = [place for place in array_arguments(args, kwargs) if place[1] != "allowed"]  # any bits are sound
     return [
         (container, key) for container, key in places if container[key].dtype in (torch.int32, torch.int64)
     ]

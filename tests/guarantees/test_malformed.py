@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import surekern as sk
 from helpers.arrays import is_poison, randn
 from helpers.cases import array_arguments, convert_tensors, every_case
-from helpers.checks import assert_close, assert_same_bits, output_keywords
+from helpers.checks import OUTPUT_NAMES, assert_close, assert_same_bits, output_keywords
 from helpers.dlpack_descriptors import describe, int64s
 from helpers.programs import run_python
 
@@ -68,7 +68,7 @@ def test_a_malformed_descriptor_is_refused_by_name(case, data):
     outs = case.poisoned_outputs(args, kwargs)
     container, key = data.draw(st.sampled_from(array_arguments(args, kwargs) + array_arguments(outs, {})))
     is_out, tensors = container is outs, list(outs)
-    name = "(out|residual_out|state_out|lse|logprobs)" if is_out else key
+    name = OUTPUT_NAMES if is_out else key
     if container is args:
         name = list(inspect.signature(case.function).parameters)[key]
     tensor = container[key]

@@ -7,7 +7,7 @@ import torch
 
 from helpers.arrays import Poisoned, is_poison
 from helpers.cases import array_arguments, convert_tensors, every_case
-from helpers.checks import assert_same_bits
+from helpers.checks import OUTPUT_NAMES, assert_same_bits
 
 
 def spoil_type(tensor):
@@ -83,8 +83,6 @@ def test_a_wrong_output_is_refused(case, spoil, error, message, device):
     for spoilt in range(len(results) - len(case.updates)):
         outs = [Poisoned(result).array for result in results]
         given = [spoil(out) if number == spoilt else out for number, out in enumerate(outs)]
-        with pytest.raises(
-            error, match=f"^{case.name}: (out|residual_out|state_out|lse|logprobs) .*{message}"
-        ):
+        with pytest.raises(error, match=f"^{case.name}: {OUTPUT_NAMES} .*{message}"):
             case.function(*args, **kwargs, **case.out_keywords(given))
         assert all(is_poison(out) for out in outs)

@@ -82,6 +82,14 @@ def large_calls(device):
     for name in ("add_rms_norm", "add_layer_norm"):
         yield name, (values(600, 16384), values(600, 16384), values(16384), values(16384)), {}
     yield "gated_rms_norm", (values(3000, 4099), values(3000, 4099), values(4099)), {}
+    yield "gated_activation", (values(3000, 4099), values(3000, 4099)), {}
+    tables = {
+        "cos": values(1000, 64),
+        "sin": values(1000, 64),
+        "q_weight": values(128),
+        "k_weight": values(128),
+    }
+    yield "rope", (values(4, 1000, 16, 128), values(4, 1000, 4, 128)), tables
     for x in (values(4, 512, 2047), values(4, 2047, 512).mT):
         yield "causal_conv1d", (x, values(512, 4), values(512)), {"activation": "silu"}
     for size in (64, 128):

@@ -13,7 +13,7 @@ import torch
 import surekern as sk
 from helpers import torch_definitions
 from helpers.arrays import FLOAT8, Poisoned, as_tuple, map_arguments, randn, to_numpy
-from helpers.checks import assert_close, output_keywords, reference
+from helpers.checks import assert_close, assert_possible_verdict, output_keywords, reference
 from helpers.scans import assert_accurate
 
 
@@ -65,6 +65,9 @@ class Case:
             assert (drawn > 0).all()
             assert_close(results[1], np.log(drawn), atol=atol)
             return
+        if self.name == "verify_draft":
+            assert_possible_verdict(results, *args, **kwargs)
+            return
         if self.name.startswith(("selective", "gated_delta")):
             # A few small results may be all that is left of larger terms.
             assert_accurate(
@@ -73,7 +76,7 @@ class Case:
             return
         atol += self.atol_in_eps * torch.finfo(args[0].dtype).eps
         for actual, expected in zip(results, as_tuple(reference(self.name, *args, **kwargs)), strict=True):
-            limits = torch.finfo(actual.dtype)
+            limits = torch.finfo(actual.dtype if actual.is_floating_point() else torch.float32)
             assert_close(actual, expected, atol=atol + limits.tiny * limits.eps)
 
 
@@ -132,6 +135,62 @@ def _filters_by_row(values, array):
 def _sample_by_row(values, array):
     args, settings = _filters_by_row(values, array)
     return args, {**settings, "seed": 5, "step": array([0, 1, 2, 3]), "logprobs": "filtered"}
+
+
+def _processing(values, array):
+    options = {"tokens": array([[7, 7, 950, -1, 7, 3], [1, 2, 3, 4, 5, 6], [0] * 6, [999, 8, 8, 8, 9, 9]])}
+    options |= {"token_lens": array([6, 3, 0, 5]), "prompt_lens": array([2, 3, 0, 1])}
+    options |= {
+        name: array([1.5, 0.5, 1.0, 2.0])
+        for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
+    }
+    options |= {
+        "bias_ids": array([[7, 7, 40], [3, -1, 999], [5, 6, 5], [8, 0, 1]]),
+        "bias_values": values(4, 3),
+    }
+    return (values(4, 1000),), options | {
+        "allowed": array([[-1 - 37 * word * row for word in range(30)] for row in range(4)])
+    }
+
+
+def _top_logprobs(values, array):
+    return (values(2, 3, 1000), 20), {}
+
+
+def _token_logprobs(values, array):
+    return (values(2, 3, 1000), array([[5, 999, 0], [17, 64, 300]])), {}
+
+
+def _verification(values, array):
+    (_,), settings = _filters(values, array)
+    logits, by_row = values(4, 3, 1000), _filters_by_row(values, array)[1]
+    draft_probs = (logits[:, :2].float() + values(4, 2, 1000)).softmax(-1).to(logits.dtype)
+    settings |= {name: by_row[name] for name in ("temperature", "min_p")} | {
+        "draft_lens": array([2, 2, 1, 0])
+    }
+    draws = {"seed": array([5, 6, 7, 8]), "step": array([0, 1, 2, 3])}
+    return (logits, array(logits[:, :2].argmax(-1).tolist()), draft_probs), settings | draws
+
+
+def _angles(values, *shape):
+    angles = 3 * values(*shape)
+    return {"cos": angles.cos(), "sin": angles.sin()}
+
+
+def _rope(values, array):
+    return (values(2, 9, 5, 64), values(2, 9, 2, 64)), _angles(values, 9, 16)
+
+
+def _rope_with_norms(values, array):
+    options = {"positions": array([49, 0, 7, 8, 9]), "q_weight": values(64), "k_weight": values(64)}
+    return (
+        values(5, 5, 64),
+        values(5, 2, 64),
+    ), _angles(values, 50, 32) | options | {"interleaved": True}
+
+
+def _gated_activation(values, array):
+    return (values(3, 5, 200), values(3, 5, 200)), {"activation": "gelu"}
 
 
 def _attention(values, array):
@@ -272,6 +331,14 @@ CASES = [
     Case("selective_state_update", _selective_update, updates=(1,)),
     Case("gated_delta_rule", _packed_delta),
     Case("gated_delta_update", _delta_update, updates=(5,)),
+    Case("rope", _rope),
+    Case("rope", _rope_with_norms),
+    Case("gated_activation", _gated_activation),
+    Case("process_logits", _processing),
+    Case("top_logprobs", _top_logprobs),
+    Case("token_logprobs", _token_logprobs),
+    Case("verify_draft", _verification),
+    Case("gated_activation", _to_float8(_gated_activation), gives_float8=True),
     Case("rms_norm", _to_float8(_norm), gives_float8=True),
     Case("layer_norm", _to_float8(_norm), gives_float8=True),
     Case("add_rms_norm", _to_float8(_add_norm), gives_float8=True),

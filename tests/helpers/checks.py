@@ -6,6 +6,8 @@ import torch
 import surekern as sk
 from helpers.arrays import Poisoned, as_tuple, bits_of, map_arguments, to_numpy
 
+OUTPUT_NAMES = "((residual_|state_|q_|k_)?out|lse|logprobs|ids|ranks|tokens|counts)"
+
 
 def assert_same_bits(actual, expected):
     for got, wanted in zip(as_tuple(actual), as_tuple(expected), strict=True):
@@ -21,7 +23,10 @@ def assert_holds_the_bits_of(array, tensor):
 
 
 def assert_close(actual, expected, rtol=None, atol=4e-6):
-    """By default within one unit in the last place for 16-bit types."""
+    """By default within one unit in the last place for 16-bit types. Integers are equal."""
+    if not actual.is_floating_point():
+        np.testing.assert_array_equal(actual.cpu().numpy().astype(np.int64), expected, strict=True)
+        return
     rtol = max(torch.finfo(actual.dtype).eps, 4e-6) if rtol is None else rtol
     assert actual.shape == np.shape(expected)
     np.testing.assert_allclose(
@@ -47,7 +52,7 @@ def output_keywords(name, arrays):
     """How a function takes an array for each of its results."""
     if len(arrays) < 2:
         return dict(zip(["out"], arrays, strict=False))
-    if name.endswith(("attention", "sample")):
+    if name.endswith(("attention", "sample", "rope", "logprobs", "draft")):
         return {"out": tuple(arrays)}
     return {"out": arrays[0], "residual_out" if name.endswith("norm") else "state_out": arrays[1]}
 
@@ -82,6 +87,24 @@ def check_attention(q, k, v, *offsets, name="attention", **options):
     assert_close(out, expected_out, atol=max(torch.finfo(q.dtype).eps / 4, 2e-6) * largest)
     assert_close(lse, expected_lse, rtol=1e-5, atol=1e-4)
     return out, lse
+
+
+def assert_possible_verdict(
+    results, logits, draft, draft_probs=None, *, draft_lens=None, seed, step=0, **filters
+):
+    """Drafts up to the last token, which is no draft, and each one that the filters keep."""
+    tokens, counts = map(to_numpy, results)
+    draft = np.pad(to_numpy(draft), [(0, 0), (0, 1)], constant_values=-1)
+    places = np.arange(draft.shape[1])
+    if draft_lens is not None:
+        draft[places >= np.reshape(to_numpy(draft_lens), (-1, 1))] = -1
+    assert (tokens.shape, counts.shape) == (draft.shape, draft.shape[:1])
+    assert (counts >= 1).all()
+    assert ((tokens >= 0) == (places < counts[:, None])).all()
+    assert (((tokens == draft) & (tokens >= 0)) == (places < counts[:, None] - 1)).all()
+    for place in places:
+        probs, rows = reference("filtered_probs", logits[:, place], **filters), counts > place
+        assert (probs[rows, tokens[rows, place]] > 0).all()
 
 
 def record_calls(monkeypatch, names):

@@ -134,6 +134,85 @@ def _sample(choose):
     return [logits], settings | {"seed": seed, "step": 3, "logprobs": "filtered"}
 
 
+def _ids(choose, vocabulary, *shape):
+    """With repeats, and some padding."""
+    ids = torch.randint(-1, choose.size(vocabulary, least=1), shape, generator=choose.generator)
+    return torch.where(ids < 0, ids, vocabulary - 1 - ids).to(
+        choose.device, choose.pick(torch.int32, torch.int64)
+    )
+
+
+def _logits(choose, *more):
+    return choose.values(choose.length(9), *more, choose.size(choose.pick(2000, 70000), least=1))
+
+
+def _processing(choose):
+    logits, history, biases = _logits(choose), choose.size(choose.pick(40, 9000)), choose.size(300)
+    rows, vocabulary = logits.shape
+    lengths = {name: choose.array(choose.up_to([history] * rows)) for name in ("token_lens", "prompt_lens")}
+    options = {"tokens": _ids(choose, vocabulary, choose.pick(rows, rows, 1), history)} | choose.some(
+        **lengths
+    )
+    for name in ("repetition_penalty", "presence_penalty", "frequency_penalty"):
+        options[name] = choose.pick(1.25, choose.each(rows, 0.5, 1.0, 2.0, dtype=torch.float32))
+    # Eighths, whose sums are exact.
+    bias = {
+        "bias_ids": _ids(choose, vocabulary, rows, biases),
+        "bias_values": (8 * choose.parameter(rows, biases)).round() / 8,
+    }
+    words = max(vocabulary // 32 + choose.pick(-2, 0, 1, 1, 3), 0)
+    allowed = torch.randint(-(2**31), 2**31, (rows, words), generator=choose.generator, dtype=torch.int32)
+    return [logits], choose.pick(options, options, {}) | choose.pick(bias, {}) | choose.some(
+        allowed=allowed.to(choose.device)
+    )
+
+
+def _top_logprobs(choose):
+    logits = _logits(choose)
+    return [logits, choose.size(min(logits.shape[-1], 512))], {}
+
+
+def _token_logprobs(choose):
+    logits = _logits(choose)
+    return [logits, _ids(choose, logits.shape[-1], len(logits))], {}
+
+
+def _verification(choose):
+    (first,), settings = _filters(choose)
+    (batch, vocabulary), drafts = first.shape, choose.size(3)
+    logits = choose.values(batch, drafts + 1, vocabulary)
+    guesses = logits[:, :-1].float() + choose.pick(0.1, 2.0) * choose.values(batch, drafts, vocabulary)
+    draft_probs = choose.pick(None, guesses.softmax(-1).to(choose.pick(*FLOATS)))
+    settings |= choose.some(draft_lens=choose.array(choose.up_to([drafts] * batch)))
+    seed = choose.pick(7, choose.each(batch, *range(99)))
+    return [logits, guesses.argmax(-1), draft_probs], settings | {"seed": seed, "step": 3}
+
+
+def _rope(choose):
+    size = choose.pick(64, 128, choose.pick(72, 80, 96, 256), choose.size(1024, least=1))
+    pairs = choose.pick(size // 2, size // 2, size // 4, choose.size(size // 2) if size > 1 else 0)
+    tokens = *choose.pick([], [choose.size(3)]), choose.length(20)
+    q, k = (choose.values(*tokens, choose.size(most), size) for most in (11, 3))
+    options = choose.some(q_weight=choose.parameter(size), k_weight=choose.parameter(size))
+    options |= choose.some(interleaved=True, weight_offset=1.0) | {"eps": 0.1}
+    rows = choose.pick(tokens, tokens[-1:])
+    if choose.pick(False, True):
+        options["positions"], rows = _ids(choose, 30, *rows).clamp(min=0), (30,)
+    angles = 3 * choose.parameter(*rows, pairs)
+    return [q, k], options | {
+        "cos": angles.cos(),
+        "sin": angles.sin().to(choose.pick(angles.dtype, torch.float32)),
+    }
+
+
+def _gated_activation(choose):
+    shape = _rows(choose, 40000)
+    options = {"activation": choose.pick("silu", "gelu", "gelu_tanh")}
+    if choose.random.random() < 0.15:
+        options["out_scale"] = choose.pick(0.25, choose.array([0.25], torch.float32))
+    return [choose.values(*shape), choose.values(*shape)], options
+
+
 def _heads(choose):
     """The last two axes of q, k and v."""
     kv_heads = choose.pick(1, 2, 3)
@@ -272,6 +351,12 @@ BUILDERS = {
     "causal_conv1d_update": _update,
     "sample": _sample,
     "filtered_probs": _filters,
+    "process_logits": _processing,
+    "top_logprobs": _top_logprobs,
+    "token_logprobs": _token_logprobs,
+    "verify_draft": _verification,
+    "rope": _rope,
+    "gated_activation": _gated_activation,
     "attention": _attention,
     "varlen_attention": _packed_attention,
     "paged_attention": _paged_attention,

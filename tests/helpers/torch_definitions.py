@@ -39,6 +39,29 @@ def gated_rms_norm(x, gate, weight=None, *, eps=1e-6, norm_first=False, group_si
     return y * gate if norm_first else y
 
 
+def gated_activation(gate, up, *, activation="silu"):
+    if activation == "silu":
+        return functional.silu(gate) * up
+    return functional.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
+
+
+def rope(q, k, cos, sin, *, positions=None, interleaved=False, q_weight=None, k_weight=None, **norm):
+    cos, sin = (
+        (table if positions is None else table[positions])[..., None, :].to(q.dtype) for table in (cos, sin)
+    )
+    pairs = cos.shape[-1]
+
+    def turned(x, weight):
+        x = x if weight is None else rms_norm(x, weight, **norm)
+        axis = -1 if interleaved else -2
+        a, b = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+        return torch.cat(
+            [torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2), x[..., 2 * pairs :]], -1
+        )
+
+    return turned(q, q_weight), turned(k, k_weight)
+
+
 def _listed(values, default):
     return list(default) if values is None else torch.as_tensor(values).tolist()
 

@@ -1,22 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 
 import surekern as sk
-from helpers.arrays import randn, to_numpy
+from helpers.arrays import randn
 from helpers.checks import assert_same_bits, reference
-
-
-def fits(tokens, probs):
-    """No draw outside the distribution, and counts that pass Pearson's test."""
-    counts = np.bincount(to_numpy(tokens), minlength=len(probs))
-    # The test needs a few expected draws in each class, so rare tokens share one.
-    classes = np.where(probs * len(tokens) >= 10, np.arange(len(probs)), probs.argmax())
-    observed, expected = np.bincount(classes, counts), np.bincount(classes, probs) * len(tokens)
-    if counts[probs == 0].any() or (counts[probs * len(tokens) >= 15] == 0).any():
-        return False
-    return stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-4
+from helpers.draws import FILTERS, fits
 
 
 def assert_drawn_exactly(tokens, logits, **settings):
@@ -27,20 +16,6 @@ def assert_drawn_exactly(tokens, logits, **settings):
     if kept < len(probs):
         for moved in (kept - 1, kept + 1):
             assert not fits(tokens, reference("filtered_probs", logits, temperature=temperature, top_k=moved))
-
-
-FILTERS = [
-    {},
-    {"top_p": 0.9},
-    {"top_k": 17},
-    {"min_p": 0.04},
-    {"top_p": 0.6, "temperature": 1.5},
-    {"top_k": 30, "top_p": 0.95},
-    {"top_k": 400, "top_p": 0.8},
-    {"top_k": 25, "min_p": 0.01},
-    {"top_p": 0.9, "min_p": 0.02},
-    {"top_k": 200, "top_p": 0.85, "min_p": 0.005},
-]
 
 
 @pytest.mark.parametrize(

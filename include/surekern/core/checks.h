@@ -51,19 +51,18 @@ inline Status check_shape(const char* name, const Array& array, const Dims& want
   return wrong_value(name, " has shape ", array.shape, ", but ", meaning, " is ", wanted);
 }
 
-/// A gradient has the type and the shape of its `model`.
-inline Status check_gradient(const char* name, const Array& gradient, const char* model_name,
-                             const Array& model) {
-  SUREKERN_TRY(check_given(name, gradient));
+/// A result or a gradient that has the type and the shape of its `model`.
+inline Status check_like(const char* name, const Array& array, const char* model_name, const Array& model) {
+  SUREKERN_TRY(check_given(name, array));
   if (!model) return wrong_value(name, " is given, but there is no ", model_name);
-  SUREKERN_TRY(check_same_type(name, gradient, model_name, model));
-  if (gradient.shape == model.shape) return {};
-  return wrong_value(name, " has shape ", gradient.shape, ", but ", model_name, "'s is ", model.shape);
+  SUREKERN_TRY(check_same_type(name, array, model_name, model));
+  if (array.shape == model.shape) return {};
+  return wrong_value(name, " has shape ", array.shape, ", but ", model_name, "'s is ", model.shape);
 }
 
-inline Status check_optional_gradient(const char* name, const Array& gradient, const char* model_name,
-                                      const Array& model) {
-  return gradient ? check_gradient(name, gradient, model_name, model) : Status{};
+inline Status check_like_if_given(const char* name, const Array& array, const char* model_name,
+                                  const Array& model) {
+  return array ? check_like(name, array, model_name, model) : Status{};
 }
 
 inline Status check_one_a_sequence(const char* name, const Array& array, int64_t sequences) {
@@ -165,6 +164,25 @@ inline Status check_scale(const char* name, const PerRow<float>& scale, const Ar
     return check_each<float>(name, array, accepts, "finite and at least 2^-126");
   if (accepts(scale.number)) return {};
   return wrong_value(name, " is ", scale.number, ", but must be finite and at least 2^-126");
+}
+
+/// `out` has the shape of its `model`, and its type or, with a scale, float8.
+inline Status check_scaled_result(const Array& out, const PerRow<float>& out_scale, const char* model_name,
+                                  const Array& model) {
+  const Array& scale = out_scale.array;
+  SUREKERN_TRY(check_type("out_scale", scale, scale.dtype == DType::float32, "float32"));
+  SUREKERN_TRY(check_axes("out_scale", scale, count_of(scale.shape) == 1, "one element"));
+  SUREKERN_TRY(check_given("out", out));
+  const bool is_float8 = out.dtype == DType::float8_e4m3fn;
+  if (out_scale.given) {
+    SUREKERN_TRY(check_type("out", out, is_float8, "float8_e4m3fn, because there is an out_scale"));
+  } else if (is_float8) {
+    return wrong_type("out is ", out.dtype, ", but that needs an out_scale");
+  } else {
+    SUREKERN_TRY(check_same_type("out", out, model_name, model));
+  }
+  if (out.shape == model.shape) return {};
+  return wrong_value("out has shape ", out.shape, ", but ", model_name, "'s shape is ", model.shape);
 }
 
 /// Checks the offsets of packed sequences in a host array, against the tokens of the array that they divide.

@@ -110,6 +110,14 @@ SUREKERN_HOST_DEVICE int64_t load_integer(const void* data, DType dtype, int64_t
   return static_cast<const int64_t*>(data)[index];
 }
 
+SUREKERN_HOST_DEVICE void store_integer(void* data, DType dtype, int64_t index, int32_t value) {
+  if (dtype == DType::int32) {
+    static_cast<int32_t*>(data)[index] = value;
+  } else {
+    static_cast<int64_t*>(data)[index] = value;
+  }
+}
+
 /// From booleans or integers.
 SUREKERN_HOST_DEVICE bool load_flag(const void* data, DType dtype, int64_t index) {
   return dtype == DType::boolean ? static_cast<const uint8_t*>(data)[index]

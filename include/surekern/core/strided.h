@@ -56,6 +56,11 @@ struct Strided {
     return load_integer(data, dtype, offset(indices...));
   }
 
+  template <class... Ints>
+  SUREKERN_HOST_DEVICE void set_integer(int32_t value, Ints... indices) const {
+    store_integer(data, dtype, offset(indices...), value);
+  }
+
   SUREKERN_HOST_DEVICE bool flag(int64_t index) const { return load_flag(data, dtype, offset(index)); }
 
   /// Whether `axis` is contiguous, and every run along it starts on a multiple of `bytes`, a power of two.
@@ -119,6 +124,18 @@ struct Rows {
     }
     for (int array = 0; array < kArrays; ++array) offsets.of[array] += row * strides[axis][array];
     return offsets;
+  }
+
+  /// The same for one array, in few registers.
+  SUREKERN_HOST_DEVICE int64_t locate(int64_t row, int array) const {
+    int64_t offset = 0;
+    SUREKERN_KEEP_ROLLED
+    for (int axis = 0; axis + 1 < rank; ++axis) {
+      const Division split = divide(row, sizes[axis]);
+      offset += split.remainder * strides[axis][array];
+      row = split.quotient;
+    }
+    return offset + row * strides[rank - 1][array];
   }
 
   /// Whether every row of one array starts a multiple of `elements`, a power of two, from the first.

@@ -60,6 +60,12 @@ inline Dims without_last(const Dims& dims) {
   return leading;
 }
 
+/// `dims` has fewer than `kMaxRank`.
+inline Dims with_last(Dims dims, int64_t last) {
+  dims.push_back(last);
+  return dims;
+}
+
 inline Dims row_major_strides(const Dims& shape, int64_t innermost = 1) {
   Dims strides = shape;
   uint64_t stride = uint64_t(innermost);

@@ -115,9 +115,11 @@ inline Floats power_of_two(Floats x) {
 /// x * sigmoid(x). 0 below -88.
 inline Floats silu(Floats x) { return x / (1.0f + power_of_two(x * -kLog2E)); }
 
+inline Floats sigmoid(Floats x) { return 1.0f / (1.0f + power_of_two(x * -kLog2E)); }
+
 inline Floats silu_slope(Floats x) {
-  const Floats sigmoid = 1.0f / (1.0f + power_of_two(x * -kLog2E));
-  return multiply_add(x * sigmoid, 1.0f - sigmoid, sigmoid);
+  const Floats share = sigmoid(x);
+  return multiply_add(x * share, 1.0f - share, share);
 }
 
 /// Within 1e-6 (relative).

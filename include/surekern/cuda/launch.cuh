@@ -188,7 +188,15 @@ SUREKERN_DEVICE void wait_for_earlier_kernels() {
   let_later_kernels_start();
 }
 
-/// The same, with these addresses computed first: left to itself, ptxas waits and then computes. They are
+/// In place of the wait, for a kernel that shares no written memory with the one before it, which is ours.
+/// That one has seen all earlier kernels finish, or this could not have started. One of its blocks must wait
+/// before it ends.
+SUREKERN_DEVICE void start_beside_previous_kernel() {
+  __threadfence();  // no earlier kernel's result is read from a stale line of L1
+  let_later_kernels_start();
+}
+
+/// The wait, with these addresses computed first: left to itself, ptxas waits and then computes. They are
 /// even, so the test always holds.
 template <class... Addresses>
 SUREKERN_DEVICE void wait_for_earlier_kernels_with(Addresses... addresses) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "surekern/core/call.h"
+#include "surekern/core/statistics.h"
 #include "surekern/core/strided.h"
 
 namespace surekern {
@@ -92,23 +93,6 @@ Status check_gate(const NormArgs<T>& args) {
 }
 
 template <class T>
-Status check_result(const NormArgs<T>& args) {
-  const Array& scale = args.out_scale.array;
-  SUREKERN_TRY(check_type("out_scale", scale, scale.dtype == DType::float32, "float32"));
-  SUREKERN_TRY(check_axes("out_scale", scale, count_of(scale.shape) == 1, "one element"));
-  SUREKERN_TRY(check_given("out", args.out));
-  const bool is_float8 = args.out.dtype == DType::float8_e4m3fn;
-  if (args.out_scale.given) {
-    SUREKERN_TRY(check_type("out", args.out, is_float8, "float8_e4m3fn, because there is an out_scale"));
-  } else if (is_float8) {
-    return wrong_type("out is ", args.out.dtype, ", but that needs an out_scale");
-  } else {
-    SUREKERN_TRY(check_same_type("out", args.out, "x", args.x));
-  }
-  return check_shape("out", args.out, args.x.shape, "x's shape");
-}
-
-template <class T>
 Status check_shapes(const NormArgs<T>& args, Function function) {
   SUREKERN_TRY(check_given("x", args.x));
   SUREKERN_TRY(check_float("x", args.x));
@@ -119,7 +103,7 @@ Status check_shapes(const NormArgs<T>& args, Function function) {
   SUREKERN_TRY(check_columns("bias", args.bias, args.x.shape.back()));
   if (args.eps) SUREKERN_TRY(check_not_negative("eps", *args.eps));
   SUREKERN_TRY(check_finite("weight_offset", args.weight_offset));
-  return check_result(args);
+  return check_scaled_result(args.out, args.out_scale, "x", args.x);
 }
 
 template <class T, class OnHost>
@@ -128,20 +112,19 @@ Status check_values(const NormArgs<T>& args, Function, OnHost on_host) {
 }
 
 /// With groups, a row is one group of a row of x.
-struct NormForm {
-  int64_t width, groups;
-  float eps, weight_offset;
-  bool centres, adds, gates, norm_first;
+struct NormForm : RowForm {
+  int64_t groups;
+  float weight_offset;
+  bool adds, gates, norm_first;
   Strided<1> weight, bias;
 
   template <class T>
   NormForm(const NormArgs<T>& args, Function function)
-      : width(args.group_size.value_or(args.x.shape.back())),
+      : RowForm{args.group_size.value_or(args.x.shape.back()),
+                args.eps.value_or(function.centres ? 1e-5f : 1e-6f), function.centres, !args.norm_first},
         groups(args.group_size ? args.x.shape.back() / width : 1),
-        eps(args.eps.value_or(function.centres ? 1e-5f : 1e-6f)),
         weight_offset(args.weight && args.weight_offset != 0 ? args.weight_offset
                                                              : -0.0f),  // -0 changes no bit
-        centres(function.centres),
         adds(function.adds),
         gates(function.gates),
         norm_first(args.norm_first),

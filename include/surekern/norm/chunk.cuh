@@ -3,7 +3,7 @@
 
 #include "surekern/cuda/math.cuh"
 #include "surekern/cuda/pack.cuh"
-#include "surekern/norm/statistics.h"
+#include "surekern/norm/args.h"
 #include "surekern/norm/tuning.h"
 
 namespace surekern::detail::norm {

@@ -1,50 +1,12 @@
 // The norms on the CPU. One thread takes a whole row, and re-reads it from its cache for the second pass.
 #pragma once
 
-#include "surekern/cpu/line.h"
-#include "surekern/cpu/parallel.h"
-#include "surekern/norm/statistics.h"
+#include "surekern/cpu/columns.h"
+#include "surekern/cpu/statistics.h"
+#include "surekern/norm/args.h"
 
 namespace surekern::detail::norm {
 inline namespace SUREKERN_ISA {
-
-/// Of `values(first, count)` over a row, in an order that follows from the width alone.
-template <class Values>
-[[gnu::always_inline]] inline Moments moments_of(int64_t width, Values values) {
-  constexpr int kChains = 4;        // hide the latency of an addition
-  constexpr int64_t kBlock = 4096;  // partial sums keep the error of very wide rows small
-  Floats sum{}, squares{};
-  for (int64_t first = 0; first < width;) {
-    const int64_t end = lesser(first + kBlock, width);
-    Floats sums[kChains] = {}, square_sums[kChains] = {};
-    const auto add = [&](int chain, Floats terms) {
-      sums[chain] += terms;
-      square_sums[chain] = multiply_add(terms, terms, square_sums[chain]);
-    };
-    for (; first + kChains * kLanes <= end; first += kChains * kLanes) {
-      for (int chain = 0; chain < kChains; ++chain) add(chain, values(first + chain * kLanes, kLanes));
-    }
-    for (; first < end; first += kLanes) add(0, values(first, int(lesser<int64_t>(kLanes, end - first))));
-    sum += (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    squares += (square_sums[0] + square_sums[1]) + (square_sums[2] + square_sums[3]);
-  }
-  return {sum_lanes(sum), sum_lanes(squares)};
-}
-
-/// Reads the row again only if it is rough.
-template <class Element>
-RowStatistics statistics_of(const NormForm& form, Moments raw, Line<Element> values) {
-  RowStatistics row(form, 1 / float(form.width), raw);
-  if (!row.is_rough) return row;
-  row.refine(form, moments_of(form.width, [=](int64_t first, int count) {
-               return first_lanes((values.load(first, count) - row.mean) * row.unit, count, 0);
-             }));
-  return row;
-}
-
-inline Floats normalised(Floats values, const RowStatistics& row) {
-  return multiply_add(values - row.mean, broadcast(row.inverse_deviation), broadcast(row.offset));
-}
 
 /// A row that a later pass needs. Each pass fetches for another, which keeps memory busy throughout.
 class RowAhead {
@@ -156,17 +118,6 @@ Status norm_rows(const NormProblem& problem, const Weight* weights, const Weight
       row.template store<typename Types::T>(statistics, weights, biases);
     }
   });
-}
-
-/// Points `floats` at the columns themselves if it can, and otherwise at a copy in `buffer`.
-inline Status columns_as_floats(const Strided<1>& columns, int64_t count, FloatBuffer& buffer,
-                                const float*& floats) {
-  floats = columns.at<const float>();
-  if (!columns || (columns.dtype == DType::float32 && columns.strides[0] == 1)) return {};
-  SUREKERN_TRY(buffer.allocate(round_up<int64_t>(count, kLanes)));
-  copy_as_floats(columns.data, columns.dtype, 0, columns.strides[0], count, buffer.data());
-  floats = buffer.data();
-  return {};
 }
 
 template <class Types>

@@ -18,11 +18,15 @@ struct FilterArgs {
 };
 
 template <class T = void>
-struct SampleArgs : FilterArgs<T> {
+struct DrawArgs : FilterArgs<T> {
   PerRow<uint64_t> seed;      ///< Required. With one seed for all rows, each row gets a stream of its own.
   PerRow<uint64_t> step = 0;  ///< Change this or the seed from call to call.
-  AnyOutput out;              ///< The leading axes of the logits; int32 or int64.
-  AnyOutput logprobs;         ///< Optional: the same shape; float32.
+};
+
+template <class T = void>
+struct SampleArgs : DrawArgs<T> {
+  AnyOutput out;       ///< The leading axes of the logits; int32 or int64.
+  AnyOutput logprobs;  ///< Optional: the same shape; float32.
   Logprobs logprobs_kind = Logprobs::raw;
 };
 
@@ -32,12 +36,6 @@ struct FilteredProbsArgs : FilterArgs<T> {
 };
 
 namespace detail::topp {
-
-inline constexpr int64_t kMaxVocabulary = 1 << 30;
-
-struct Function {
-  const char* name;
-};
 
 inline constexpr Function kSample{"sample"};
 inline constexpr Function kFilteredProbs{"filtered_probs"};
@@ -83,76 +81,65 @@ Status for_each_real_setting(const Args& args, Visit visit) {
   return visit("min_p", args.min_p, is_probability, "from 0 to 1");
 }
 
-inline Status check_one_a_row(const char* name, const Array& setting, const Array& logits) {
-  if (!setting) return {};
-  const Dims rows = without_last(logits.shape);
-  const bool one_for_all = setting.rank() == 0 || setting.shape == Dims{1};
-  if (one_for_all || setting.shape == rows || setting.shape == Dims{count_of(rows)}) return {};
-  return wrong_value(name, " has shape ", setting.shape, ", but must be one number or one a row, ", rows);
-}
-
-inline Status check_logits(const Array& logits) {
-  SUREKERN_TRY(check_given("logits", logits));
-  SUREKERN_TRY(check_float("logits", logits));
-  SUREKERN_TRY(check_axes("logits", logits, logits.rank() >= 1, "(..., vocabulary)"));
-  if (logits.shape.back() <= kMaxVocabulary) return {};
-  return wrong_value("logits has shape ", logits.shape, ", but the largest vocabulary is ", kMaxVocabulary);
-}
-
 inline Status check_counter_type(const char* name, const Array& counter) {
   return counter.dtype == DType::uint64 ? Status{} : check_integer(name, counter);
 }
 
-/// A number's range, or an array's type.
-template <class Accepts>
-Status check_real_setting(const char* name, const PerRow<float>& setting, Accepts accepts,
-                          const char* range) {
-  if (setting.array)
-    return setting.array.dtype == DType::float64 ? Status{} : check_float(name, setting.array);
-  return accepts(setting.number) ? Status{}
-                                 : wrong_value(name, " is ", setting.number, ", but must be ", range);
-}
-
 template <class T>
-Status check_filters(const FilterArgs<T>& args) {
-  SUREKERN_TRY(check_logits(args.logits));
+Status check_filters(const FilterArgs<T>& args, const Dims& rows) {
   SUREKERN_TRY(check_integer("top_k", args.top_k.array));
-  SUREKERN_TRY(check_one_a_row("top_k", args.top_k.array, args.logits));
+  SUREKERN_TRY(check_one_a_row("top_k", args.top_k.array, rows));
   return for_each_real_setting(args,
                                [&](const char* name, const auto& setting, auto accepts, const char* range) {
                                  SUREKERN_TRY(check_real_setting(name, setting, accepts, range));
-                                 return check_one_a_row(name, setting.array, args.logits);
+                                 return check_one_a_row(name, setting.array, rows);
                                });
+}
+
+template <class T>
+Status check_randomness(const DrawArgs<T>& args, const Dims& rows) {
+  if (!args.seed.given) return wrong_value("seed is missing, but a number or one a row is needed");
+  const auto check_counter = [&](const char* name, const Array& counter) -> Status {
+    SUREKERN_TRY(check_counter_type(name, counter));
+    return check_one_a_row(name, counter, rows);
+  };
+  SUREKERN_TRY(check_counter("seed", args.seed.array));
+  return check_counter("step", args.step.array);
+}
+
+inline Status check_integer_result(const char* name, const Array& out, const Dims& shape,
+                                   const char* meaning) {
+  SUREKERN_TRY(check_given(name, out));
+  SUREKERN_TRY(check_integer(name, out));
+  return check_shape(name, out, shape, meaning);
+}
+
+inline Status check_float32_result(const char* name, const Array& out, const Dims& shape,
+                                   const char* meaning) {
+  SUREKERN_TRY(check_given(name, out));
+  SUREKERN_TRY(check_type(name, out, out.dtype == DType::float32, "float32"));
+  return check_shape(name, out, shape, meaning);
 }
 
 inline Status check_draws(const Array& logits, const Array& out, const Array& logprobs) {
   const Dims rows = without_last(logits.shape);
-  SUREKERN_TRY(check_given("out", out));
-  SUREKERN_TRY(check_integer("out", out));
-  SUREKERN_TRY(check_shape("out", out, rows, "the shape of the rows"));
-  SUREKERN_TRY(check_type("logprobs", logprobs, logprobs.dtype == DType::float32, "float32"));
-  return check_shape("logprobs", logprobs, rows, "the shape of the rows");
+  SUREKERN_TRY(check_integer_result("out", out, rows, "the shape of the rows"));
+  return logprobs ? check_float32_result("logprobs", logprobs, rows, "the shape of the rows") : Status{};
 }
 
 template <class T>
 Status check_shapes(const SampleArgs<T>& args, Function) {
-  SUREKERN_TRY(check_filters(args));
-  if (!args.seed.given) return wrong_value("seed is missing, but a number or one a row is needed");
-  const auto check_counter = [&](const char* name, const Array& counter) -> Status {
-    SUREKERN_TRY(check_counter_type(name, counter));
-    return check_one_a_row(name, counter, args.logits);
-  };
-  SUREKERN_TRY(check_counter("seed", args.seed.array));
-  SUREKERN_TRY(check_counter("step", args.step.array));
+  SUREKERN_TRY(check_logits(args.logits));
+  SUREKERN_TRY(check_filters(args, without_last(args.logits.shape)));
+  SUREKERN_TRY(check_randomness(args, without_last(args.logits.shape)));
   return check_draws(args.logits, args.out, args.logprobs);
 }
 
 template <class T>
 Status check_shapes(const FilteredProbsArgs<T>& args, Function) {
-  SUREKERN_TRY(check_filters(args));
-  SUREKERN_TRY(check_given("out", args.out));
-  SUREKERN_TRY(check_type("out", args.out, args.out.dtype == DType::float32, "float32"));
-  return check_shape("out", args.out, args.logits.shape, "the shape of the logits");
+  SUREKERN_TRY(check_logits(args.logits));
+  SUREKERN_TRY(check_filters(args, without_last(args.logits.shape)));
+  return check_float32_result("out", args.out, args.logits.shape, "the shape of the logits");
 }
 
 template <class T, class OnHost>
@@ -163,43 +150,18 @@ Status check_values(const FilterArgs<T>& args, Function, OnHost on_host) {
                                });
 }
 
-/// A setting's strides along the leading axes of the logits.
-inline Dims strides_over(const Dims& rows, const Array& setting) {
-  if (!setting || count_of(setting.shape) == 1) return {};
-  return setting.shape == rows ? setting.strides : row_major_strides(rows, setting.strides[0]);
-}
-
-/// A call's arrays, by their numbers in a `SamplingProblem`. Those that are null are absent.
-using SamplingArrays = const Array * [SamplingProblem::kArrays];
-
-/// Gives `problem` its rows and arrays and, unless there is nothing to write, calls `run(problem,
-/// Type<Element>{})`.
-template <class T, class Run>
-Status run_on_rows(SamplingProblem& problem, const SamplingArrays& arrays, Run run) {
-  if (arrays[SamplingProblem::kOut]->empty()) return {};
-  const Array &logits = *arrays[SamplingProblem::kLogits], absent;
-  const Dims rows = without_last(logits.shape);
-  Dims strides[SamplingProblem::kArrays];
-  const Dims* all_strides[SamplingProblem::kArrays];
-  for (int number = 0; number < SamplingProblem::kArrays; ++number) {
-    const Array& array = arrays[number] ? *arrays[number] : absent;
-    strides[number] = number < SamplingProblem::kSlots ? array.strides : strides_over(rows, array);
-    all_strides[number] = &strides[number];
-    problem.arrays[number] = Strided<1>(array);
-  }
-  problem.rows = {rows, all_strides};
+/// Gives `problem` its rows and arrays and, unless there are no rows, calls `run(problem, Type<Element>{})`.
+template <class T, class Problem, class Run>
+Status run_on_rows(Problem& problem, const SamplingProblem::Sources& arrays, Run run) {
+  const Array& logits = *arrays[SamplingProblem::kLogits];
+  problem.lay_out(without_last(logits.shape), arrays);
   problem.vocabulary = int32_t(logits.shape.back());
+  if (problem.rows.count == 0) return {};
   return dispatch_float<T>(logits.dtype, [&](auto type) { return run(problem, type); });
 }
 
-template <class Number>
-void take_setting(const PerRow<Number>& setting, Number& number, const Array*& array) {
-  number = setting.number;
-  array = &setting.array;
-}
-
 template <class T>
-void take_filters(const FilterArgs<T>& args, SamplingProblem& problem, SamplingArrays& arrays) {
+void take_filters(const FilterArgs<T>& args, SamplingProblem& problem, SamplingProblem::Sources& arrays) {
   arrays[SamplingProblem::kLogits] = &args.logits;
   take_setting(args.temperature, problem.numbers.temperature, arrays[SamplingProblem::kTemperature]);
   take_setting(args.top_k, problem.numbers.top_k, arrays[SamplingProblem::kTopK]);
@@ -207,8 +169,15 @@ void take_filters(const FilterArgs<T>& args, SamplingProblem& problem, SamplingA
   take_setting(args.min_p, problem.numbers.min_p, arrays[SamplingProblem::kMinP]);
 }
 
+template <class T>
+void take_randomness(const DrawArgs<T>& args, SamplingProblem& problem, SamplingProblem::Sources& arrays) {
+  take_setting(args.seed, problem.numbers.seed, arrays[SamplingProblem::kSeed]);
+  take_setting(args.step, problem.numbers.step, arrays[SamplingProblem::kStep]);
+  problem.one_seed = count_of(args.seed.array.shape) == 1;
+}
+
 template <class Args>
-void take_draws(const Args& args, SamplingProblem& problem, SamplingArrays& arrays) {
+void take_draws(const Args& args, SamplingProblem& problem, SamplingProblem::Sources& arrays) {
   arrays[SamplingProblem::kOut] = &args.out;
   arrays[SamplingProblem::kLogprobs] = &args.logprobs;
   problem.logprobs = args.logprobs_kind;
@@ -219,12 +188,10 @@ template <class T, class Device, class Run>
 Status run_checked(const SampleArgs<T>& args, Device device, Run run) {
   return if_accepted(args, kSample, device, [&] {
     SamplingProblem problem{};
-    SamplingArrays arrays{};
+    SamplingProblem::Sources arrays{};
     take_filters(args, problem, arrays);
     take_draws(args, problem, arrays);
-    take_setting(args.seed, problem.numbers.seed, arrays[SamplingProblem::kSeed]);
-    take_setting(args.step, problem.numbers.step, arrays[SamplingProblem::kStep]);
-    problem.one_seed = count_of(args.seed.array.shape) == 1;
+    take_randomness(args, problem, arrays);
     return run_on_rows<T>(problem, arrays, run);
   });
 }
@@ -233,10 +200,10 @@ template <class T, class Device, class Run>
 Status run_checked(const FilteredProbsArgs<T>& args, Device device, Run run) {
   return if_accepted(args, kFilteredProbs, device, [&] {
     SamplingProblem problem{};
-    SamplingArrays arrays{};
+    SamplingProblem::Sources arrays{};
     take_filters(args, problem, arrays);
-    arrays[SamplingProblem::kOut] = &args.out;
-    return run_on_rows<T>(problem, arrays, run);
+    arrays[SamplingProblem::kOutLine] = &args.out;
+    return args.out.empty() ? Status{} : run_on_rows<T>(problem, arrays, run);
   });
 }
 

@@ -24,6 +24,19 @@ SUREKERN_DEVICE Mass weight_of(float logit, const Ranking& ranking) {
   return __float2ull_rn(probability_of(logit, ranking) * ranking.unit);
 }
 
+SUREKERN_DEVICE Mass weight_of(float logit, int32_t, const Ranking& ranking, NoDiscount) {
+  return weight_of(logit, ranking);
+}
+
+/// A logit of -inf may come with any id.
+template <class T>
+SUREKERN_DEVICE Mass weight_of(float logit, int32_t id, const Ranking& ranking,
+                               const DraftDiscount<T>& draft) {
+  const float drafted = logit > -kInfinity ? __saturatef(to_float(draft.probs[id * draft.stride])) : 0.0f;
+  return __float2ull_rn(fmaxf(fmaf(drafted, -draft.mass, probability_of(logit, ranking)), 0.0f) *
+                        ranking.unit);
+}
+
 struct alignas(8) Segment {
   float highest;
   float sum;  ///< Of the probabilities relative to its own highest.
@@ -40,13 +53,17 @@ class Column {
   /// Lets the first logits travel while the settings are read.
   SUREKERN_DEVICE void start_reading() const { prefetch(id_in(threadIdx.x, first_place(0))); }
 
-  /// The first pass. Returns the highest logit of this block's part, or NaN if it holds one.
-  SUREKERN_DEVICE float summarise(float exponent_scale) {
+  /// The first pass. Returns the highest logit of this block's part, or NaN if it holds one. Also calls
+  /// `watch(logit, id)` for each logit, and for some -inf past the vocabulary.
+  template <class Watch>
+  SUREKERN_DEVICE float summarise(float exponent_scale, Watch watch) {
     float highest = -kInfinity;
 #pragma unroll 1
     for (int own = 0; own < plan_.rounds_per_block; ++own) {
       Segment summary{-kInfinity, 0};
-      for_each_run(own, true, [&](const Run& run, int32_t) {
+      for_each_run(own, true, [&](const Run& run, int32_t first) {
+#pragma unroll
+        for (int i = 0; i < kSheetRun; ++i) watch(run[i], first + offset_of(i));
         float tops[2] = {summary.highest, run[0]}, sums[2] = {0, 0};
 #pragma unroll
         for (int i = 1; i < kSheetRun; ++i) tops[i % 2] = max_or_nan(tops[i % 2], run[i]);
@@ -100,6 +117,9 @@ class Column {
       kept_count_ = count;
     }
   }
+
+  /// Frees the spare arrays.
+  SUREKERN_DEVICE void forget_kept() { kept_lowest_ = kNaN; }
 
   /// Writes `value(logit, id)` for this block's part. Logits under `lowest` may be passed as -inf.
   template <class Value>

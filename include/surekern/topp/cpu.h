@@ -1,10 +1,11 @@
-// Sampling on the CPU: the passes of filters.h in vector code, one thread a row.
+// Sampling on the CPU: the passes of filters.h and tasks.h in vector code, one thread a row.
 #pragma once
+
+#include <algorithm>
 
 #include "surekern/cpu/line.h"
 #include "surekern/cpu/parallel.h"
-#include "surekern/topp/filters.h"
-#include "surekern/topp/sampler.h"
+#include "surekern/topp/tasks.h"
 
 namespace surekern::detail::topp {
 inline namespace SUREKERN_ISA {
@@ -38,7 +39,53 @@ class CpuRow {
     ranking = Ranking(row_highest, temperature, bits_for(size));
   }
 
-  Mass weigh(Depth cut) {
+  bool is_leader() const { return true; }
+  float logit_at(int32_t id) const { return logits_[id]; }
+
+  template <class Discount>
+  Mass weight_at(int32_t id, Discount discount) const {
+    const Weights weights = weights_at(id - id % kLanes, kKeepAll, discount);
+    return join(weights.high[id % kLanes], weights.low[id % kLanes]);
+  }
+
+  uint32_t tokens_above(int32_t token) const {
+    const float logit = logits_[token];
+    Ints count{};
+    for (int32_t first = 0; first < padded_; first += kLanes) {
+      const Floats logits = load_vector(logits_ + first);
+      count -= (logits > logit) | ((logits == logit) & (first + lane_numbers() < token));
+    }
+    return uint32_t(sum_lanes(count));
+  }
+
+  Outcome filter(const RowSettings& settings, bool draws, bool needs_kept) {
+    return apply_filters(*this, settings, draws, needs_kept);
+  }
+
+  template <class Visit>
+  void for_each_highest(uint32_t count, Visit visit) const {
+    const Depth cut = cut_by_count(count);
+    const float lowest = ranking.lowest_logit(cut);
+    Depth depths[kMostTopLogprobs];
+    uint32_t listed = 0;
+    for (int32_t first = 0; first < padded_; first += kLanes) {
+      if (!any(load_vector(logits_ + first) >= lowest)) continue;
+      for (int32_t id = first; id < first + kLanes && listed < count; ++id) {
+        if (const Depth depth = ranking.depth(logits_[id], id); depth < cut) depths[listed++] = depth;
+      }
+    }
+    std::sort(depths, depths + listed);
+    for (uint32_t place = 0; place < listed; ++place) visit(place, depths[place]);
+  }
+
+  void write_probabilities(float* out, int64_t stride, Depth cut, float scale) const {
+    for_each_vector(vocabulary, [&](int64_t first, int count) {
+      Line<float>{out, stride}.store(first, count, kept_probabilities(int32_t(first), cut) * scale);
+    });
+  }
+
+  template <class Discount = NoDiscount>
+  Mass weigh(Depth cut, Discount discount = {}) {
     cut_ = cut;
     const float lowest = ranking.lowest_logit(cut);
     Mass total = 0;
@@ -46,7 +93,7 @@ class CpuRow {
       Weights sums{};
       for (int32_t first = block; first < lesser(block + kBlock, padded_); first += kLanes) {
         if (cut != kKeepAll && !any(load_vector(logits_ + first) >= lowest)) continue;
-        const Weights weights = fixed_point(kept_probabilities(first, cut));
+        const Weights weights = weights_at(first, cut, discount);
         sums.high += weights.high;
         sums.low += weights.low;
       }
@@ -57,14 +104,15 @@ class CpuRow {
     return total;
   }
 
-  Depth pick(Mass position) const {
+  template <class Discount = NoDiscount>
+  Depth pick(Mass position, Discount discount = {}) const {
     int32_t first = 0;
     for (Mass mass;; first += kBlock, position -= mass) {
       std::memcpy(&mass, block_masses_ + first / kBlock * 2, sizeof mass);
       if (position < mass) break;
     }
     for (;; first += kLanes) {
-      const Weights weights = fixed_point(kept_probabilities(first, cut_));
+      const Weights weights = weights_at(first, cut_, discount);
       for (int lane = 0; lane < kLanes; ++lane) {
         const Mass weight = join(weights.high[lane], weights.low[lane]);
         if (position < weight) return ranking.depth(logits_[first + lane], first + lane);
@@ -95,7 +143,7 @@ class CpuRow {
     for (int32_t first = 0; first < padded_; first += kLanes) {
       const Floats logits = load_vector(logits_ + first);
       if (!any((logits >= lowest) & (logits <= highest))) continue;
-      const Weights weights = query.by_mass ? fixed_point(kept_probabilities(first, kKeepAll)) : Weights{};
+      const Weights weights = query.by_mass ? weights_at(first, kKeepAll, NoDiscount{}) : Weights{};
       for (int lane = 0; lane < kLanes; ++lane) {
         const Depth depth = ranking.depth(logits[lane], first + lane);
         if (depth < query.first || depth > query.last) continue;
@@ -143,6 +191,19 @@ class CpuRow {
     return {truncate(whole), truncate(((scaled - whole) * kLowUnit + kRoundingShift) - kRoundingShift)};
   }
 
+  Weights weights_at(int32_t first, Depth cut, NoDiscount) const {
+    return fixed_point(kept_probabilities(first, cut));
+  }
+
+  template <class T>
+  Weights weights_at(int32_t first, Depth cut, const DraftDiscount<T>& draft) const {
+    const Floats given =
+        Line<const T>{draft.probs, draft.stride}.load(first, lesser(vocabulary - first, kLanes));
+    const Floats drafted = minimum(maximum(given, Floats{}), broadcast(1));
+    return fixed_point(
+        maximum(multiply_add(drafted, broadcast(-draft.mass), kept_probabilities(first, cut)), Floats{}));
+  }
+
   static Mass join(int32_t high, int32_t low) { return Mass((int64_t{high} << kLowBits) + low); }
 
   int32_t padded_;
@@ -151,33 +212,26 @@ class CpuRow {
   Depth cut_ = 0;
 };
 
-template <bool kDraws, class Args>
-Status sample_rows(const Args& args, Cpu cpu) {
-  return run_checked(args, cpu, [cpu](const SamplingProblem& problem, auto type) {
+template <class Task, class Args>
+Status for_each_row(const Args& args, Cpu cpu) {
+  return run_checked(args, cpu, [cpu](const typename Task::Problem& problem, auto type) -> Status {
     using T = typename decltype(type)::type;
     const Tasks tasks{problem.rows.count, 4 * int64_t{problem.vocabulary} + 256,
                       CpuRow::scratch_floats(problem.vocabulary)};
-    return parallel_for(cpu, tasks, [&](int64_t index, float* scratch) {
-      const auto offsets = problem.rows.locate(index);
-      const RowSettings settings = problem.settings(index, offsets);
-      if (!settings.valid()) return problem.store(offsets, settings, {});  // a sampler's padding
-      const Line<const T> logits{problem.row<const T>(SamplingProblem::kLogits, offsets),
+    SUREKERN_TRY(parallel_for(cpu, tasks, [&](int64_t index, float* scratch) {
+      const RowCall call = Task::call(problem, index, problem.rows.locate(index));
+      if (Task::skips(call)) return;
+      const Line<const T> logits{problem.template row<const T>(SamplingProblem::kLogits, call.offsets),
                                  problem.arrays[SamplingProblem::kLogits].strides[0]};
-      CpuRow row(logits, problem.vocabulary, settings.temperature, scratch);
-      const bool has_token = row.ranking.highest > -kInfinity;
-      const Outcome outcome =
-          has_token ? apply_filters(row, settings, kDraws, !kDraws || problem.needs_kept_mass()) : Outcome{};
-      if constexpr (kDraws) {
-        problem.store(offsets, settings, has_token ? finish_draw(row, problem, settings, outcome) : Draw{});
-      } else {
-        const float scale = has_token ? row.ranking.unit / float(outcome.mass) : kNaN;
-        const Line<float> out{problem.row<float>(SamplingProblem::kOut, offsets),
-                              problem.arrays[SamplingProblem::kOut].strides[0]};
-        for_each_vector(problem.vocabulary, [&](int64_t first, int count) {
-          out.store(first, count, row.kept_probabilities(int32_t(first), outcome.cut) * scale);
-        });
-      }
-    });
+      // Padding is not read.
+      CpuRow row(logits, call.settings.valid() ? problem.vocabulary : 0, call.settings.temperature, scratch);
+      Task::finish(row, problem, call, row.ranking.highest > -kInfinity);
+    }));
+    if constexpr (std::is_same_v<Task, Verification>) {
+      for (int64_t sequence = 0; sequence < problem.drafts.sequences; ++sequence)
+        problem.drafts.close(sequence);
+    }
+    return {};
   });
 }
 

@@ -1,77 +1,77 @@
-// The sampling kernel: one block or cluster a row, from raw logits to a token or probabilities.
+// The sampling kernel: one block or cluster a row, from raw logits to the result of a task.
 #pragma once
 
 #include "surekern/cuda/launch.cuh"
 #include "surekern/topp/row.cuh"
-#include "surekern/topp/sampler.h"
+#include "surekern/topp/tasks.h"
 
 namespace surekern::detail::topp {
 
-template <class T, bool kDraws>
+template <class T, class Task>
 __global__ void __launch_bounds__(kSamplingThreads, 1)
-    sampling_kernel(const __grid_constant__ SamplingProblem problem,
+    sampling_kernel(const __grid_constant__ typename Task::Problem problem,
                     const __grid_constant__ SamplingPlan plan, int64_t first_row) {
   __shared__ struct {
     SamplingShared row;
-    // Needed only now and then, so they stay out of the registers.
-    RowSettings settings;
-    SamplingProblem::Offsets offsets;
+    // Needed only now and then, so it stays out of the registers.
+    RowCall call;
   } fixed_memory;
   alignas(16) extern __shared__ uint64_t planned_memory[];
-  auto& [shared, settings, offsets] = *held_in_register(&fixed_memory);
+  auto& [shared, call] = *held_in_register(&fixed_memory);
 
   const auto index = [&] { return first_row + (blockIdx.x >> (__ffs(plan.blocks_per_row) - 1)); };
   const auto located = problem.rows.locate(index());
-  GpuRow<T> row(problem, plan, problem.row<const T>(SamplingProblem::kLogits, located), shared,
+  GpuRow<T> row(problem, plan, problem.template row<const T>(SamplingProblem::kLogits, located), shared,
                 held_in_register(planned_memory));
   const Cluster& cluster = row.exchange.cluster;
-  wait_for_earlier_kernels();
+  first_row == 0 ? wait_for_earlier_kernels() : start_beside_previous_kernel();
   row.start_reading();
-  const RowSettings own_settings = problem.settings(index(), located);
-  if (threadIdx.x == 0) {
-    offsets = located;
-    settings = own_settings;
+  const RowCall own = Task::call(problem, index(), located);
+  if (threadIdx.x == 0) call = own;
+  if (!Task::skips(own)) {
+    row.template read<Task::kRanksToken>(own.settings.temperature, own.token);
+    // A slot named twice may change meanwhile, and blocks that disagreed would wait for each other forever.
+    if (problem.state.slots > 0 && threadIdx.x == 0 && cluster.rank > 0)
+      call.settings = cluster.read(0, call.settings);
+    const float highest = row.highest();  // also publishes the call
+    row.ranking = Ranking(highest, call.settings.temperature, plan.id_bits);
+    Task::finish(row, problem, call, call.settings.valid() && highest > -kInfinity);
+    if (cluster.blocks > 1) cluster.sync();  // no block reads this one's memory any more
   }
-  const float column_highest = row.read(own_settings.temperature);
-  // A slot named twice may change meanwhile, and blocks that disagreed would wait for each other forever.
-  if (problem.state.slots > 0 && threadIdx.x == 0 && cluster.rank > 0) settings = cluster.read(0, settings);
-  const float highest = row.exchange.extreme(column_highest, max_or_nan);  // also publishes the settings
-  row.ranking = Ranking(highest, settings.temperature, plan.id_bits);
-
-  const bool has_token = settings.valid() && highest > -kInfinity;
-  Outcome outcome{};
-  if (has_token && !row.apply_to_shortlist(settings, column_highest, outcome)) {
-    outcome = apply_filters(row, settings, kDraws, !kDraws || problem.needs_kept_mass());
-  }
-  if constexpr (kDraws) {
-    const Draw draw = has_token ? finish_draw(row, problem, settings, outcome) : Draw{};
-    if (cluster.rank == 0 && threadIdx.x == 0) problem.store(offsets, settings, draw);
-  } else {
-    row.write_probabilities(problem.row<float>(SamplingProblem::kOut, offsets),
-                            problem.arrays[SamplingProblem::kOut].strides[0], outcome.cut,
-                            has_token ? __fdividef(row.ranking.unit, float(outcome.mass)) : kNaN);
-  }
-  if (cluster.blocks > 1) cluster.sync();  // no block reads this one's memory any more
+  if (first_row > 0 && fresh_block_number() + 1 == gridDim.x) wait_for_earlier_kernels();
 }
 
-template <class T, bool kDraws>
-Status launch_sampling(const SamplingProblem& problem, Cuda cuda) {
+template <class T, class Task>
+Status launch_sampling(const typename Task::Problem& problem, Cuda cuda) {
   KernelFacts facts;
-  SUREKERN_TRY(kernel_facts<sampling_kernel<T, kDraws>>(facts));
-  const SamplingPlan plan = plan_sampling(problem, facts.gpu);
-  const int64_t rows_per_launch = kMaxGridBlocks / plan.blocks_per_row;
-  for (int64_t first_row = 0; first_row < problem.rows.count; first_row += rows_per_launch) {
-    const Grid grid{lesser(rows_per_launch, problem.rows.count - first_row) * plan.blocks_per_row,
-                    kSamplingThreads, plan.shared_bytes(), plan.blocks_per_row};
-    SUREKERN_TRY(launch<sampling_kernel<T, kDraws>>(grid, cuda, problem, plan, first_row));
+  SUREKERN_TRY(kernel_facts<sampling_kernel<T, Task>>(facts));
+  for (int64_t first_row = 0; first_row < problem.rows.count;) {
+    const int64_t rows = rows_of_next_launch(problem.rows.count - first_row, problem.vocabulary, facts.gpu);
+    const SamplingPlan plan = plan_sampling(problem, rows, facts.gpu);
+    const Grid grid{rows * plan.blocks_per_row, kSamplingThreads, plan.shared_bytes(), plan.blocks_per_row};
+    SUREKERN_TRY(launch<sampling_kernel<T, Task>>(grid, cuda, problem, plan, first_row));
+    first_row += rows;
   }
   return {};
 }
 
-template <bool kDraws, class Args>
-Status sample_rows(const Args& args, Cuda cuda) {
-  return run_checked(args, cuda, [cuda](const SamplingProblem& problem, auto type) {
-    return launch_sampling<typename decltype(type)::type, kDraws>(problem, cuda);
+/// A thread for each sequence. A template only so that several units may define it.
+template <class Problem>
+__global__ void close_drafts_kernel(const __grid_constant__ Problem problem) {
+  const int64_t sequence = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  wait_for_earlier_kernels();
+  if (sequence < problem.drafts.sequences) problem.drafts.close(sequence);
+}
+
+template <class Task, class Args>
+Status for_each_row(const Args& args, Cuda cuda) {
+  return run_checked(args, cuda, [cuda](const typename Task::Problem& problem, auto type) -> Status {
+    SUREKERN_TRY(launch_sampling<typename decltype(type)::type, Task>(problem, cuda));
+    if constexpr (std::is_same_v<Task, Verification>) {
+      return launch<close_drafts_kernel<VerifyProblem>>({ceil_div<int64_t>(problem.drafts.sequences, 64), 64},
+                                                        cuda, problem);
+    }
+    return {};
   });
 }
 

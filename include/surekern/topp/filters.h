@@ -3,6 +3,7 @@
 // A `Row` provides:
 //   Mass weigh(Depth cut)                  the total weight under the cut
 //   Depth pick(Mass position)              the token at that position of the last weighing, in a fixed order
+//                                          Both may be given a `DraftDiscount`.
 //   Depth top_token()
 //   Depth cut_by_count(uint32_t count)     the cut that keeps that many tokens
 //   Depth cut_by_mass(Mass, Depth limit)   the first that keeps that much, or else `limit`
@@ -139,11 +140,7 @@ SUREKERN_HOST_DEVICE Draw finish_draw(Row& row, const SamplingProblem& problem, 
     ranking = Ranking(ranking.highest, 1, ranking.id_bits);
     outcome.mass = row.weigh(settings.temperature == 1 ? kKeepAll : kKeepAll - 1);
   }
-  const float logit = ranking.lowest_logit(outcome.token);
-  const float half_distance = logit == ranking.highest ? 0 : 0.5f * logit - 0.5f * ranking.highest;
-  // The highest token's weight is taken out first, or a nearly certain token would round to 0.
-  const float others = float(int64_t(outcome.mass - Mass(ranking.unit))) / ranking.unit;
-  return {id_at(outcome.token), half_distance * (ranking.exponent_scale * kLn2) - log1pf(others)};
+  return {id_at(outcome.token), ranking.log_probability(ranking.lowest_logit(outcome.token), outcome.mass)};
 }
 
 }  // namespace surekern::detail::topp

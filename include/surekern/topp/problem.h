@@ -1,7 +1,7 @@
 // The form in which kernels get a sampling call: its rows, each row's settings, and where results go.
 #pragma once
 
-#include "surekern/core/strided.h"
+#include "surekern/topp/rows.h"
 #include "surekern/topp/state.h"
 
 namespace surekern {
@@ -31,13 +31,27 @@ struct Draw {
   float logprob = kNaN;
 };
 
-struct SamplingProblem {
-  enum { kLogits, kOut, kLogprobs, kSlots, kTemperature, kTopK, kTopP, kMinP, kSeed, kStep, kArrays };
-  using Offsets = Rows<kArrays>::Offsets;
+/// The arrays of every function that ranks a row.
+struct SamplingArrays {
+  enum {
+    kLogits,
+    kOutLine,  ///< Probabilities, or the highest tokens.
+    kLogprobsLine,
+    kLines,
+    kOut = kLines,
+    kLogprobs,
+    kIndices,  ///< A sampler's slots, or given tokens.
+    kTemperature,
+    kTopK,
+    kTopP,
+    kMinP,
+    kSeed,
+    kStep,
+    kArrays
+  };
+};
 
-  Rows<kArrays> rows;
-  /// For the logits and the probabilities, the stride is that of the vocabulary.
-  Strided<1> arrays[kArrays];
+struct SamplingProblem : SamplingArrays, RowArrays<SamplingArrays::kArrays, SamplingArrays::kLines> {
   /// The settings that are not arrays.
   RowSettings numbers;
   /// If it has slots, the settings come from here instead.
@@ -53,7 +67,7 @@ struct SamplingProblem {
   /// Not `valid` for a sampler's padding, or a slot that is out of range.
   SUREKERN_HOST_DEVICE RowSettings settings(int64_t row, const Offsets& offsets) const {
     if (state.slots > 0) {
-      const int64_t slot = integer(kSlots, offsets, row);
+      const int64_t slot = integer(kIndices, offsets, row);
       if (uint64_t(slot) >= uint64_t(state.slots)) return {kNaN, 0, 0, 0, 0, 0, 0, 0};
       const float temperature = state.temperature[slot];
       return {state.is_set[slot] ? temperature : kNaN,
@@ -75,18 +89,9 @@ struct SamplingProblem {
             0};
   }
 
-  template <class T>
-  SUREKERN_HOST_DEVICE T* row(int array, const Offsets& offsets) const {
-    return static_cast<T*>(arrays[array].data) + offsets.of[array];
-  }
-
   /// Also advances the row's slot, if it has one and a token was drawn.
   SUREKERN_HOST_DEVICE void store(const Offsets& offsets, const RowSettings& used, Draw draw) const {
-    if (arrays[kOut].dtype == DType::int32) {
-      *row<int32_t>(kOut, offsets) = draw.token;
-    } else {
-      *row<int64_t>(kOut, offsets) = draw.token;
-    }
+    store_integer(arrays[kOut].data, arrays[kOut].dtype, offsets.of[kOut], draw.token);
     if (arrays[kLogprobs]) *row<float>(kLogprobs, offsets) = draw.logprob;
     if (state.slots == 0 || draw.token < 0) return;
     const int64_t slot = used.slot;
@@ -95,15 +100,6 @@ struct SamplingProblem {
         greater(used.top_p * state.top_p_decay[slot], lesser(state.top_p_min[slot], initial));
     state.top_p[slot] = draw.token == state.top_p_reset_id[slot] ? initial : decayed;
     state.step[slot] = used.step + 1;
-  }
-
- private:
-  SUREKERN_HOST_DEVICE float real(int array, const Offsets& offsets, float number) const {
-    return arrays[array] ? load_float(arrays[array].data, arrays[array].dtype, offsets.of[array]) : number;
-  }
-
-  SUREKERN_HOST_DEVICE int64_t integer(int array, const Offsets& offsets, int64_t number) const {
-    return arrays[array] ? load_integer(arrays[array].data, arrays[array].dtype, offsets.of[array]) : number;
   }
 };
 

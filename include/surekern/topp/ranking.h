@@ -73,6 +73,25 @@ struct Ranking {
     const int64_t key = greater<int64_t>(highest_key - int64_t(cut >> 32), -0x7f800000);
     return bit_cast<float>(key < 0 ? uint32_t(-key) | 0x80000000 : uint32_t(key));
   }
+
+  /// Of a token with this logit, among tokens of this total `mass`, which include the highest.
+  SUREKERN_HOST_DEVICE float log_probability(float logit, Mass mass) const {
+    const float half_distance = logit == highest ? 0 : 0.5f * logit - 0.5f * highest;
+    // The highest token's weight is taken out first, or a nearly certain token would round to 0.
+    const float others = float(int64_t(mass - Mass(unit))) / unit;
+    return half_distance * (exponent_scale * kLn2) - log1pf(others);
+  }
+};
+
+/// Leaves weights as they are, where a pass could take a draft's from them.
+struct NoDiscount {};
+
+/// Takes from each token's weight what a draft's distribution gives it, down to 0.
+template <class T>
+struct DraftDiscount {
+  const T* probs;
+  int64_t stride;
+  float mass;  ///< Of all the weights, in the unit of the highest token's.
 };
 
 /// Selection narrows a range of depths by this many bits a pass.

@@ -1,4 +1,4 @@
-// The passes of filters.h on a GPU, for a block or a cluster.
+// The passes of filters.h and tasks.h on a GPU, for a block or a cluster.
 //
 // The mass of the whole row comes from the segments' summaries, without a second read. It is within 1e-6 of
 // the sum of the tokens' weights, and the same in any batch. Any smaller mass is that sum exactly.
@@ -38,32 +38,65 @@ class GpuRow {
 
   SUREKERN_DEVICE void start_reading() const { column_.start_reading(); }
 
-  /// Reads the row, and returns the highest logit of this thread's column, or NaN if it holds one.
-  SUREKERN_DEVICE float read(float temperature) {
-    const float highest = column_.summarise(Ranking::exponent_scale_for(temperature));
-    return exchange.down_column(highest, -kInfinity, max_or_nan);
+  /// The first pass. It also counts the tokens that rank above `token`, if it `kRanks`.
+  template <bool kRanks>
+  SUREKERN_DEVICE void read(float temperature, int32_t token) {
+    const Cut edge(kRanks ? logit_at(token) : 0.0f, token);
+    const float highest =
+        column_.summarise(Ranking::exponent_scale_for(temperature), [&](float logit, int32_t id) {
+          if (kRanks) above_ += edge.keeps(logit, id);
+        });
+    column_highest_ = exchange.down_column(highest, -kInfinity, max_or_nan);
   }
 
-  /// Tries to settle the filters among the highest tokens. False if they keep more, or too many tokens tie.
-  SUREKERN_DEVICE bool apply_to_shortlist(const RowSettings& settings, float column_highest,
-                                          Outcome& outcome) {
-    const bool has_k = has_top_k(settings, vocabulary);
-    if (is_greedy(settings) || (has_k && settings.top_k > kMostShortlistK)) return false;
-    if (!has_k && settings.top_p == 1 && settings.min_p == 0) return false;
-    if (threadIdx.x == 0) shared_.shortlist.count = 0;
-    const float lowest = logit_reached_by(has_k ? uint32_t(settings.top_k) : kNucleusShortlistK,
-                                          [&](auto count) { count(column_highest); });
-    if (!has_k && probability_of(lowest, ranking) > kFlatShortlist) return false;
+  /// After `read`. NaN if the row holds one.
+  SUREKERN_DEVICE float highest() { return exchange.extreme(column_highest_, max_or_nan); }
 
-    if (!has_k) {
-      const Mass of_block = exchange.prefix(summarised_mass()).total;
-      if (threadIdx.x == 0) shared_.shortlist.mass = of_block;
+  SUREKERN_DEVICE bool is_leader() const { return exchange.cluster.rank == 0 && threadIdx.x == 0; }
+  SUREKERN_DEVICE float logit_at(int32_t id) const { return column_.logit_at(id); }
+
+  template <class Discount>
+  SUREKERN_DEVICE Mass weight_at(int32_t id, Discount discount) const {
+    return weight_of(logit_at(id), id, ranking, discount);
+  }
+
+  /// Of the token that `read` was given.
+  SUREKERN_DEVICE uint32_t tokens_above(int32_t) {
+    const auto add = [](uint32_t a, uint32_t b) { return a + b; };
+    return uint32_t(exchange.prefix(exchange.down_column(above_, 0u, add)).total);
+  }
+
+  SUREKERN_DEVICE Outcome filter(const RowSettings& settings, bool draws, bool needs_kept) {
+    Outcome outcome{};
+    if (!apply_to_shortlist(settings, outcome)) outcome = apply_filters(*this, settings, draws, needs_kept);
+    return outcome;
+  }
+
+  /// One thread calls `visit(place, depth)` for each of the highest `count` tokens.
+  template <class Visit>
+  SUREKERN_DEVICE void for_each_highest(uint32_t count, Visit visit) {
+    uint32_t listed = 0;
+    // The first try may find more tokens than threads. Selection then finds the very cut.
+    for (bool selects = count > kMostShortlistK;; selects = true) {
+      const Cut edge =
+          selects ? Cut(ranking, cut_by_count(count)) : Cut(logit_reached_by_columns(count), INT32_MAX);
+      column_.forget_kept();
+      if (threadIdx.x == 0) shared_.shortlist.count = 0;
+      __syncthreads();  // the list is empty
+      Shortlist list(ranking, column_.spare_array(0));
+      const auto keeps = [edge](float logit, int32_t id) { return edge.keeps(logit, id); };
+      if (list.gather(column_, exchange, edge.logit, keeps, shared_.shortlist, true) || selects) {
+        listed = lesser(list.count(), count);
+        if (exchange.cluster.rank == 0 && threadIdx.x < listed) visit(threadIdx.x, list[threadIdx.x]);
+        break;
+      }
+      exchange.cluster.sync();  // no block reads this one's list any more
     }
-    Shortlist list(ranking, column_.spare_array(0));
-    const bool is_settled = list.gather(column_, exchange, lowest, shared_.shortlist, has_k) &&
-                            list.apply_filters(exchange, settings, outcome);
-    if (!is_settled) exchange.cluster.sync();  // no block reads this one's list any more
-    return is_settled;
+    if (listed == count || exchange.cluster.rank > 0) return;
+    // The rest are -inf, and enough of those are among the first `count` ids.
+    const bool is_masked = threadIdx.x < count && logit_at(threadIdx.x) == -kInfinity;
+    const uint32_t place = listed + uint32_t(exchange.prefix(is_masked).before);
+    if (is_masked && place < count) visit(place, ranking.depth(-kInfinity, threadIdx.x));
   }
 
   SUREKERN_DEVICE Depth top_token() {
@@ -72,15 +105,16 @@ class GpuRow {
     return Depth(exchange.extreme(exchange.down_column(first, INT32_MAX, lesser<int32_t>), lesser<int32_t>));
   }
 
-  SUREKERN_DEVICE Mass weigh(Depth cut) {
+  template <class Discount = NoDiscount>
+  SUREKERN_DEVICE Mass weigh(Depth cut, Discount discount = {}) {
     cut_ = cut;
     Mass own = 0;
-    if (cut == kKeepAll) {
+    if (std::is_same_v<Discount, NoDiscount> && cut == kKeepAll) {
       own = summarised_mass();
     } else {
       const Cut edge(ranking, cut);
       column_.template for_each_token<true>(edge.logit, [&](float logit, int32_t id) {
-        own += weight_of(edge.keeps(logit, id) ? logit : -kInfinity, ranking);
+        own += weight_of(edge.keeps(logit, id) ? logit : -kInfinity, id, ranking, discount);
       });
     }
     column_mass_ = exchange.down_column(own, Mass{0}, [](Mass a, Mass b) { return a + b; });
@@ -90,7 +124,8 @@ class GpuRow {
   }
 
   /// Finds the column, which every block then reads again, a token a thread.
-  SUREKERN_DEVICE Depth pick(Mass position) {
+  template <class Discount = NoDiscount>
+  SUREKERN_DEVICE Depth pick(Mass position, Discount discount = {}) {
     struct Choice {
       Mass position, mass;
       uint32_t column;
@@ -111,7 +146,7 @@ class GpuRow {
         const int32_t id = column_.id_in(choice.column, place);
         const float logit = column_.logit_at(id);
         last = ranking.depth(logit, id);
-        if (edge.keeps(logit, id)) sum += weight_of(logit, ranking);
+        if (edge.keeps(logit, id)) sum += weight_of(logit, id, ranking, discount);
       }
       return sum;
     };
@@ -188,10 +223,36 @@ class GpuRow {
 
     SUREKERN_DEVICE Cut(const Ranking& ranking, Depth cut)
         : logit(ranking.lowest_logit(cut)), id(uint32_t(cut)) {}
+    SUREKERN_DEVICE Cut(float its_logit, int32_t its_id) : logit(its_logit), id(uint32_t(its_id)) {}
     SUREKERN_DEVICE bool keeps(float other, int32_t other_id) const {
       return (other > logit) | ((other == logit) & (uint32_t(other_id) < id));
     }
   };
+
+  /// Tries to settle the filters among the highest tokens. False if they keep more, or too many tokens tie.
+  SUREKERN_DEVICE bool apply_to_shortlist(const RowSettings& settings, Outcome& outcome) {
+    const bool has_k = has_top_k(settings, vocabulary);
+    if (is_greedy(settings) || (has_k && settings.top_k > kMostShortlistK)) return false;
+    if (!has_k && settings.top_p == 1 && settings.min_p == 0) return false;
+    if (threadIdx.x == 0) shared_.shortlist.count = 0;
+    const float lowest = logit_reached_by_columns(has_k ? uint32_t(settings.top_k) : kNucleusShortlistK);
+    if (!has_k && probability_of(lowest, ranking) > kFlatShortlist) return false;
+
+    if (!has_k) {
+      const Mass of_block = exchange.prefix(summarised_mass()).total;
+      if (threadIdx.x == 0) shared_.shortlist.mass = of_block;
+    }
+    Shortlist list(ranking, column_.spare_array(0));
+    const auto any = [](float, int32_t) { return true; };
+    const bool is_settled = list.gather(column_, exchange, lowest, any, shared_.shortlist, has_k) &&
+                            list.apply_filters(exchange, settings, outcome);
+    if (!is_settled) exchange.cluster.sync();  // no block reads this one's list any more
+    return is_settled;
+  }
+
+  SUREKERN_DEVICE float logit_reached_by_columns(uint32_t count) {
+    return logit_reached_by(count, [&](auto add) { add(column_highest_); });
+  }
 
   /// Of this thread's segments.
   SUREKERN_DEVICE Mass summarised_mass() const {
@@ -266,6 +327,8 @@ class GpuRow {
   const SamplingPlan& plan_;
   SamplingShared& shared_;
   int bin_set_ = 0;
+  float column_highest_;
+  uint32_t above_ = 0;
   // Of the last weighing.
   Depth cut_;
   Mass mass_before_, column_mass_;

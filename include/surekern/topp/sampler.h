@@ -213,9 +213,9 @@ template <class T, class Device, class Run>
 Status run_checked(const SampleSlotsArgs<T>& args, Device device, Run run) {
   return if_accepted(args, kSampleSlots, device, [&] {
     SamplingProblem problem{};
-    SamplingArrays arrays{};
+    SamplingProblem::Sources arrays{};
     arrays[SamplingProblem::kLogits] = &args.logits;
-    arrays[SamplingProblem::kSlots] = &args.slots;
+    arrays[SamplingProblem::kIndices] = &args.slots;
     take_draws(args, problem, arrays);
     problem.state = args.state;
     return run_on_rows<T>(problem, arrays, run);

@@ -24,13 +24,14 @@ class Shortlist {
         depths_(memory + 2 * kSamplingThreads),
         masses_(memory + 3 * kSamplingThreads) {}
 
-  /// Gives every block all tokens from `lowest` up. False if there are more than threads. `own.count` is 0,
-  /// and `own.mass` is needed unless the row `has_top_k`.
-  template <class T>
-  SUREKERN_DEVICE bool gather(const Column<T>& column, Exchange& exchange, float lowest, Header& own,
-                              bool has_top_k) {
+  /// Gives every block all tokens from `lowest` up that it `keeps`. False if there are more than threads.
+  /// `own.count` is 0, and `own.mass` is needed unless the row `has_top_k`.
+  template <class T, class Keeps>
+  SUREKERN_DEVICE bool gather(const Column<T>& column, Exchange& exchange, float lowest, Keeps keeps,
+                              Header& own, bool has_top_k) {
     uint32_t place = 0;
     column.for_each_token(lowest, [&](float logit, int32_t id) {
+      if (!keeps(logit, id)) return;
       if (place < kSamplingThreads) place = atomicAdd(&own.count, 1);
       if (place < kSamplingThreads) own_[place] = ranking_.depth(logit, id);
     });
@@ -57,6 +58,9 @@ class Shortlist {
     __syncthreads();  // and in order
     return true;
   }
+
+  SUREKERN_DEVICE uint32_t count() const { return count_; }
+  SUREKERN_DEVICE Depth operator[](uint32_t place) const { return depths_[place]; }
 
   /// False if tokens off the list may be kept.
   SUREKERN_DEVICE bool apply_filters(Exchange& exchange, const RowSettings& settings, Outcome& outcome) {

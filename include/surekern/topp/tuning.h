@@ -39,7 +39,21 @@ struct SamplingPlan {
   int shared_bytes() const { return (rounds_per_block + spare_arrays) * kSamplingThreads * 8; }
 };
 
-inline SamplingPlan plan_sampling(const SamplingProblem& problem, const GpuFacts& gpu) {
+/// A block has a multiprocessor to itself, and clusters of more than two leave about a tenth of those unused.
+inline bool fit_at_once(int64_t rows, int blocks_per_row, const GpuFacts& gpu) {
+  return gpu.has_clusters &&
+         rows * blocks_per_row <= gpu.multiprocessors * (blocks_per_row > 2 ? 9 : 10) / 10;
+}
+
+/// A few rows more than whole waves would keep most of the GPU waiting for them. They go first, on clusters,
+/// and the others fill the multiprocessors beside them.
+inline int64_t rows_of_next_launch(int64_t left, int32_t vocabulary, const GpuFacts& gpu) {
+  const int64_t extra = left % gpu.multiprocessors;
+  return vocabulary > kSheet && extra > 0 && fit_at_once(extra, 2, gpu) ? extra
+                                                                        : lesser(left, kMaxGridBlocks);
+}
+
+inline SamplingPlan plan_sampling(const SamplingProblem& problem, int64_t rows, const GpuFacts& gpu) {
   SamplingPlan plan{};
   const int sheets = greater(ceil_div(problem.vocabulary, kSheet), 1);
   plan.sheets_per_round = ceil_div(sheets, kMaxRounds);
@@ -48,14 +62,8 @@ inline SamplingPlan plan_sampling(const SamplingProblem& problem, const GpuFacts
 
   const bool k_varies = problem.state.slots > 0 || problem.arrays[SamplingProblem::kTopK];
   const int64_t k = problem.numbers.top_k < problem.vocabulary ? problem.numbers.top_k : 0;
-  // A block has a multiprocessor to itself, and clusters of more than two leave about a tenth of those
-  // unused.
-  const auto fits = [&](int blocks) {
-    return problem.rows.count * blocks <= gpu.multiprocessors * (blocks > 2 ? 9 : 10) / 10;
-  };
   int& blocks = plan.blocks_per_row = 1;
-  while (gpu.has_clusters && blocks < lesser(kSamplingMaxBlocks, plan.rounds) && fits(2 * blocks))
-    blocks *= 2;
+  while (blocks < lesser(kSamplingMaxBlocks, plan.rounds) && fit_at_once(rows, 2 * blocks, gpu)) blocks *= 2;
   plan.rounds_per_block = ceil_div(plan.rounds, blocks);
   // Shared memory is taken from the L1 cache, which holds the loads in flight.
   const int wanted = k_varies || k > kMostShortlistK ? kMostKeptArrays : kShortlistArrays;

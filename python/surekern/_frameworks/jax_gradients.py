@@ -31,7 +31,8 @@ def call_with_gradient(operation: Operation, arguments: Arguments) -> Arguments:
         arrays = {name: primal.value for name, primal in primals.items()}
         results = run(operation, operation.wanting_saved(constants | arrays))
         wanted = operation.only_wanted([results[each.name] for each in operation.outputs], constants | arrays)
-        saved = {name: value for name, value in (arrays | results).items() if name in operation.saved}
+        to_save = operation.to_save(constants | arrays | results)
+        saved = {name: value for name, value in to_save.items() if name in arrays or name in results}
         # Only arrays can be kept, so the names are keys without values.
         needed = {name: None for name, primal in primals.items() if primal.perturbed}
         return wanted, (saved, needed, dict.fromkeys(primals))

@@ -23,7 +23,7 @@ def save(operation: Operation, context: Any, values: Arguments) -> None:
     context.wanted = [operation.wants(output, values) for output in operation.outputs]
     first_result = values[operation.outputs[0].name]
     context.first_result = first_result.shape, first_result.dtype
-    kept = {name: values[name] for name in operation.saved}
+    kept = operation.to_save(values)
     tensors = {name: value for name, value in kept.items() if isinstance(value, torch.Tensor)}
     context.constants = {name: value for name, value in kept.items() if name not in tensors}
     context.tensor_names = list(tensors)

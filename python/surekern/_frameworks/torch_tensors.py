@@ -48,8 +48,10 @@ class TensorAdapter(Adapter):
 
     def allocate(self, operation: Operation, output: Output, arguments: Arguments) -> torch.Tensor:
         first: torch.Tensor = arguments[operation.first]
-        if output.like or output.keeps_memory_order:
-            return torch.empty_like(arguments[output.like] if output.like else first)
+        if output.like and isinstance(arguments[output.like], torch.Tensor):
+            return torch.empty_like(arguments[output.like])
+        if output.keeps_memory_order:
+            return torch.empty_like(first)
         shape, dtype = operation.shape_of(output, arguments), operation.dtype_of(output, arguments)
         if shape is None and dtype is None and first.is_contiguous():
             return torch.empty_like(first)  # the quickest way to allocate

@@ -10,6 +10,11 @@ def doubles(values: Any) -> Doubles:
     return np.asarray(values).astype(np.float64)
 
 
+def per_row(setting: Any, rows: tuple[int, ...]) -> Any:
+    values = np.asarray(setting)
+    return np.broadcast_to(values.reshape(()), rows) if values.size == 1 else values.reshape(rows)
+
+
 def silu(x: Doubles) -> Doubles:
     return doubles(x * np.exp(-np.logaddexp(0, -x)))
 

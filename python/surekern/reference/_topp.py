@@ -1,8 +1,9 @@
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from surekern.reference._numbers import Doubles, doubles
+from surekern.reference._numbers import Doubles, doubles, per_row
 
 
 def filtered_probs(
@@ -10,10 +11,10 @@ def filtered_probs(
 ) -> Doubles:
     logits = doubles(logits)
     rows = logits.shape[:-1]
-    reals = [_per_row(doubles(np.float32(setting)), rows) for setting in (temperature, top_p, min_p)]
+    reals = [per_row(doubles(np.float32(setting)), rows) for setting in (temperature, top_p, min_p)]
     probs = np.empty(logits.shape)
     for row in np.ndindex(rows):
-        probs[row] = _filter_row(logits[row], _per_row(top_k, rows)[row], *(values[row] for values in reals))
+        probs[row] = _filter_row(logits[row], per_row(top_k, rows)[row], *(values[row] for values in reals))
     return probs
 
 
@@ -31,13 +32,9 @@ def sample(
     """Defines the distribution and what a draw may depend on. The kernels use other random bits."""
     probs = filtered_probs(logits, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     rows = probs.shape[:-1]
-    seed = np.random.SeedSequence().entropy if seed is None else seed
-    seeds, steps = (_per_row(np.array(counter, dtype=object), rows) for counter in (seed, step))
     tokens = np.full(rows, -1)
-    for flat, row in enumerate(np.ndindex(rows)):
+    for row, random in zip(np.ndindex(rows), _generators(seed, step, rows), strict=True):
         if probs[row].sum() > 0:
-            stream = flat if np.size(seed) == 1 else 0
-            random = np.random.default_rng([int(seeds[row]) % 2**64, int(steps[row]) % 2**64, stream])
             tokens[row] = random.choice(probs.shape[-1], p=probs[row])
     if logprobs is None:
         return tokens
@@ -46,6 +43,56 @@ def sample(
     drawn = np.full(rows, np.nan)
     drawn[tokens >= 0] = probs[tokens >= 0, tokens[tokens >= 0]]
     return tokens, np.log(drawn)
+
+
+def verify_draft(
+    logits: Any,
+    draft: Any,
+    draft_probs: Any = None,
+    *,
+    draft_lens: Any = None,
+    temperature: Any = 1.0,
+    top_k: Any = 0,
+    top_p: Any = 1.0,
+    min_p: Any = 0.0,
+    seed: Any = None,
+    step: Any = 0,
+) -> tuple[Any, Any]:
+    """Defines the distribution. The kernels use other random bits."""
+    logits, draft = doubles(logits), np.asarray(draft)
+    batch, positions, vocabulary = logits.shape
+    lens = per_row(positions - 1 if draft_lens is None else draft_lens, (batch,))
+    tokens, goes_on = np.full((batch, positions), -1), np.ones(batch, bool)
+    for position in range(positions):
+        targets = filtered_probs(
+            logits[:, position], temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
+        )
+        for row, random in enumerate(_generators(seed, np.array(step, dtype=object) + position, (batch,))):
+            p = targets[row]
+            if not (goes_on[row] and p.sum() > 0):
+                goes_on[row] = False
+                continue
+            drafted = draft[row, position] if position < lens[row] else -1
+            if drafted >= 0:
+                q = (
+                    1.0 * (np.arange(vocabulary) == drafted)
+                    if draft_probs is None
+                    else doubles(draft_probs[row, position])
+                )
+                if random.random() * q[drafted] < p[drafted]:
+                    tokens[row, position] = drafted
+                    continue
+                p = np.maximum(p - q, 0) if (p > q).any() else p
+            tokens[row, position], goes_on[row] = random.choice(vocabulary, p=p / p.sum()), False
+    return tokens, (tokens >= 0).sum(-1)
+
+
+def _generators(seed: Any, step: Any, rows: tuple[int, ...]) -> Iterator[np.random.Generator]:
+    seed = np.random.SeedSequence().entropy if seed is None else seed
+    seeds, steps = (per_row(np.array(counter, dtype=object), rows) for counter in (seed, step))
+    for flat, row in enumerate(np.ndindex(rows)):
+        stream = flat if np.size(seed) == 1 else 0
+        yield np.random.default_rng([int(seeds[row]) % 2**64, int(steps[row]) % 2**64, stream])
 
 
 def _filter_row(logits: Doubles, top_k: int, temperature: float, top_p: float, min_p: float) -> Doubles:
@@ -68,8 +115,3 @@ def _filter_row(logits: Doubles, top_k: int, temperature: float, top_p: float, m
     probs = np.zeros_like(logits)
     probs[kept] = weights * survives / weights[survives].sum()
     return probs
-
-
-def _per_row(setting: Any, rows: tuple[int, ...]) -> Any:
-    values = np.asarray(setting)
-    return np.broadcast_to(values.reshape(()), rows) if values.size == 1 else values.reshape(rows)

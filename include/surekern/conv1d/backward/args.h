@@ -48,13 +48,13 @@ Conv1dArgs<T> forward_of(const Conv1dBackwardArgs<T>& args) {
 template <class T>
 Status check_shapes(const Conv1dBackwardArgs<T>& args, Function) {
   if (args.state_out)
-    SUREKERN_TRY(check_optional_gradient("grad_state_out", args.grad_state_out, "state_out", args.state_out));
+    SUREKERN_TRY(check_like_if_given("grad_state_out", args.grad_state_out, "state_out", args.state_out));
   SUREKERN_TRY(check_inputs(Convolution(forward_of(args))));
-  SUREKERN_TRY(check_gradient("grad_out", args.grad_out, "x", args.x));
-  SUREKERN_TRY(check_gradient("grad_x", args.grad_x, "x", args.x));
-  SUREKERN_TRY(check_optional_gradient("grad_weight", args.grad_weight, "weight", args.weight));
-  SUREKERN_TRY(check_optional_gradient("grad_bias", args.grad_bias, "bias", args.bias));
-  return check_optional_gradient("grad_state", args.grad_state, "state", args.state);
+  SUREKERN_TRY(check_like("grad_out", args.grad_out, "x", args.x));
+  SUREKERN_TRY(check_like("grad_x", args.grad_x, "x", args.x));
+  SUREKERN_TRY(check_like_if_given("grad_weight", args.grad_weight, "weight", args.weight));
+  SUREKERN_TRY(check_like_if_given("grad_bias", args.grad_bias, "bias", args.bias));
+  return check_like_if_given("grad_state", args.grad_state, "state", args.state);
 }
 
 template <class T, class OnHost>

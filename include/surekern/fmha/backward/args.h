@@ -42,12 +42,12 @@ template <class T>
 Status check_shapes(const AttentionBackwardArgs<T>& args, Function function) {
   SUREKERN_TRY(check_shapes(static_cast<const AttentionArgs<T>&>(args), function));
   SUREKERN_TRY(check_given("lse", args.lse));
-  SUREKERN_TRY(check_gradient("grad_out", args.grad_out, "out", args.out));
-  SUREKERN_TRY(check_optional_gradient("grad_lse", args.grad_lse, "lse", args.lse));
-  SUREKERN_TRY(check_gradient("grad_q", args.grad_q, "q", args.q));
-  SUREKERN_TRY(check_gradient("grad_k", args.grad_k, "k", args.k));
-  SUREKERN_TRY(check_gradient("grad_v", args.grad_v, "v", args.v));
-  return check_optional_gradient("grad_sinks", args.grad_sinks, "sinks", args.sinks);
+  SUREKERN_TRY(check_like("grad_out", args.grad_out, "out", args.out));
+  SUREKERN_TRY(check_like_if_given("grad_lse", args.grad_lse, "lse", args.lse));
+  SUREKERN_TRY(check_like("grad_q", args.grad_q, "q", args.q));
+  SUREKERN_TRY(check_like("grad_k", args.grad_k, "k", args.k));
+  SUREKERN_TRY(check_like("grad_v", args.grad_v, "v", args.v));
+  return check_like_if_given("grad_sinks", args.grad_sinks, "sinks", args.sinks);
 }
 
 /// The workspace begins with a counter for each pass, and the mask's spans. The rows' terms follow.

@@ -83,12 +83,12 @@ Status check_shapes(const MergeAttentionBackwardArgs<T>& args, Function function
   static_cast<Array&>(forward.out) = args.out_a;
   static_cast<Array&>(forward.lse) = args.lse_a;
   SUREKERN_TRY(check_shapes(forward, function));
-  SUREKERN_TRY(check_gradient("grad_out", args.grad_out, "out_a", args.out_a));
-  SUREKERN_TRY(check_optional_gradient("grad_lse", args.grad_lse, "lse_a", args.lse_a));
-  SUREKERN_TRY(check_gradient("grad_out_a", args.grad_out_a, "out_a", args.out_a));
-  SUREKERN_TRY(check_gradient("grad_lse_a", args.grad_lse_a, "lse_a", args.lse_a));
-  SUREKERN_TRY(check_gradient("grad_out_b", args.grad_out_b, "out_b", args.out_b));
-  return check_gradient("grad_lse_b", args.grad_lse_b, "lse_b", args.lse_b);
+  SUREKERN_TRY(check_like("grad_out", args.grad_out, "out_a", args.out_a));
+  SUREKERN_TRY(check_like_if_given("grad_lse", args.grad_lse, "lse_a", args.lse_a));
+  SUREKERN_TRY(check_like("grad_out_a", args.grad_out_a, "out_a", args.out_a));
+  SUREKERN_TRY(check_like("grad_lse_a", args.grad_lse_a, "lse_a", args.lse_a));
+  SUREKERN_TRY(check_like("grad_out_b", args.grad_out_b, "out_b", args.out_b));
+  return check_like("grad_lse_b", args.grad_lse_b, "lse_b", args.lse_b);
 }
 
 template <class T, class OnHost>

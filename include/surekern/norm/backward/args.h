@@ -67,17 +67,16 @@ Status check_shapes(const NormBackwardArgs<T>& args, Function function) {
     SUREKERN_TRY(check_shape("grad_out", args.grad_out, args.residual_out.shape, "residual_out's"));
   } else {
     SUREKERN_TRY(check_given("x", args.x));
-    SUREKERN_TRY(check_gradient("grad_out", args.grad_out, "x", args.x));
+    SUREKERN_TRY(check_like("grad_out", args.grad_out, "x", args.x));
   }
   SUREKERN_TRY(check_shapes(forward_of(args, function.adds), function));
-  SUREKERN_TRY(check_gradient("grad_x", args.grad_x, "grad_out", args.grad_out));
-  SUREKERN_TRY(check_optional_gradient("grad_residual_out", args.grad_residual_out, "residual_out",
-                                       args.residual_out));
+  SUREKERN_TRY(check_like("grad_x", args.grad_x, "grad_out", args.grad_out));
   SUREKERN_TRY(
-      check_optional_gradient("grad_residual", args.grad_residual, "residual_out", args.residual_out));
-  if (function.gates) SUREKERN_TRY(check_gradient("grad_gate", args.grad_gate, "gate", args.gate));
-  SUREKERN_TRY(check_optional_gradient("grad_weight", args.grad_weight, "weight", args.weight));
-  return check_optional_gradient("grad_bias", args.grad_bias, "bias", args.bias);
+      check_like_if_given("grad_residual_out", args.grad_residual_out, "residual_out", args.residual_out));
+  SUREKERN_TRY(check_like_if_given("grad_residual", args.grad_residual, "residual_out", args.residual_out));
+  if (function.gates) SUREKERN_TRY(check_like("grad_gate", args.grad_gate, "gate", args.gate));
+  SUREKERN_TRY(check_like_if_given("grad_weight", args.grad_weight, "weight", args.weight));
+  return check_like_if_given("grad_bias", args.grad_bias, "bias", args.bias);
 }
 
 template <class T>

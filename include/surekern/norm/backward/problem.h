@@ -9,7 +9,7 @@
 #pragma once
 
 #include "surekern/core/part_sums.h"
-#include "surekern/norm/statistics.h"
+#include "surekern/norm/args.h"
 
 namespace surekern::detail::norm {
 

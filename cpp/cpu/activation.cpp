@@ -1,0 +1,3 @@
+#include "families/activation.h"
+
+template void surekern::compiled::fill_activation<surekern::Cpu>(Kernels&);

@@ -1,0 +1,3 @@
+#include "families/rope.h"
+
+template void surekern::compiled::fill_rope<surekern::Cpu>(Kernels&);

@@ -1,0 +1,247 @@
+// A thread's pairs of a head: their loads and stores, their angles, and sums over the head.
+#pragma once
+
+#include "surekern/cuda/l2.cuh"
+#include "surekern/cuda/math.cuh"
+#include "surekern/cuda/pack.cuh"
+#include "surekern/cuda/warp.cuh"
+#include "surekern/rope/tuning.h"
+
+namespace surekern::detail::rope {
+
+/// Elements whose float type is known only at run time. They are converted apart from their load, so that
+/// several can be in flight.
+template <int kCount>
+class AnyFloats {
+ public:
+  SUREKERN_DEVICE void load(const void* data, DType dtype, int64_t offset) {
+    if (dtype == DType::float32) {
+      floats_ = Pack<float, kCount>::load(static_cast<const float*>(data) + offset);
+    } else {
+      const auto halves = Pack<Float16, kCount>::load(static_cast<const Float16*>(data) + offset);
+      __builtin_memcpy(&floats_, &halves, sizeof halves);
+    }
+  }
+
+  SUREKERN_DEVICE Pack<float, kCount> widened(DType dtype) const {
+    return dtype == DType::float32 ? floats_ : dtype == DType::bfloat16 ? from<BFloat16>() : from<Float16>();
+  }
+
+ private:
+  template <class T>
+  SUREKERN_DEVICE Pack<float, kCount> from() const {
+    Pack<T, kCount> halves;
+    __builtin_memcpy(&halves, &floats_, sizeof halves);
+    return Pack<float, kCount>::of([&](int i) { return halves[i]; });
+  }
+
+  Pack<float, kCount> floats_{};
+};
+
+/// Values are numbered as they lie in the runs: the first members of all pairs, then the second, unless they
+/// are interleaved.
+template <class T, Access kAccess>
+class ThreadPairs {
+ public:
+  static constexpr int kPairs = pairs_in(kAccess, sizeof(T)), kValues = 2 * kPairs;
+  static constexpr int kRuns = kAccess == Access::interleaved ? 1 : 2, kRun = kValues / kRuns;
+
+  template <class Element>
+  struct Held {
+    Pack<Element, kRun> runs[kRuns];
+
+    SUREKERN_DEVICE float operator[](int value) const { return runs[value / kRun][value % kRun]; }
+
+    /// As in `Pack`.
+    SUREKERN_DEVICE Held afresh() const {
+      Held held;
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) held.runs[run] = runs[run].afresh();
+      return held;
+    }
+
+    template <class Value>
+    static SUREKERN_DEVICE Held of(Value value) {
+      Held held;
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run)
+        held.runs[run] = Pack<Element, kRun>::of([&](int i) { return value(run * kRun + i); });
+      return held;
+    }
+  };
+
+  SUREKERN_DEVICE explicit ThreadPairs(const RopeProblem& problem)
+      : problem_(problem), columns_(problem.columns_of(first_pair())) {}
+
+  SUREKERN_DEVICE bool turns() const { return first_pair() < problem_.turned_pairs; }
+  SUREKERN_DEVICE int column(int value) const {
+    return (value < kRun ? columns_.first : columns_.second) + value % kRun;
+  }
+  SUREKERN_DEVICE bool has_run(int run) const {
+    return first_pair() < problem_.pairs() && (kAccess != Access::single || column(run) < problem_.size);
+  }
+
+  /// Zeros unless it `exists`.
+  SUREKERN_DEVICE Held<T> load(const Strided<4>& array, Token token, int64_t head, bool exists) const {
+    Held<T> held{};
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (exists && has_run(run)) held.runs[run] = Pack<T, kRun>::load(address(array, token, head, run));
+    }
+    return held;
+  }
+
+  SUREKERN_DEVICE void store(const Held<T>& held, const Strided<4>& array, Token token, int64_t head) const {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (has_run(run)) held.runs[run].store(address(array, token, head, run));
+    }
+  }
+
+  /// Into L2.
+  template <int kHeads>
+  SUREKERN_DEVICE void prefetch(const Strided<4>& array, Token token, int64_t first, int count) const {
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        if (head < count && has_run(run)) prefetch_to_l2(address(array, token, first + head, run));
+      }
+    }
+  }
+
+  SUREKERN_DEVICE T* address(const Strided<4>& array, Token token, int64_t head, int run) const {
+    return array.at<T>(token.sequence, token.index, head) + along(array.strides[3], column(run * kRun));
+  }
+
+  /// With their offset.
+  SUREKERN_DEVICE Held<float> load_weights(const Strided<1>& weight) const {
+    AnyFloats<kRun> runs[kRuns];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (weight && has_run(run))
+        runs[run].load(weight.data, weight.dtype, along(weight.strides[0], column(run * kRun)));
+    }
+    Held<float> weights;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) weights.runs[run] = runs[run].widened(weight.dtype);
+    return Held<float>::of([&](int value) { return weights[value] + problem_.weight_offset; });
+  }
+
+  struct Angles {
+    Pack<float, kPairs> cos, sin;
+
+    /// One value of what the `values` become.
+    template <class Values>
+    SUREKERN_DEVICE float turn(const Values& values, int value) const {
+      const int pair = kRuns == 1 ? value / 2 : value % kPairs, partner = value ^ (kRuns == 1 ? 1 : kPairs);
+      return fmaf(values[value], cos[pair],
+                  __fmul_rn(values[partner], value < partner ? -sin[pair] : sin[pair]));
+    }
+  };
+
+  /// Starts the loads, and returns a function that gives the angles. They are NaN for a position out of
+  /// range.
+  SUREKERN_DEVICE auto load_angles(Token token, bool exists) const {
+    const int64_t row = exists && turns() ? problem_.table_row(token) : -1;
+    AnyFloats<kPairs> cos, sin;
+    if (row >= 0) {
+      const auto load = [&](const Strided<3>& table, AnyFloats<kPairs>& to) {
+        to.load(table.data, table.dtype,
+                table.offset(token.sequence, row) + along(table.strides[2], first_pair()));
+      };
+      load(problem_.cos, cos);
+      load(problem_.sin, sin);
+    }
+    return [cos, sin, &problem = problem_, direction = row < 0 && exists ? kNaN : problem_.direction] {
+      const Pack<float, kPairs> sines = sin.widened(problem.sin.dtype);
+      return Angles{cos.widened(problem.cos.dtype),
+                    Pack<float, kPairs>::of([&](int i) { return sines[i] * direction; })};
+    };
+  }
+
+  /// The sum of `a(value) * b(value)` over each of several heads. All the block's threads call it together.
+  /// Its order is one tree over the pairs, so it does not depend on the access.
+  template <int kHeads, class Left, class Right>
+  static SUREKERN_DEVICE void dot_products(float (&sums)[kHeads], Left a, Right b) {
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      const auto of_pair = [&](int pair) {
+        const int first = kRuns == 1 ? 2 * pair : pair, second = first + (kRuns == 1 ? 1 : kPairs);
+        return fmaf(a(head, first), b(head, first), __fmul_rn(a(head, second), b(head, second)));
+      };
+      sums[head] = sum_over_like_lanes<32, 1>(sum_in_pairs<kPairs>(of_pair), blockDim.x);
+    }
+    if (blockDim.x <= 32) return;
+    __shared__ float of_warps[kHeads][kRopeMaxThreads / 32];
+    const unsigned warps = blockDim.x / 32, first_warp = threadIdx.y * warps;
+    __syncthreads();  // the last sums have been read
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      if (threadIdx.x % 32 == 0) of_warps[head][first_warp + threadIdx.x / 32] = sums[head];
+    }
+    __syncthreads();  // these are written
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      sums[head] = sum_over_like_lanes<kRopeMaxThreads / 32, 1>(
+          of_warps[head][first_warp + (threadIdx.x & (warps - 1))], warps);
+    }
+  }
+
+  /// All the block's threads call it together.
+  template <int kHeads>
+  SUREKERN_DEVICE void find_inverse_deviations(Held<T> (&heads)[kHeads], float (&inverses)[kHeads]) const {
+    const RowForm form{problem_.size, problem_.form.eps, false, true};
+    const float per_column = fast_reciprocal(float(problem_.size));
+    float squares[kHeads];
+    const auto value_of = [&](int head, int value) { return heads[head][value]; };
+    dot_products(squares, value_of, value_of);
+    const auto forget_floats = [&] {
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head) heads[head] = heads[head].afresh();
+    };
+    forget_floats();
+    const auto statistics = [&](int head) { return RowStatistics(form, per_column, {0, squares[head]}); };
+    bool is_rough = false;
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      inverses[head] = statistics(head).inverse_deviation;
+      is_rough |= statistics(head).is_rough;
+    }
+    if (__builtin_expect(!(blockDim.x <= 32 ? __any_sync(kWholeWarp, is_rough) : __syncthreads_or(is_rough)),
+                         1))
+      return;
+    float rescaled[kHeads];
+    const auto in_unit = [&](int head, int value) {
+      return __fmul_rn(heads[head][value], statistics(head).unit);
+    };
+    dot_products(rescaled, in_unit, in_unit);
+    forget_floats();
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      RowStatistics row = statistics(head);
+      if (row.is_rough) row.refine(form, {0, rescaled[head]});
+      inverses[head] = row.inverse_deviation;
+    }
+  }
+
+ private:
+  static SUREKERN_DEVICE int first_pair() { return threadIdx.x * kPairs; }
+  static SUREKERN_DEVICE int64_t along(int64_t stride, int index) {
+    return kAccess == Access::single ? index * stride : index;
+  }
+
+  const RopeProblem& problem_;
+  RopeProblem::Columns columns_;
+};
+
+/// Calls `body` with the access as a constant.
+template <class Body>
+Status dispatch_access(Access access, Body body) {
+  if (access == Access::wide_halves) return body(std::integral_constant<Access, Access::wide_halves>{});
+  if (access == Access::narrow_halves) return body(std::integral_constant<Access, Access::narrow_halves>{});
+  if (access == Access::interleaved) return body(std::integral_constant<Access, Access::interleaved>{});
+  return body(std::integral_constant<Access, Access::single>{});
+}
+
+}  // namespace surekern::detail::rope
