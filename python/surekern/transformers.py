@@ -1,7 +1,7 @@
 """Running Hugging Face transformers models on surekern's kernels.
 
-`patch` swaps one model's norms, convolutions, scans and attention. Importing this module also registers
-`attn_implementation="surekern"`, for the attention alone.
+`patch` swaps one model's norms, convolutions, scans, attention, rope and gated MLPs. Importing this module
+also registers `attn_implementation="surekern"`, for the attention alone.
 """
 
 import warnings
@@ -21,7 +21,7 @@ __all__ = ["patch", "unpatch"]
 
 
 def patch(model: torch.nn.Module) -> dict[str, str]:
-    """Make `model` use surekern for the norms, attention, convolutions and scans that it knows, in place.
+    """Make `model` use surekern for the layers that it knows, in place.
 
     Parameters, hooks, the state dict and the config stay as they are, and so do other models. Returns the
     name of each module that changed, with the surekern function that it now calls. What surekern cannot do
@@ -39,9 +39,9 @@ def patch(model: torch.nn.Module) -> dict[str, str]:
                 left.setdefault(reason, set()).add(type(module).__name__)
     _warn("patch", left)
 
-    # The modules that make masks, or hand down the marks of documents, only help these.
+    # The modules that make masks or tables of angles, or hand down the marks of documents, only help these.
     served = {function for plan in plans.values() for function in _patching.functions_of(plan)}
-    needs_help = not served.isdisjoint(["attention", "selective_scan"])
+    needs_help = not served.isdisjoint(["attention", "rope", "selective_scan"])
     replaced = {}
     for name, plan in plans.items():
         before, after = _functions(modules[name]), ", ".join(_patching.functions_of(plan))

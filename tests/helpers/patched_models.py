@@ -90,7 +90,7 @@ def assert_agree(actual, expected):
 def calls_of(call):
     """Its result, and each call of surekern that it made, as (name, args, kwargs)."""
     names = ["attention", "varlen_attention", "causal_conv1d", "causal_conv1d_update"]
-    names += ["selective_scan", "selective_state_update", "gated_delta_rule"]
+    names += ["selective_scan", "selective_state_update", "gated_delta_rule", "rope", "gated_activation"]
     with pytest.MonkeyPatch.context() as context:
         calls = record_calls(context, [*names, "gated_rms_norm", "layer_norm", "rms_norm"])
         return call(), calls

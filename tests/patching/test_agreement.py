@@ -24,7 +24,10 @@ from patching import toy
 REPLACED = {
     "mamba": {"causal_conv1d, selective_scan": 2},
     "mamba2": {"causal_conv1d, selective_scan": 2, "gated_rms_norm": 2},
-    "lfm2": {"causal_conv1d": 1, "attention": 1},
+    "lfm2": {"causal_conv1d": 1, "attention, rope": 1, "gated_activation": 2},
+    "gpt_oss": {"attention, rope": 2},
+    "gpt2": {"attention": 2},
+    "bert": {"attention": 2},
 }
 DECODERS = [name for name in CONFIGS if name != "bert"]
 
@@ -42,7 +45,7 @@ def test_every_layer_is_replaced_once_and_only_in_that_model(name, device):
     norms = {path for path, module in model.named_modules() if type(module).__name__.endswith("Norm")}
     assert {path for path, function in replaced.items() if function in ("rms_norm", "layer_norm")} == norms
     others = Counter(function for path, function in replaced.items() if path not in norms)
-    assert others == REPLACED.get(name, {"attention": 2})
+    assert others == REPLACED.get(name, {"attention, rope": 2, "gated_activation": 2})
     assert patch(patched) == {}
     assert patched.state_dict().keys() == model.state_dict().keys()
 

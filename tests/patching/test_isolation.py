@@ -171,7 +171,7 @@ def test_patching_again_takes_up_what_another_library_has_replaced(monkeypatch):
     model, patched = model_pair(CONFIGS["llama"](), "cpu")
     llama = transformers.models.llama.modeling_llama
     monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (2 * q, k))
-    assert patch(patched) == {}
+    assert set(patch(patched).values()) == {"attention"}  # without rope
     ids, _ = padded_batch(None, "cpu")
     assert_agree(patched(ids).logits, model(ids).logits)
 

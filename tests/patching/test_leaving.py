@@ -32,7 +32,7 @@ def test_what_cannot_be_done_exactly_is_left_alone():
 def test_a_wide_convolution_is_left_alone():
     model = random_model(transformers.Lfm2Config(**SMALL, layer_types=["conv"] * 2, conv_L_cache=9), "cpu")
     with pytest.warns(UserWarning, match="left Lfm2ShortConv alone: its convolution is wider than 8"):
-        assert set(patch(model).values()) == {"rms_norm"}
+        assert set(patch(model).values()) == {"rms_norm", "gated_activation"}
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])

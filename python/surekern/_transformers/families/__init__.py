@@ -1,6 +1,15 @@
 """What `patch` serves. Each family recognises its modules, and stands in for the functions that they call."""
 
-from surekern._transformers.families import convolution, norms, scans
+from surekern._transformers.families import convolution, mlp, norms, rope, scans
 from surekern._transformers.families.attention import layers, masks
 
-FAMILIES = (norms.FAMILY, convolution.FAMILY, scans.FAMILY, layers.FAMILY, masks.FAMILY)
+FAMILIES = (
+    norms.FAMILY,
+    convolution.FAMILY,
+    scans.FAMILY,
+    layers.FAMILY,
+    masks.FAMILY,
+    rope.FAMILY,
+    rope.TABLES,
+    mlp.FAMILY,
+)

@@ -1,7 +1,6 @@
 """Norms. Each model has classes of its own, so they are tried, not trusted by name."""
 
 import inspect
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import wraps
@@ -13,7 +12,7 @@ import surekern
 from surekern._transformers.classes import original_of
 from surekern._transformers.family import Family, Forward, Left, Served
 from surekern._transformers.leaving import say_left, why_unserved
-from surekern._transformers.trials import apart, random_numbers
+from surekern._transformers.trials import apart, attempt, random_numbers
 
 _GATED = "gated_rms_norm"
 _LEFT = Left("it is no plain RMSNorm, LayerNorm or RMSNorm gated by SiLU")
@@ -145,12 +144,7 @@ def _try(
     trial: Any = object.__new__(original_of(type(module)))
     cast = {name: weight.to(weight_type) for name, weight in weights.items()}
     vars(trial).update(vars(module), _parameters=module._parameters | cast)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about mixed types, which the model may never use
-            result = type(trial).forward(trial, *(value.to(input_type, copy=True) for value in inputs))
-    except Exception:  # whatever a foreign module raises, it does not take such rows
-        return None
+    result = attempt(type(trial).forward, trial, *(value.to(input_type, copy=True) for value in inputs))
     return result if isinstance(result, torch.Tensor) else None
 
 

@@ -9,8 +9,9 @@ from transformers import masking_utils
 
 from surekern._transformers.families import documents
 from surekern._transformers.families.attention import packing
-from surekern._transformers.families.attention.layout import Layout, note
+from surekern._transformers.families.attention.layout import Layout
 from surekern._transformers.family import Family, Served
+from surekern._transformers.notes import counting_edits, note
 from surekern._transformers.rebinding import ObjectStandIn
 
 Function = Callable[..., Any]
@@ -106,11 +107,7 @@ def make_mask(own: Function, *args: Any, **options: Any) -> Any:
     is_known = own is masking_utils.sdpa_mask or own is masking_utils.eager_mask
     if args or not is_known or any(name not in _OPTIONS for name in options):
         return own(*args, **options)
-    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
-        with torch.inference_mode(False):  # where edits are counted
-            mask = own(**options)
-    else:
-        mask = own(**options)
+    mask = counting_edits(own, **options)
     if mask is not None and (layout := _layout(rule, _has_waited(own, options), **options)) is not None:
         note(mask, layout)
     return mask

@@ -9,9 +9,10 @@ from transformers.utils import output_capturing
 
 from surekern._transformers.families import documents
 from surekern._transformers.families.attention import calls
-from surekern._transformers.families.attention.layout import Layout, layout_of
+from surekern._transformers.families.attention.layout import Layout
 from surekern._transformers.families.attention.trial import GROUPED, MASK, MODULE_SINKS, terms_applied
 from surekern._transformers.leaving import why_unknown, why_unserved
+from surekern._transformers.notes import noted
 
 WEIGHTS_WANTED = "its weights are asked for"
 
@@ -80,7 +81,7 @@ def _serve(
         return reason
 
     if mask is not None:
-        layout = layout_of(mask) if mask.shape == (batch, 1, length, key_length) else None
+        layout = noted(mask, Layout) if mask.shape == (batch, 1, length, key_length) else None
     elif (
         masks_as_sdpa
         and length > 1
