@@ -5,12 +5,26 @@ Some also have `sweep(device)`: one operation at many sizes.
 
 from types import ModuleType
 
-from surekern._bench import attention, backward, conv1d, decode, model, norm, scaling, scan, topp
+from surekern._bench import (
+    attention,
+    backward,
+    conv1d,
+    decode,
+    layer,
+    logits,
+    model,
+    norm,
+    scaling,
+    scan,
+    topp,
+)
 
 FAMILIES: dict[str, ModuleType] = {
     "norm": norm,
     "conv1d": conv1d,
     "sampling": topp,
+    "logits": logits,
+    "layer": layer,
     "attention": attention,
     "decode": decode,
     "scan": scan,

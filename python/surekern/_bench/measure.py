@@ -16,6 +16,7 @@ import torch
 
 import surekern
 from surekern._bench.memory import peak_bytes
+from surekern._bench.shares import share_left_over
 from surekern._bench.workload import ROTATED_BYTES, Contender, Inputs, Workload, backward, recorded
 
 MOST_SETS = 32
@@ -57,6 +58,8 @@ class Measurement:
     work_growth: float | None
     # The most that a call takes: results and scratch.
     peak_bytes: int | None
+    # Of its GPU time, outside matrix multiplies and surekern.
+    share_left_over: float | None = None
 
 
 class _Prepared(NamedTuple):
@@ -151,6 +154,9 @@ def _prepare(workload: Workload, device: torch.device) -> _Prepared:
             swept=workload.swept,
             work_growth=workload.work_growth,
             peak_bytes=peak,
+            share_left_over=share_left_over(lambda: workload.ours(*sets[0]))
+            if workload.is_profiled
+            else None,
         )
 
     return _Prepared({**timers, **copies}, conclude)

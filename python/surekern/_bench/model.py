@@ -25,6 +25,25 @@ SCAN_PROMPTS = {"cuda": (1, 2048), "cpu": (1, 256)}
 SCAN_CONTEXTS = {"cuda": (32, 64), "cpu": (1, 64)}
 # The unpatched scan takes 2.5 GiB for each sequence's prompt.
 MOST_MAMBA_SEQUENCES = 4
+# Each is cut to a few layers.
+PROFILED: dict[str, dict[str, Any]] = {
+    "Llama 3 8B": {
+        "model_type": "llama",
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+    },
+    "Qwen3 0.6B": {
+        "model_type": "qwen3",
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+    },
+    "Qwen3-Next": {"model_type": "qwen3_next", "mlp_only_layers": list(range(8))},
+    "Mamba-2 2.7B": {"model_type": "mamba2", "hidden_size": 2560, "num_heads": 80, "n_groups": 1},
+}
+PROFILED_LAYERS, PROFILED_TOKENS = 8, 4096
 
 Runner = Callable[..., torch.Tensor]
 """From a model and a workload's inputs to the last token's logits."""
@@ -32,7 +51,8 @@ Runner = Callable[..., torch.Tensor]
 
 def workloads(device: torch.device) -> list[Workload]:
     scanning = [each for item in _scan_settings(device).items() for each in _with_scans(*item, device)]
-    return _llama(device) + scanning
+    profiled = [_profiled(*item, device) for item in PROFILED.items() if device.type == "cuda"]
+    return _llama(device) + scanning + profiled
 
 
 def _llama(device: torch.device) -> list[Workload]:
@@ -97,6 +117,24 @@ def _with_scans(name: str, settings: dict[str, Any], device: torch.device) -> li
         workload("prefill", _logits, prompt, prompt[1]),
         workload("decoding", step, context, 1, context[1] - 1),
     ]
+
+
+def _profiled(name: str, settings: dict[str, Any], device: torch.device) -> Workload:
+    pair = cache(
+        partial(_model_pair, settings | {"num_hidden_layers": PROFILED_LAYERS, "vocab_size": 1024}, device)
+    )
+    return Workload(
+        f"layers of {name}, prefill",
+        label(1, PROFILED_TOKENS),
+        make_inputs=lambda: (random(device, 1, PROFILED_TOKENS, pair()[0].config.hidden_size),),
+        ours=lambda embeddings: _logits(pair()[1], embeddings),
+        peers={},
+        error=lambda embeddings: _added_error(_logits, *pair(), embeddings[:, :256]),
+        tokens=PROFILED_TOKENS,
+        in_graph=False,
+        is_profiled=True,
+        rotated_bytes=1,
+    )
 
 
 def _llama_settings(sizes: dict[str, int]) -> dict[str, Any]:

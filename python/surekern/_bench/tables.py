@@ -22,7 +22,10 @@ def _family_table(family: str, rows: list[Measurement]) -> Table:
     if rows[0].limit_us:
         yardstick += ["limit", "x limit"]
     variants = list(dict.fromkeys(name for row in rows for name in row.variants_us))
-    table = _table(["surekern", *yardstick, *peers, "speed-up", "noise", *variants])
+    has_shares = any(row.share_left_over is not None for row in rows)
+    table = _table(
+        ["surekern", *yardstick, *["left over"] * has_shares, *peers, "speed-up", "noise", *variants]
+    )
     table.title = f"{family}: microseconds a call; speed-up is over the fastest peer"
     for row in rows:
         if has_tokens:
@@ -33,6 +36,8 @@ def _family_table(family: str, rows: list[Measurement]) -> Table:
             against = [_figure(row.floor_us), f"{row.surekern_us / row.floor_us:.2f}" if row.floor_us else ""]
         if row.limit_us:
             against += [_figure(row.limit_us), f"{row.surekern_us / row.limit_us:.2f}"]
+        if has_shares:
+            against.append("" if row.share_left_over is None else f"{row.share_left_over:.1%}")
         times = ["failed" if peer in row.failed_peers else _figure(row.peers_us.get(peer)) for peer in peers]
         verdict = _speed_up(row), f"{row.noise:.0%}"
         others = [_figure(row.variants_us.get(name)) for name in variants]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ SHAPES = {
 }
 
 
-def _zipf(noise: torch.Tensor) -> torch.Tensor:
+def zipf(noise: torch.Tensor) -> torch.Tensor:
     return -1.5 * (noise.argsort() + 1).log()
 
 
@@ -38,7 +39,7 @@ class Case(NamedTuple):
     # A tuple is repeated down the rows.
     settings: dict[str, Any]
     # From unit normal noise.
-    logits: Callable[[torch.Tensor], torch.Tensor] = _zipf
+    logits: Callable[[torch.Tensor], torch.Tensor] = zipf
     peer: Contender | None = None
     draws: bool = True
 
@@ -52,7 +53,7 @@ EACH_ROW_ITS_OWN = {
 }
 CASES = [
     Case("top-p", NUCLEUS, peer=_by_sorting),
-    Case("top-p, bfloat16", NUCLEUS, lambda noise: _zipf(noise).bfloat16()),
+    Case("top-p, bfloat16", NUCLEUS, lambda noise: zipf(noise).bfloat16()),
     Case("top-p, top-k 50", {**NUCLEUS, "top_k": 50}, peer=partial(_by_sorting, top_k=50)),
     Case("greedy", {"temperature": 0.0}, peer=partial(torch.argmax, dim=-1)),
     Case("settings by row", EACH_ROW_ITS_OWN),
@@ -66,6 +67,17 @@ CASES = [
 
 def workloads(device: torch.device) -> list[Workload]:
     return [workload(case, *shape, device) for case in CASES for shape in SHAPES[device.type]]
+
+
+def sweep(device: torch.device) -> list[Workload]:
+    """Also just past each whole number of waves of an H100."""
+    counts = (
+        sorted({*range(128, 1025, 64), 133, 140, 150, 160, 175, 200, 224, 265, 290, 400})
+        if device.type == "cuda"
+        else [1, 2, 8, 32]
+    )
+    case = CASES[0]._replace(peer=None)
+    return [replace(workload(case, rows, 151936, device), swept=("rows", rows)) for rows in counts]
 
 
 def demo(device: torch.device) -> list[Workload]:

@@ -10,7 +10,19 @@ import surekern
 from surekern._cli.errors import CommandError
 from surekern._extras import require_extra
 
-FAMILIES = ("norm", "conv1d", "sampling", "attention", "decode", "scan", "backward", "model", "scaling")
+FAMILIES = (
+    "norm",
+    "conv1d",
+    "sampling",
+    "logits",
+    "layer",
+    "attention",
+    "decode",
+    "scan",
+    "backward",
+    "model",
+    "scaling",
+)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
