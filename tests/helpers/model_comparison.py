@@ -15,7 +15,8 @@ from surekern.transformers import patch
 
 FUNCTIONS = [
     *("attention", "varlen_attention", "causal_conv1d", "causal_conv1d_update"),
-    *("rms_norm", "layer_norm", "gated_rms_norm"),
+    *("rms_norm", "layer_norm", "gated_rms_norm", "rope", "gated_activation"),
+    *("selective_scan", "gated_delta_rule"),
 ]
 # Of an array's largest value, in float32.
 TOLERANCE = 2e-4
@@ -116,8 +117,9 @@ def compare(model_type, device):
             return report
         results = [_compare_patched(report, model) for model in models]
         _compare_by_name(report, config, device, results)
-    # A patch that does nothing would agree too.
-    if (idle := report.promised - report.served) and not any("leaves" in each for each in report.left):
+    # A patch that does nothing would agree too. Only rope may stay the model's own without a warning.
+    idle = report.promised - report.served - {"rope"}
+    if idle and not any("leaves" in each for each in report.left):
         report.differences.append(f"patch reports {', '.join(sorted(idle))}, but never calls it")
     return report
 
@@ -125,9 +127,9 @@ def compare(model_type, device):
 def _compare_patched(report, model):
     """Returns the unpatched model's results."""
     patched, results = copy.deepcopy(model), {}
-    for path, function in patch(patched).items():
+    for path, functions in patch(patched).items():
         patched.get_submodule(path).register_forward_pre_hook(
-            lambda *_, name=function: report.promised.add(name)
+            lambda *_, names=functions: report.promised.update(names.split(", "))
         )
     for name, check in CHECKS.items():
         label = f"{name} ({model.config._attn_implementation})"

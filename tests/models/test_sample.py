@@ -14,14 +14,17 @@ import compare_models
 from helpers import model_comparison
 
 ATTENTION, CONVOLUTION = {"attention"}, {"causal_conv1d", "causal_conv1d_update"}
+DECODER = ATTENTION | {"rope", "gated_activation"}
 # With what each must be served by, beside its plain norms.
 SAMPLE = {
-    **dict.fromkeys(["bart", "bert", "deepseek_v3", "deepseek_v4", "gemma2", "gemma3n_text"], ATTENTION),
-    **dict.fromkeys(["gpt2", "gpt_oss", "llama", "llama4_text", "mistral", "recurrent_gemma"], ATTENTION),
+    **dict.fromkeys(["bart", "bert", "deepseek_v4", "gpt2"], ATTENTION),
+    **dict.fromkeys(["gemma2", "llama", "mistral", "recurrent_gemma"], DECODER),
+    **dict.fromkeys(["deepseek_v3", "llama4_text"], DECODER - {"rope"}),
+    **dict.fromkeys(["gemma3n_text", "gpt_oss"], DECODER - {"gated_activation"}),
     **dict.fromkeys(["bloom", "git"], frozenset()),
-    "lfm2": ATTENTION | CONVOLUTION,
-    "mamba2": CONVOLUTION | {"gated_rms_norm"},
-    "qwen3_next": ATTENTION | CONVOLUTION | {"gated_rms_norm"},
+    "lfm2": DECODER | CONVOLUTION,
+    "mamba2": CONVOLUTION | {"gated_rms_norm", "selective_scan"},
+    "qwen3_next": DECODER | CONVOLUTION | {"gated_rms_norm", "gated_delta_rule"},
 }
 
 
@@ -71,7 +74,7 @@ def test_a_missing_array_or_a_nan_is_a_difference():
 def test_the_command_lists_what_was_served_and_left():
     script = ROOT / "tests" / "compare_models.py"
     lines = run_command(sys.executable, script, "--workers=1", "--device=cpu", "llama", "bloom")
-    assert lines[0].split() == ["llama", "served", "attention", "rms_norm"]
+    assert lines[0].split() == ["llama", "served", "attention", "gated_activation", "rms_norm", "rope"]
     assert any("left BloomAttention alone" in line for line in lines)
     assert lines[-2].endswith("2 models: 1 served, 1 partly served, 0 left, 0 not built, 0 different")
 
