@@ -207,11 +207,14 @@ static void test_rope_plans() {
       problem.size = size;
       problem.turned_pairs = size / 2;
       problem.tokens = problem.length = 900;
-      const RopePlan plan = plan_rope(problem, 2, problem.inputs);
+      const RopePlan plan = plan_rope(problem, 2, kH100, problem.inputs);
       const int threads = plan.lanes * plan.rows;
       EXPECT(plan.lanes * pairs_in(plan.access, 2) >= problem.pairs());
       EXPECT(threads <= kRopeMaxThreads && threads % 32 == 0);
       EXPECT((plan.access == Access::wide_halves) == (size % 16 == 0));
+      int64_t dealt = 0;
+      for (int64_t item = 0; item < plan.deals[0].items; ++item) dealt += plan.deals[0].heads_of(item);
+      EXPECT(dealt == heads);
       const GradientBlocks blocks(problem, plan, kH100);
       EXPECT(blocks.of[0] > 0 && blocks.of[1] > 0 && blocks.of[0] + blocks.of[1] <= kMostRopeParts);
     }

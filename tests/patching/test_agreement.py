@@ -21,10 +21,12 @@ from helpers.patched_models import (
 from patching import toy
 
 # Beside the plain norms.
-REPLACED = {
+WITH_CONVOLUTIONS = {
     "mamba": {"causal_conv1d, selective_scan": 2},
     "mamba2": {"causal_conv1d, selective_scan": 2, "gated_rms_norm": 2},
     "lfm2": {"causal_conv1d": 1, "attention, rope": 1, "gated_activation": 2},
+}
+REPLACED = WITH_CONVOLUTIONS | {
     "gpt_oss": {"attention, rope": 2},
     "gpt2": {"attention": 2},
     "bert": {"attention": 2},
@@ -74,7 +76,7 @@ def test_a_padded_batch_agrees(name, side, device):
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.parametrize(("side", "cache"), [(None, None), ("left", None), ("left", "static")])
 def test_generating_with_a_cache_agrees(name, side, cache, device):
-    if cache and name in REPLACED:
+    if cache and name in WITH_CONVOLUTIONS:
         pytest.skip("the model has one kind of cache")
     ids, mask = padded_batch(side, device)
     options = {
@@ -89,7 +91,7 @@ def test_generating_with_a_cache_agrees(name, side, cache, device):
     actual, called = functions_called(lambda: patched.generate(ids, **options))
     assert_agree(actual.logits, model.generate(ids, **options).logits)
     assert called["causal_conv1d_update"] == 5 * called["causal_conv1d"]
-    assert bool(called["causal_conv1d"]) == (name in REPLACED)
+    assert bool(called["causal_conv1d"]) == (name in WITH_CONVOLUTIONS)
 
 
 @pytest.mark.usefixtures("scans_may_be_left")
@@ -124,7 +126,7 @@ def cache_of(output):
 
 
 @pytest.mark.usefixtures("scans_may_be_left")
-@pytest.mark.parametrize("name", REPLACED)
+@pytest.mark.parametrize("name", WITH_CONVOLUTIONS)
 def test_decoding_needs_no_no_grad(name, device):
     ids, steps = padded_batch(None, device)[0], []
     for model in model_pair(CONFIGS[name](), device):

@@ -15,6 +15,7 @@ SIZES = [
     (80, 16),
     (72, 36),
     (96, 12),
+    (100, 50),
     (7, 2),
     (255, 127),
     (576, 32),
@@ -46,8 +47,27 @@ def test_results_and_gradients(size, pairs, normed, interleaved, device, dtype):
     check_gradients("rope", q, k, **options)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("normed", [(), ("q_weight", "k_weight")], ids=len)
+@pytest.mark.parametrize(("size", "pairs"), [(128, 64), (72, 36), (1024, 32), (63, 30)])
+def test_threads_that_take_many_heads_give_the_same_bits(size, pairs, normed, device):
+    tokens = 2**18 // size + 1
+    q, k = (randn(tokens, heads, size, device=device, dtype=torch.bfloat16) for heads in (15, 5))
+    angles, options = tables(tokens, pairs, device=device), weights(size, device, torch.float32, normed)
+    changes = random_like((q, k))
+
+    def both_passes(some):
+        arrays, named = [q[some], k[some]], {name: table[some] for name, table in angles.items()} | options
+        found = gradients(sk.rope, arrays, named, [each[some] for each in changes])
+        return *sk.rope(*arrays, **named), *found[:2]
+
+    together = both_passes(slice(None))
+    for some in (slice(3), slice(-3, None)):
+        assert_same_bits(tuple(each[some] for each in together), both_passes(some))
+
+
 @either_pairing
-@pytest.mark.parametrize(("size", "pairs"), SIZES[:5])
+@pytest.mark.parametrize(("size", "pairs"), SIZES[:6])
 def test_a_head_has_the_same_bits_in_any_layout_and_batch(size, pairs, interleaved, device, dtype):
     q, k = (randn(6, heads, size, device=device, dtype=dtype) for heads in (5, 2))
     for normed in ({}, weights(size, device, dtype)):

@@ -73,6 +73,7 @@ def test_new_and_in_place(rows, vocabulary, history, has_mask, device, dtype):
     options |= {"allowed": bitmask(rows, -(-vocabulary // 32), device)} if has_mask else {}
     expected = check("process_logits", logits, **options).to(dtype)
     assert_same_bits(sk.process_logits(logits, **options, out=Poisoned(logits).array), expected)
+    assert_same_bits(sk.process_logits(logits.clone(), **options).to(dtype), expected)  # aligned
     assert sk.process_logits(logits, **options, out=logits) is logits
     assert_same_bits(logits, expected)
 

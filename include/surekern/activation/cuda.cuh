@@ -30,22 +30,14 @@ class GatedPiece {
     piece_ = piece_.later(place.remainder);
   }
 
-  /// Starts the loads, and returns a function that gives their values.
-  SUREKERN_DEVICE auto load(int array) const {
-    const T* const row = problem_.row<const T>(array, offsets_);
-    if constexpr (kAligned) {
-      return [values = Pack<T, kCount>::load(row + piece_.first)] { return values; };
-    } else {
-      return
-          [loaded = LoadedPiece<T, kCount>(piece_, row, problem_.stride(array))] { return loaded.values(); };
-    }
+  SUREKERN_DEVICE PieceInput<T, kCount, kAligned> load(int array) const {
+    return {piece_, problem_.row<const T>(array, offsets_), problem_.stride(array)};
   }
 
   template <class Out, class Value>
   SUREKERN_DEVICE void store(int array, Value value) const {
-    const auto values = Pack<Out, kCount>::of(value);
-    Out* const row = problem_.row<Out>(array, offsets_);
-    kAligned ? values.store(row + piece_.first) : piece_.store(values, row, problem_.stride(array));
+    piece_.template store<kAligned>(Pack<Out, kCount>::of(value), problem_.row<Out>(array, offsets_),
+                                    problem_.stride(array));
   }
 
  private:
@@ -64,7 +56,7 @@ __global__ void __launch_bounds__(kGatedThreads)
   if (number >= plan.pieces) return;
   const auto loaded_gates = piece.load(GatedProblem::kGate), loaded_ups = piece.load(GatedProblem::kUp);
   const auto loaded_changes = kBackward ? piece.load(GatedProblem::kGradOut) : loaded_ups;
-  const auto gates = loaded_gates(), ups = loaded_ups(), changes = loaded_changes();
+  const auto gates = loaded_gates.values(), ups = loaded_ups.values(), changes = loaded_changes.values();
 
   Activated<float> found[kChunk<T>];
   dispatch_activation(problem.activation, [&](auto kind) {
@@ -89,7 +81,7 @@ Status activate(const Args& args, Cuda cuda) {
   return run_checked<kBackward>(args, cuda, [cuda](const GatedProblem& problem, auto type) {
     using T = typename decltype(type)::type;
     const GatedPlan plan = plan_gated(problem);
-    const Grid grid{ceil_div<int64_t>(plan.pieces, 256), 256};
+    const Grid grid{ceil_div<int64_t>(plan.pieces, kGatedThreads), kGatedThreads};
     return plan.is_aligned ? launch<gated_activation_kernel<T, kBackward, true>>(grid, cuda, problem, plan)
                            : launch<gated_activation_kernel<T, kBackward, false>>(grid, cuda, problem, plan);
   });

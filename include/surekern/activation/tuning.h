@@ -5,7 +5,7 @@
 
 namespace surekern::detail::activation {
 
-inline constexpr int kGatedThreads = 256;
+inline constexpr int kGatedThreads = 128;
 
 struct GatedPlan {
   /// Every piece is a whole, aligned chunk in every array.
@@ -18,8 +18,7 @@ inline GatedPlan plan_gated(const GatedProblem& problem) {
   bool is_aligned = problem.width % count == 0;
   for (int number = 0; number < GatedProblem::kArrays; ++number) {
     const Strided<1>& array = problem.arrays[number];
-    is_aligned &= !array || (array.has_aligned_runs(0, count * size_of(array.dtype)) &&
-                             problem.rows.steps_by(number, count));
+    is_aligned &= !array || problem.rows.has_aligned_pieces(number, array, count);
   }
   const int64_t per_row = ceil_div<int64_t>(problem.width + (is_aligned ? 0 : count - 1), count);
   return {is_aligned, per_row, per_row * problem.rows.count};

@@ -145,6 +145,11 @@ struct Rows {
     }
     return true;
   }
+
+  /// Whether they are also contiguous, and can be cut into aligned pieces of that many. `line` is the first.
+  bool has_aligned_pieces(int array, const Strided<1>& line, int elements) const {
+    return line.has_aligned_runs(0, elements * size_of(line.dtype)) && steps_by(array, elements);
+  }
 };
 
 }  // namespace surekern::detail

@@ -23,9 +23,9 @@ struct Piece {
   SUREKERN_DEVICE bool exists() const { return first < length; }
   SUREKERN_DEVICE bool has(int i) const { return first + i >= 0 && first + i < length; }
 
-  template <class T>
+  template <bool kAligned, class T>
   SUREKERN_DEVICE void store(const Pack<T, kCount>& values, T* line, int64_t stride) const {
-    if (stride == 1 && first >= 0 && first + kCount <= length && skew_of(line) == 0)
+    if (kAligned || (stride == 1 && first >= 0 && first + kCount <= length && skew_of(line) == 0))
       return values.store(line + first);
     T* to = line + first * stride;
 #pragma unroll
@@ -90,5 +90,24 @@ class LoadedPiece {
   Values low_, high_;
   int skew_;
 };
+
+/// In place of a LoadedPiece, where every piece is whole, contiguous and aligned.
+template <class T, int kCount>
+class AlignedPiece {
+ public:
+  AlignedPiece() = default;
+
+  template <class Index>
+  SUREKERN_DEVICE AlignedPiece(Piece<kCount, Index> piece, const T* line, int64_t)
+      : values_(Pack<T, kCount>::load(line + piece.first)) {}
+
+  SUREKERN_DEVICE Pack<T, kCount> values() const { return values_; }
+
+ private:
+  Pack<T, kCount> values_;
+};
+
+template <class T, int kCount, bool kAligned>
+using PieceInput = std::conditional_t<kAligned, AlignedPiece<T, kCount>, LoadedPiece<T, kCount>>;
 
 }  // namespace surekern::detail

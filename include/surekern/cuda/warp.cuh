@@ -34,16 +34,6 @@ SUREKERN_DEVICE Value warp_sum(Value value, int lanes = 32) {
   return warp_reduce(value, lanes, [](Value a, Value b) { return a + b; });
 }
 
-/// Over every `kKinds`-th lane of each aligned group of `lanes`, a power of two up to `kMost`. Neighbours are
-/// added first, so the tree does not depend on how its leaves are shared among lanes.
-template <int kMost, int kKinds = 2>
-SUREKERN_DEVICE float sum_over_like_lanes(float own, int lanes) {
-#pragma unroll
-  for (int distance = kKinds; distance < kMost && distance < lanes; distance *= 2)
-    own += __shfl_xor_sync(kWholeWarp, own, distance);
-  return own;
-}
-
 /// Ignores NaN.
 SUREKERN_DEVICE float warp_max(float value, int lanes = 32) {
   return warp_reduce(value, lanes, [](float a, float b) { return fmaxf(a, b); });

@@ -12,6 +12,15 @@
 
 namespace surekern::detail::norm {
 
+/// Over every `kKinds`-th lane of each aligned group of `lanes`, a power of two up to `kMost`.
+template <int kMost, int kKinds = 2>
+SUREKERN_DEVICE float sum_over_like_lanes(float own, int lanes) {
+#pragma unroll
+  for (int distance = kKinds; distance < kMost && distance < lanes; distance *= 2)
+    own += __shfl_xor_sync(kWholeWarp, own, distance);
+  return own;
+}
+
 /// The whole cluster calls it, at most once for each `kPass`. Each has partial sums of its own, so none is
 /// overwritten while another warp may still read it.
 template <int kPass>

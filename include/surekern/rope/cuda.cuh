@@ -8,59 +8,67 @@
 namespace surekern::detail::rope {
 
 template <class T, Access kAccess, bool kNormalises>
-__global__ void __launch_bounds__(kRopeMaxThreads, 1)
+__global__ void __launch_bounds__(kRopeMaxThreads, resident_rope_threads(kNormalises) / kRopeMaxThreads)
     rope_kernel(const __grid_constant__ RopeProblem problem, const __grid_constant__ RopePlan plan) {
   using Pairs = ThreadPairs<T, kAccess>;
   using Head = typename Pairs::template Held<T>;
   using Floats = typename Pairs::template Held<float>;
   constexpr int kHeads = heads_in(kAccess, sizeof(T), 1);
   const Pairs pairs(problem);
-  const Division item =
-      divide(int64_t{blockIdx.x} * blockDim.y + threadIdx.y, plan.groups[0] + plan.groups[1]);
-  const bool is_of_keys = item.remainder >= plan.groups[0];
+  const Division place = divide(int64_t{blockIdx.x} * blockDim.y + threadIdx.y, plan.items_per_token());
+  const bool is_of_keys = place.remainder >= plan.deals[0].items;
   const Heads& heads = problem.heads[is_of_keys];
-  const Token token = problem.token(item.quotient);
-  const int64_t first = (item.remainder - (is_of_keys ? plan.groups[0] : 0)) * kHeads;
-  const int count = item.quotient < problem.tokens ? int(lesser<int64_t>(heads.count - first, kHeads)) : 0;
-  wait_for_earlier_kernels();
+  const Deal& deal = plan.deals[is_of_keys];
+  const Token token = problem.token(place.quotient);
+  const int64_t item = place.remainder - (is_of_keys ? plan.deals[0].items : 0);
+  const int count = place.quotient < problem.tokens ? deal.heads_of(item) : 0;
+  typename Pairs::Cursor in(pairs, heads.in, token, item, deal), out(pairs, heads.out, token, item, deal);
+  const bool normalises = kNormalises && heads.weight;
+  wait_for_earlier_kernels_with(in.address(), out.address());
 
   Head held[kHeads];
-#pragma unroll
-  for (int head = 0; head < kHeads; ++head)
-    held[head] = pairs.load(heads.in, token, first + head, head < count);
-  if (token.index + plan.tokens_ahead < problem.length && plan.tokens_ahead > 0)
-    pairs.template prefetch<kHeads>(heads.in, {token.sequence, token.index + plan.tokens_ahead}, first,
-                                    count);
-  [[maybe_unused]] float inverse_deviations[kHeads];
-  [[maybe_unused]] Floats weights;
+  in.load(held, count);
   const auto loaded_angles = pairs.load_angles(token, count > 0);
-  if constexpr (kNormalises) {
-    pairs.find_inverse_deviations(held, inverse_deviations);
-    weights = pairs.load_weights(heads.weight);
-  }
+  [[maybe_unused]] Floats weights;
+  if constexpr (kNormalises) weights = pairs.load_weights(heads.weight);
   const auto angles = loaded_angles();
 
-#pragma unroll
-  for (int head = 0; head < kHeads; ++head) {
-    if (head >= count) break;
-    const bool normalises = kNormalises && heads.weight;
-    Floats values = Floats::of([&](int i) { return held[head][i]; });
-    if (normalises)
-      values = Floats::of(
-          [&](int i) { return __fmul_rn(__fmul_rn(values[i], inverse_deviations[head]), weights[i]); });
-    if (pairs.turns()) {
-      held[head] = Head::of([&](int i) { return angles.turn(values, i); });
-    } else if (normalises) {
-      held[head] = Head::of([&](int i) { return values[i]; });
+#pragma unroll 1
+  for (int done = 0;;) {
+    Head next[kHeads];
+    [[maybe_unused]] float inverse_deviations[kHeads];
+    if constexpr (kNormalises) {
+      in.load(next, count - done - kHeads);  // early, because few of these threads are resident
+      pairs.find_inverse_deviations(held, inverse_deviations);
     }
-    pairs.store(held[head], heads.out, token, first + head);
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      Floats values = Floats::of([&](int i) { return held[head][i]; });
+      if (normalises)
+        values = Floats::of(
+            [&](int i) { return __fmul_rn(__fmul_rn(values[i], inverse_deviations[head]), weights[i]); });
+      if (pairs.turns()) {
+        held[head] = Head::of([&](int i) { return angles.turn(values, i); });
+      } else if (normalises) {
+        held[head] = Head::of([&](int i) { return values[i]; });
+      }
+      out.store(held[head], done + head < count);
+    }
+    done += kHeads;
+    // The norm's sums need the whole block.
+    if (done >= (kNormalises ? greater(plan.deals[0].most_heads, plan.deals[1].most_heads) : count)) break;
+    if (!kNormalises) in.load(next, count - done);
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) held[head] = next[head];
   }
 }
 
 template <class T>
 Status launch_rope(const RopeProblem& problem, Cuda cuda) {
-  const RopePlan plan = plan_rope(problem, sizeof(T));
-  const Grid grid{ceil_div<int64_t>(problem.tokens * (plan.groups[0] + plan.groups[1]), plan.rows),
+  GpuFacts gpu;
+  SUREKERN_TRY(gpu_facts<RopePlan>(gpu));
+  const RopePlan plan = plan_rope(problem, sizeof(T), gpu);
+  const Grid grid{ceil_div<int64_t>(problem.tokens * plan.items_per_token(), plan.rows),
                   dim3(plan.lanes, plan.rows)};
   return dispatch_access(plan.access, [&](auto access) {
     constexpr Access kAccess = decltype(access)::value;

@@ -45,6 +45,8 @@ class ThreadPairs {
  public:
   static constexpr int kPairs = pairs_in(kAccess, sizeof(T)), kValues = 2 * kPairs;
   static constexpr int kRuns = kAccess == Access::interleaved ? 1 : 2, kRun = kValues / kRuns;
+  /// Within a head.
+  using Offset = std::conditional_t<kAccess == Access::single, int64_t, int>;
 
   template <class Element>
   struct Held {
@@ -81,38 +83,57 @@ class ThreadPairs {
     return first_pair() < problem_.pairs() && (kAccess != Access::single || column(run) < problem_.size);
   }
 
-  /// Zeros unless it `exists`.
-  SUREKERN_DEVICE Held<T> load(const Strided<4>& array, Token token, int64_t head, bool exists) const {
-    Held<T> held{};
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      if (exists && has_run(run)) held.runs[run] = Pack<T, kRun>::load(address(array, token, head, run));
-    }
-    return held;
-  }
+  /// Goes through an item's heads in one array.
+  class Cursor {
+   public:
+    SUREKERN_DEVICE Cursor(const ThreadPairs& pairs, const Strided<4>& array, Token token, int64_t item,
+                           const Deal& deal)
+        : pairs_(pairs),
+          at_(computed_here(array.at<T>(token.sequence, token.index, item) +
+                            along(array.strides[3], pairs.column(0)))),
+          step_(deal.items * array.strides[2]),
+          between_runs_(along(array.strides[3], pairs.column(kValues - 1) - (kRun - 1) - pairs.column(0))) {}
 
-  SUREKERN_DEVICE void store(const Held<T>& held, const Strided<4>& array, Token token, int64_t head) const {
+    /// The next heads. Past the first `count` they are zeros.
+    template <int kHeads>
+    SUREKERN_DEVICE void load(Held<T> (&heads)[kHeads], int count) {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      if (has_run(run)) held.runs[run].store(address(array, token, head, run));
-    }
-  }
-
-  /// Into L2.
-  template <int kHeads>
-  SUREKERN_DEVICE void prefetch(const Strided<4>& array, Token token, int64_t first, int count) const {
-#pragma unroll
-    for (int head = 0; head < kHeads; ++head) {
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        if (head < count && has_run(run)) prefetch_to_l2(address(array, token, first + head, run));
+      for (int head = 0; head < kHeads; ++head, at_ += step_) {
+        heads[head] = {};
+        for_each_run(head < count, [&](int run, T* at) { heads[head].runs[run] = Pack<T, kRun>::load(at); });
       }
     }
-  }
 
-  SUREKERN_DEVICE T* address(const Strided<4>& array, Token token, int64_t head, int run) const {
-    return array.at<T>(token.sequence, token.index, head) + along(array.strides[3], column(run * kRun));
-  }
+    SUREKERN_DEVICE void store(const Held<T>& head, bool exists) {
+      for_each_run(exists, [&](int run, T* at) { head.runs[run].store(at); });
+      at_ += step_;
+    }
+
+    /// Brings what `load` will read next into L2.
+    template <int kHeads>
+    SUREKERN_DEVICE void prefetch(int count) const {
+      Cursor ahead = *this;
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head, ahead.at_ += step_)
+        ahead.for_each_run(head < count, [](int, T* at) { prefetch_to_l2(at); });
+    }
+
+    SUREKERN_DEVICE const T* address() const { return at_; }
+
+   private:
+    template <class Visit>
+    SUREKERN_DEVICE void for_each_run(bool exists, Visit visit) const {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        if (exists & pairs_.has_run(run)) visit(run, at_ + run * between_runs_);
+      }
+    }
+
+    const ThreadPairs& pairs_;
+    T* at_;
+    int64_t step_;
+    Offset between_runs_;
+  };
 
   /// With their offset.
   SUREKERN_DEVICE Held<float> load_weights(const Strided<1>& weight) const {
@@ -170,8 +191,9 @@ class ThreadPairs {
         const int first = kRuns == 1 ? 2 * pair : pair, second = first + (kRuns == 1 ? 1 : kPairs);
         return fmaf(a(head, first), b(head, first), __fmul_rn(a(head, second), b(head, second)));
       };
-      sums[head] = sum_over_like_lanes<32, 1>(sum_in_pairs<kPairs>(of_pair), blockDim.x);
+      sums[head] = sum_in_pairs<kPairs>(of_pair);
     }
+    sum_over_lanes(sums, lesser(blockDim.x, 32u));
     if (blockDim.x <= 32) return;
     __shared__ float of_warps[kHeads][kRopeMaxThreads / 32];
     const unsigned warps = blockDim.x / 32, first_warp = threadIdx.y * warps;
@@ -182,10 +204,9 @@ class ThreadPairs {
     }
     __syncthreads();  // these are written
 #pragma unroll
-    for (int head = 0; head < kHeads; ++head) {
-      sums[head] = sum_over_like_lanes<kRopeMaxThreads / 32, 1>(
-          of_warps[head][first_warp + (threadIdx.x & (warps - 1))], warps);
-    }
+    for (int head = 0; head < kHeads; ++head)
+      sums[head] = of_warps[head][first_warp + (threadIdx.x & (warps - 1))];
+    sum_over_lanes(sums, warps);
   }
 
   /// All the block's threads call it together.
@@ -226,9 +247,20 @@ class ThreadPairs {
   }
 
  private:
+  /// Neighbours first.
+  template <int kHeads>
+  static SUREKERN_DEVICE void sum_over_lanes(float (&sums)[kHeads], unsigned lanes) {
+#pragma unroll 1
+    for (unsigned distance = 1; distance < lanes; distance *= 2) {
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head)
+        sums[head] += __shfl_xor_sync(kWholeWarp, sums[head], distance);
+    }
+  }
+
   static SUREKERN_DEVICE int first_pair() { return threadIdx.x * kPairs; }
-  static SUREKERN_DEVICE int64_t along(int64_t stride, int index) {
-    return kAccess == Access::single ? index * stride : index;
+  static SUREKERN_DEVICE Offset along(int64_t stride, int index) {
+    return kAccess == Access::single ? Offset(index * stride) : index;
   }
 
   const RopeProblem& problem_;
@@ -239,6 +271,7 @@ class ThreadPairs {
 template <class Body>
 Status dispatch_access(Access access, Body body) {
   if (access == Access::wide_halves) return body(std::integral_constant<Access, Access::wide_halves>{});
+  if (access == Access::medium_halves) return body(std::integral_constant<Access, Access::medium_halves>{});
   if (access == Access::narrow_halves) return body(std::integral_constant<Access, Access::narrow_halves>{});
   if (access == Access::interleaved) return body(std::integral_constant<Access, Access::interleaved>{});
   return body(std::integral_constant<Access, Access::single>{});

@@ -118,6 +118,14 @@ class Column {
     }
   }
 
+  /// From now on, the draft's probabilities are prefetched with the logits.
+  template <class Other>
+  SUREKERN_DEVICE void read_beside(const DraftDiscount<Other>& draft) {
+    if (draft.stride == 1) beside_ = reinterpret_cast<const char*>(draft.probs);
+    beside_step_ = sizeof(Other);
+  }
+  SUREKERN_DEVICE void read_beside(NoDiscount) {}
+
   /// Frees the spare arrays.
   SUREKERN_DEVICE void forget_kept() { kept_lowest_ = kNaN; }
 
@@ -249,6 +257,7 @@ class Column {
   SUREKERN_DEVICE void prefetch(int32_t first) const {
     const int32_t id = first + threadIdx.x % 32 * (kSheetRun - kCount);
     if (stride() == 1 && id < problem_.vocabulary) prefetch_to_l2(logits_ + id);
+    if (beside_ && id < problem_.vocabulary) prefetch_to_l2(beside_ + id * beside_step_);
   }
 
   template <bool kTakesAny, class Visit>
@@ -277,6 +286,8 @@ class Column {
   int rank_;
   uint64_t* memory_;
 
+  const char* beside_ = nullptr;
+  int64_t beside_step_ = 0;
   float kept_lowest_ = kNaN;
   int kept_count_ = 0;
   uint32_t unkept_segments_ = 0;

@@ -108,6 +108,7 @@ class GpuRow {
   template <class Discount = NoDiscount>
   SUREKERN_DEVICE Mass weigh(Depth cut, Discount discount = {}) {
     cut_ = cut;
+    column_.read_beside(discount);
     Mass own = 0;
     if (std::is_same_v<Discount, NoDiscount> && cut == kKeepAll) {
       own = summarised_mass();

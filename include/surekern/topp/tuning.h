@@ -63,7 +63,10 @@ inline SamplingPlan plan_sampling(const SamplingProblem& problem, int64_t rows, 
   const bool k_varies = problem.state.slots > 0 || problem.arrays[SamplingProblem::kTopK];
   const int64_t k = problem.numbers.top_k < problem.vocabulary ? problem.numbers.top_k : 0;
   int& blocks = plan.blocks_per_row = 1;
-  while (blocks < lesser(kSamplingMaxBlocks, plan.rounds) && fit_at_once(rows, 2 * blocks, gpu)) blocks *= 2;
+  // Large clusters waste more time at barriers, so beside other rows they get half the GPU.
+  const auto crowd = [&] { return blocks > 1 && rows < problem.rows.count ? 2 * rows : rows; };
+  while (blocks < lesser(kSamplingMaxBlocks, plan.rounds) && fit_at_once(crowd(), 2 * blocks, gpu))
+    blocks *= 2;
   plan.rounds_per_block = ceil_div(plan.rounds, blocks);
   // Shared memory is taken from the L1 cache, which holds the loads in flight.
   const int wanted = k_varies || k > kMostShortlistK ? kMostKeptArrays : kShortlistArrays;

@@ -21,9 +21,9 @@ SUREKERN_DEVICE void store_part(const Pairs& pairs, const float (&sums)[Pairs::k
   __syncthreads();  // every row's sums are written
   for (int column = threadIdx.y * blockDim.x + threadIdx.x; column < size;
        column += blockDim.x * blockDim.y) {
-    float sum = 0;
+    double sum = 0;  // of up to 256 terms in a row
     for (int row = 0; row < blockDim.y; ++row) sum += of_rows[row * size + column];
-    part[plane * size + column] = sum;
+    part[plane * size + column] = float(sum);
     part[(1 - plane) * size + column] = 0;
   }
 }
@@ -39,51 +39,51 @@ __global__ void __launch_bounds__(kRopeMaxThreads, 1)
   const Pairs pairs(problem);
   const int which = blockIdx.x >= query_blocks;
   const Heads& heads = problem.heads[which];
-  const int64_t groups = plan.groups[which], items = problem.tokens * groups;
+  const Deal& deal = plan.deals[which];
   const int step = (which ? gridDim.x - query_blocks : query_blocks) * blockDim.y;
   wait_for_earlier_kernels();
   const auto weights = pairs.load_weights(heads.weight);
   float sums[kValues] = {};
 
 #pragma unroll 1
-  for (int64_t start = (blockIdx.x - which * query_blocks) * blockDim.y; start < items; start += step) {
-    const Division item = divide(start + threadIdx.y, groups);
-    const Token token = problem.token(item.quotient);
-    const int64_t first = item.remainder * kHeads;
-    const int count = item.quotient < problem.tokens ? int(lesser<int64_t>(heads.count - first, kHeads)) : 0;
+  for (int64_t start = (blockIdx.x - which * query_blocks) * blockDim.y; start < problem.tokens * deal.items;
+       start += step) {
+    const auto [number, item] = divide(start + threadIdx.y, deal.items);
+    const Token token = problem.token(number);
+    const int count = number < problem.tokens ? deal.heads_of(item) : 0;
+    typename Pairs::Cursor inputs(pairs, problem.inputs[which], token, item, deal),
+        in(pairs, heads.in, token, item, deal), out(pairs, heads.out, token, item, deal);
     Head x[kHeads], dy[kHeads];
+    inputs.load(x, count);
+    in.load(dy, count);
+    const auto angles = pairs.load_angles(token, count > 0)();
+#pragma unroll 1
+    for (int done = 0;;) {
+      inputs.template prefetch<kHeads>(count - done - kHeads);
+      in.template prefetch<kHeads>(count - done - kHeads);
+      float inverses[kHeads], sum_gn[kHeads], g[kHeads][kValues];
+      pairs.find_inverse_deviations(x, inverses);
+      const auto normalised = [&](int head, int value) { return __fmul_rn(x[head][value], inverses[head]); };
 #pragma unroll
-    for (int head = 0; head < kHeads; ++head) {
-      x[head] = pairs.load(problem.inputs[which], token, first + head, head < count);
-      dy[head] = pairs.load(heads.in, token, first + head, head < count);
-    }
-    if (token.index + plan.tokens_ahead < problem.length && plan.tokens_ahead > 0) {
-      const Token later{token.sequence, token.index + plan.tokens_ahead};
-      pairs.template prefetch<kHeads>(problem.inputs[which], later, first, count);
-      pairs.template prefetch<kHeads>(heads.in, later, first, count);
-    }
-    const auto loaded_angles = pairs.load_angles(token, count > 0);
-    float inverses[kHeads], sum_gn[kHeads], g[kHeads][kValues];
-    pairs.find_inverse_deviations(x, inverses);
-    const auto normalised = [&](int head, int value) { return __fmul_rn(x[head][value], inverses[head]); };
-
-    const auto angles = loaded_angles();
+      for (int head = 0; head < kHeads; ++head) {
 #pragma unroll
-    for (int head = 0; head < kHeads; ++head) {
-#pragma unroll
-      for (int value = 0; value < kValues; ++value) {
-        const float dn = pairs.turns() ? angles.turn(dy[head], value) : dy[head][value];
-        if (head < count) sums[value] = fmaf(dn, normalised(head, value), sums[value]);
-        g[head][value] = __fmul_rn(dn, weights[value]);
+        for (int value = 0; value < kValues; ++value) {
+          const float dn = pairs.turns() ? angles.turn(dy[head], value) : dy[head][value];
+          if (done + head < count) sums[value] = fmaf(dn, normalised(head, value), sums[value]);
+          g[head][value] = __fmul_rn(dn, weights[value]);
+        }
       }
-    }
-    Pairs::dot_products(sum_gn, [&](int head, int value) { return g[head][value]; }, normalised);
+      Pairs::dot_products(sum_gn, [&](int head, int value) { return g[head][value]; }, normalised);
 #pragma unroll
-    for (int head = 0; head < kHeads; ++head) {
-      const float mean = __fmul_rn(sum_gn[head], fast_reciprocal(float(problem.size)));
-      const Head dx = Head::of(
-          [&](int value) { return fmaf(normalised(head, value), -mean, g[head][value]) * inverses[head]; });
-      if (head < count) pairs.store(dx, heads.out, token, first + head);
+      for (int head = 0; head < kHeads; ++head) {
+        const float mean = __fmul_rn(sum_gn[head], fast_reciprocal(float(problem.size)));
+        const Head dx = Head::of(
+            [&](int value) { return fmaf(normalised(head, value), -mean, g[head][value]) * inverses[head]; });
+        out.store(dx, done + head < count);
+      }
+      if ((done += kHeads) >= deal.most_heads) break;
+      inputs.load(x, count - done);
+      in.load(dy, count - done);
     }
   }
   store_part(pairs, sums, which, problem.size, parts + blockIdx.x * 2 * problem.size);
@@ -91,17 +91,17 @@ __global__ void __launch_bounds__(kRopeMaxThreads, 1)
 
 template <class T>
 Status launch_rope_gradients(const RopeGradientProblem& problem, void* memory, Cuda cuda) {
-  const RopePlan plan = plan_rope(problem, sizeof(T), problem.inputs);
-  return dispatch_access(plan.access, [&](auto access) -> Status {
-    constexpr auto kKernel = rope_gradients_kernel<T, decltype(access)::value>;
-    KernelFacts facts;
-    SUREKERN_TRY(kernel_facts<kKernel>(facts));
-    const GradientBlocks blocks(problem, plan, facts.gpu);
-    const PartSums sums = problem.part_sums(blocks.of[0] + blocks.of[1], memory);
-    const Grid grid{sums.parts, dim3(plan.lanes, plan.rows), plan.rows * problem.size * int(sizeof(float))};
-    SUREKERN_TRY(launch<kKernel>(grid, cuda, problem, plan, unsigned(blocks.of[0]), sums.data));
-    return add_parts(sums, cuda);
-  });
+  GpuFacts gpu;
+  SUREKERN_TRY(gpu_facts<RopePlan>(gpu));
+  const RopePlan plan = plan_rope(problem, sizeof(T), gpu, problem.inputs);
+  const GradientBlocks blocks(problem, plan, gpu);
+  const PartSums sums = problem.part_sums(blocks.of[0] + blocks.of[1], memory);
+  const Grid grid{sums.parts, dim3(plan.lanes, plan.rows), plan.rows * problem.size * int(sizeof(float))};
+  SUREKERN_TRY(dispatch_access(plan.access, [&](auto access) {
+    return launch<rope_gradients_kernel<T, decltype(access)::value>>(grid, cuda, problem, plan,
+                                                                     unsigned(blocks.of[0]), sums.data);
+  }));
+  return add_parts(sums, cuda);
 }
 
 template <class T>

@@ -17,50 +17,47 @@ struct SliceLine {
   SUREKERN_DEVICE T& operator[](int id) const { return data[id * stride]; }
 };
 
-template <class T, class Out>
+/// A thread first stores its pieces as if nothing were mentioned, and then mends the few logits that are.
+template <bool kAligned, class T, class Out>
 SUREKERN_DEVICE void stream_window(const Mentions& mentions, Interval<int> ids, const SliceBits& allowed,
-                                   const Penalties& penalties, SliceLine<const T> logits,
-                                   SliceLine<Out> out) {
-  constexpr int kCount = kChunk<Out>, kInFlight = 2;
+                                   const Penalties& penalties, const SliceLine<const T>& logits,
+                                   const SliceLine<Out>& out) {
+  constexpr int kCount = kChunk<Out>, kInFlight = kAligned ? 64 / (kCount * sizeof(T)) : 2;
   const auto first = Piece<kCount, int>::first_of(&out[ids.begin], sizeof(Out), ids.end - ids.begin);
 #pragma unroll 1
   for (auto batch = first.later(threadIdx.x); batch.exists();
        batch = batch.later(kInFlight * kProcessThreads)) {
-    LoadedPiece<T, kCount> loaded[kInFlight];
+    PieceInput<T, kCount, kAligned> loaded[kInFlight];
 #pragma unroll
     for (int number = 0; number < kInFlight; ++number) {
       const auto piece = batch.later(number * kProcessThreads);
       if (piece.exists()) loaded[number] = {piece, &logits[ids.begin], logits.stride};
     }
+    uint32_t to_mend = 0;
 #pragma unroll
     for (int number = 0; number < kInFlight; ++number) {
       const auto piece = batch.later(number * kProcessThreads);
       if (!piece.exists()) break;
       const auto values = loaded[number].values();
-      const int id = ids.begin + piece.first;
-      const uint32_t kept = allowed.from(id), listed = mentions.listed().from(id) & kept;
-      const auto result = [&](int i) {
-        if (listed >> i & 1) return penalties.applied_to(values[i], mentions.of(id + i));
-        return kept >> i & 1 ? values[i] : -kInfinity;
-      };
-      piece.store(Pack<Out, kCount>::of(result), &out[ids.begin], out.stride);
+      const uint32_t kept = allowed.from(ids.begin + piece.first) % (1 << kCount);
+      to_mend |= (mentions.listed().from(ids.begin + piece.first) & kept) << number * kCount;
+      piece.template store<kAligned>(
+          Pack<Out, kCount>::of([&](int i) { return kept >> i & 1 ? values[i] : -kInfinity; }),
+          &out[ids.begin], out.stride);
+    }
+    for (; to_mend; to_mend &= to_mend - 1) {
+      const unsigned bit = __ffs(to_mend) - 1;
+      const int id = ids.begin + batch.later(bit / kCount * kProcessThreads).first + bit % kCount;
+      if (ids.holds(id))
+        out[id] = from_float<Out>(penalties.applied_to(to_float(logits[id]), mentions.of(id)));
     }
   }
 }
 
-/// `ids` has room for one for each entry.
 template <class T>
-SUREKERN_DEVICE void change_mentioned(const Mentions& mentions, Mentions::Window window,
-                                      const Mention* entries, uint16_t* ids, const Penalties& penalties,
-                                      SliceLine<T> logits) {
-  for (int word = window.words.begin + threadIdx.x; word < window.words.end; word += kProcessThreads) {
-    int entry = mentions.entry_of(32 * word);
-    for (uint32_t bits = mentions.listed().from(32 * word); bits; bits &= bits - 1)
-      ids[entry++] = uint16_t(32 * word + __ffs(bits) - 1);
-  }
-  __syncthreads();  // every entry has its id
-  constexpr int kInFlight = ceil_div(kMentionEntries, kProcessThreads);
-  const int count = window.ranks.end - window.ranks.begin;
+SUREKERN_DEVICE void change_mentioned(int count, const Mention* entries, const int* ids,
+                                      const Penalties& penalties, SliceLine<T> logits) {
+  constexpr int kInFlight = kMentionEntries / kProcessThreads;
   T loaded[kInFlight];
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
@@ -74,12 +71,21 @@ SUREKERN_DEVICE void change_mentioned(const Mentions& mentions, Mentions::Window
   }
 }
 
-template <class T, class Out, bool kSparse>
-__global__ void __launch_bounds__(kProcessThreads, resident_process_blocks(kSparse))
+struct ProcessShared {
+  MentionsShared mentions;
+  union {
+    SliceBits allowed;
+    int ids_of_entries[kMentionEntries];
+  };
+};
+
+template <class T, class Out, Way kWay>
+__global__ void __launch_bounds__(kProcessThreads, kResidentProcessBlocks)
     process_kernel(const __grid_constant__ ProcessProblem problem, const __grid_constant__ ProcessPlan plan,
                    int64_t first_row) {
-  __shared__ MentionsShared shared;
-  __shared__ std::conditional_t<kSparse, uint16_t[kMentionEntries], SliceBits> ids_or_allowed;
+  constexpr bool kSparse = kWay == Way::sparse;
+  extern __shared__ ProcessShared process_memory[];
+  ProcessShared& shared = *process_memory;
   __shared__ ProcessProblem::Offsets offsets;
   __shared__ Penalties penalties;
   if (threadIdx.x < ProcessProblem::kArrays)
@@ -89,48 +95,55 @@ __global__ void __launch_bounds__(kProcessThreads, resident_process_blocks(kSpar
             ids = lesser(problem.vocabulary - first_id, plan.slice_ids);
   const auto slice_of = [&](auto type, int array) {
     using Element = typename decltype(type)::type;
-    const int64_t stride = problem.arrays[array].strides[0];
+    const int64_t stride = kWay == Way::aligned ? 1 : problem.arrays[array].strides[0];
     return SliceLine<Element>{problem.row<Element>(array, offsets) + first_id * stride, stride};
   };
-  Mentions mentions(problem, offsets, penalties, first_id, ids, shared);
+  const SliceLine<const T> logits = slice_of(Type<const T>{}, ProcessProblem::kLogits);
+  Mentions mentions(problem, offsets, penalties, first_id, ids, shared.mentions);
   wait_for_earlier_kernels();
   if (threadIdx.x == 0) penalties = problem.penalties(offsets);
+  mentions.prefetch_history();
   if constexpr (!kSparse) {
-    if (const int id = threadIdx.x * (128 / sizeof(T)); id < ids)
-      prefetch_to_l2(&slice_of(Type<const T>{}, ProcessProblem::kLogits)[id]);
-#pragma unroll 4
-    for (int word = int(threadIdx.x) - 1; word <= mentions.words(); word += kProcessThreads)
-      ids_or_allowed.word(word) = word < 0 ? 0 : problem.allowed_word(offsets, first_id / 32 + word);
+#pragma unroll 5
+    for (int word = int(threadIdx.x) - 1; word <= 2 * mentions.spans(); word += kProcessThreads)
+      shared.allowed.word(word) = word < 0 ? 0 : problem.allowed_word(offsets, first_id / 32 + word);
   }
 
-  const bool is_sound = mentions.list();
+  const bool is_sound = mentions.list([&](int id) {
+    if (kSparse) prefetch_to_l2(&logits[id]);
+  });
   const SliceLine<Out> out = slice_of(Type<Out>{}, ProcessProblem::kOut);
   if (!is_sound) {
     for (int id = threadIdx.x; id < ids; id += kProcessThreads) out[id] = from_float<Out>(kNaN);
     return;
   }
 #pragma unroll 1
-  for (int word = 0; word < mentions.words();) {
-    const Mentions::Window window = mentions.fill(word);
+  for (int span = 0; span < mentions.spans();) {
+    const Mentions::Window window = mentions.fill(span, [&](int id, int entry) {
+      if (kSparse) atomicExch(shared.ids_of_entries + entry, id);
+    });
     if constexpr (kSparse) {
-      change_mentioned(mentions, window, shared.entries, ids_or_allowed, penalties, out);
+      change_mentioned(window.ranks.end - window.ranks.begin, shared.mentions.entries, shared.ids_of_entries,
+                       penalties, out);
     } else {
-      stream_window(mentions, {32 * word, lesser(32 * window.words.end, ids)}, ids_or_allowed, penalties,
-                    slice_of(Type<const T>{}, ProcessProblem::kLogits), out);
+      stream_window<kWay == Way::aligned>(mentions,
+                                          {kSpanIds * span, lesser(kSpanIds * window.spans.end, ids)},
+                                          shared.allowed, penalties, logits, out);
     }
-    word = window.words.end;
+    span = window.spans.end;
   }
 }
 
-template <class T, class Out, bool kSparse>
+template <class T, class Out, Way kWay>
 Status launch_process(const ProcessProblem& problem, Cuda cuda) {
   KernelFacts facts;
-  SUREKERN_TRY(kernel_facts<process_kernel<T, Out, kSparse>>(facts));
+  SUREKERN_TRY(kernel_facts<process_kernel<T, Out, kWay>>(facts));
   const ProcessPlan plan = plan_process(problem, facts.gpu);
   const int64_t most_rows = kMaxGridBlocks / plan.slices;
   for (int64_t first_row = 0; first_row < problem.rows.count; first_row += most_rows) {
-    const Grid grid{lesser(most_rows, problem.rows.count - first_row) * plan.slices, kProcessThreads};
-    SUREKERN_TRY(launch<process_kernel<T, Out, kSparse>>(grid, cuda, problem, plan, first_row));
+    const Grid grid{lesser(most_rows, problem.rows.count - first_row) * plan.slices, kProcessThreads,
+                    sizeof(ProcessShared)};
+    SUREKERN_TRY(launch<process_kernel<T, Out, kWay>>(grid, cuda, problem, plan, first_row));
   }
   return {};
 }
@@ -139,8 +152,11 @@ template <class T>
 Status process_rows(const ProcessLogitsArgs<T>& args, Cuda cuda) {
   return run_checked(args, cuda, [cuda](const ProcessProblem& problem, auto type, auto out) {
     using Element = typename decltype(type)::type;
-    return problem.is_sparse() ? launch_process<Element, Element, true>(problem, cuda)
-                               : launch_process<Element, typename decltype(out)::type, false>(problem, cuda);
+    using Out = typename decltype(out)::type;
+    const Way way = way_through(problem);
+    return way == Way::sparse    ? launch_process<Element, Element, Way::sparse>(problem, cuda)
+           : way == Way::aligned ? launch_process<Element, Out, Way::aligned>(problem, cuda)
+                                 : launch_process<Element, Out, Way::any>(problem, cuda);
   });
 }
 
