@@ -162,9 +162,8 @@ def check_random_views(case, random, device):
     places = [key for _, key in array_arguments(args, kwargs)]
     arrays = {key: (args if isinstance(key, int) else kwargs)[key] for key in places}
     lists = {key: arrays.pop(key).tolist() for key in places if key in MAY_BE_LISTS and random.random() < 0.5}
-    numpy = {
-        key: MAY_BE_NUMPY[key](kwargs[key]) for key in kwargs if key in MAY_BE_NUMPY and random.random() < 0.5
-    }
+    numbers = [key for key in kwargs if key in MAY_BE_NUMPY and key not in places]
+    numpy = {key: MAY_BE_NUMPY[key](kwargs[key]) for key in numbers if random.random() < 0.5}
     out_places = [("out", number) for number in range(len(outs))]
     if case.name in MAY_OVERWRITE and random.random() < 0.4 and outs[0].dtype == args[0].dtype:
         out_places[0] = 0

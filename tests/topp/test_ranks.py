@@ -21,7 +21,8 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("vocabulary", [512, 50257])
 def test_the_highest_and_their_ranks(kind, vocabulary, device, dtype):
-    logits = KINDS[kind](randn(3, vocabulary, device=device)).to(dtype)
+    # On the CPU, because initcheck reports the topk of PyTorch itself.
+    logits = KINDS[kind](randn(3, vocabulary, device="cpu")).to(device, dtype)
     for n in (1, 20, 256, 512):
         ids, logprobs = check("top_logprobs", logits, n)
         of_tokens, ranks = check("token_logprobs", logits, ids[:, -1])

@@ -23,7 +23,9 @@ class CpuAngles {
         interleaved_(problem.interleaved),
         cos_(scratch),
         sin_(scratch + scratch_floats(problem) / 2) {
-    const auto convert = [&, row = problem.table_row(token)](const Strided<3>& table, float* to) {
+    const int64_t row =
+        problem.positions ? problem.positions.integer(token.sequence, token.index) : token.index;
+    const auto convert = [&](const Strided<3>& table, float* to) {
       if (table)
         copy_as_floats(table.data, table.dtype, table.offset(token.sequence, row), table.strides[2], pairs_,
                        to);

@@ -24,11 +24,13 @@ __global__ void __launch_bounds__(kRopeMaxThreads, resident_rope_threads(kNormal
   const int count = place.quotient < problem.tokens ? deal.heads_of(item) : 0;
   typename Pairs::Cursor in(pairs, heads.in, token, item, deal), out(pairs, heads.out, token, item, deal);
   const bool normalises = kNormalises && heads.weight;
-  wait_for_earlier_kernels_with(in.address(), out.address());
+  const auto addresses = pairs.find_angles(token);
+  wait_for_earlier_kernels_with(in.address(), out.address(), addresses.position, addresses.cos,
+                                addresses.sin);
 
   Head held[kHeads];
   in.load(held, count);
-  const auto loaded_angles = pairs.load_angles(token, count > 0);
+  const auto loaded_angles = pairs.load_angles(addresses, count > 0);
   [[maybe_unused]] Floats weights;
   if constexpr (kNormalises) weights = pairs.load_weights(heads.weight);
   const auto angles = loaded_angles();
@@ -43,6 +45,7 @@ __global__ void __launch_bounds__(kRopeMaxThreads, resident_rope_threads(kNormal
     }
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
+      if (!kNormalises && done + head >= count) return;
       Floats values = Floats::of([&](int i) { return held[head][i]; });
       if (normalises)
         values = Floats::of(

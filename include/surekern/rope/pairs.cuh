@@ -161,18 +161,34 @@ class ThreadPairs {
     }
   };
 
-  /// Starts the loads, and returns a function that gives the angles. They are NaN for a position out of
-  /// range.
-  SUREKERN_DEVICE auto load_angles(Token token, bool exists) const {
-    const int64_t row = exists && turns() ? problem_.table_row(token) : -1;
+  /// As far as they are known without a load: with positions, the tables' addresses are in their first row.
+  struct AngleAddresses {
+    const char *position, *cos, *sin;
+  };
+
+  SUREKERN_DEVICE AngleAddresses find_angles(Token token) const {
+    const auto address = [](const auto& array, int64_t offset) {
+      return computed_here(static_cast<const char*>(array.data) + offset * size_of(array.dtype));
+    };
+    const auto in = [&](const Strided<3>& table) {
+      return address(table, table.offset(token.sequence, problem_.positions ? 0 : token.index) +
+                                along(table.strides[2], first_pair()));
+    };
+    return {address(problem_.positions, problem_.positions.offset(token.sequence, token.index)),
+            in(problem_.cos), in(problem_.sin)};
+  }
+
+  /// Starts the loads, and returns a function that gives the angles, or NaN for a position out of range.
+  SUREKERN_DEVICE auto load_angles(AngleAddresses addresses, bool exists) const {
+    int64_t row = exists && turns() ? 0 : -1;
+    if (row == 0 && problem_.positions) {
+      row = load_integer(addresses.position, problem_.positions.dtype, 0);
+      if (row >= problem_.table_rows) row = -1;
+    }
     AnyFloats<kPairs> cos, sin;
     if (row >= 0) {
-      const auto load = [&](const Strided<3>& table, AnyFloats<kPairs>& to) {
-        to.load(table.data, table.dtype,
-                table.offset(token.sequence, row) + along(table.strides[2], first_pair()));
-      };
-      load(problem_.cos, cos);
-      load(problem_.sin, sin);
+      cos.load(addresses.cos, problem_.cos.dtype, row * problem_.cos.strides[1]);
+      sin.load(addresses.sin, problem_.sin.dtype, row * problem_.sin.strides[1]);
     }
     return [cos, sin, &problem = problem_, direction = row < 0 && exists ? kNaN : problem_.direction] {
       const Pack<float, kPairs> sines = sin.widened(problem.sin.dtype);

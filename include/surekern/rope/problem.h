@@ -1,7 +1,7 @@
 // The form in which kernels get a rope call.
 //
-// A head is ceil(D / 2) pairs of columns. The first R / 2 turn: (a, b) becomes (a cos - b sin, b cos + a
-// sin). The others are paired only so that all the work has one shape.
+// A head is ceil(D / 2) pairs of columns. The first R / 2 turn, and the others are paired only so that all
+// the work has one shape.
 #pragma once
 
 #include "surekern/core/statistics.h"
@@ -41,13 +41,6 @@ struct RopeProblem {
   SUREKERN_HOST_DEVICE Token token(int64_t number) const {
     const Division place = divide(number, length);
     return {place.quotient, place.remainder};
-  }
-
-  /// The second index of a token's angles, or -1 for a position out of range.
-  SUREKERN_HOST_DEVICE int64_t table_row(Token token) const {
-    if (!positions) return token.index;
-    const int64_t position = positions.integer(token.sequence, token.index);
-    return uint64_t(position) < uint64_t(table_rows) ? position : -1;
   }
 
   struct Columns {

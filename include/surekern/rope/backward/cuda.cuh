@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kRopeMaxThreads, 1)
     Head x[kHeads], dy[kHeads];
     inputs.load(x, count);
     in.load(dy, count);
-    const auto angles = pairs.load_angles(token, count > 0)();
+    const auto angles = pairs.load_angles(pairs.find_angles(token), count > 0)();
 #pragma unroll 1
     for (int done = 0;;) {
       inputs.template prefetch<kHeads>(count - done - kHeads);

@@ -3,8 +3,9 @@
 // With dy the gradient of the output, dn is dy turned back. Without a weight, that is the head's gradient,
 // and the forward kernel finds it. With one, and n the normalised head:
 //
-//   g = dn * weight        dx = (g - n * mean(g * n)) / deviation        dweight = sum over the heads of dn *
-//   n
+//   g = dn * weight
+//   dx = (g - n * mean(g * n)) / deviation
+//   dweight = sum over the heads of dn * n
 #pragma once
 
 #include "surekern/core/part_sums.h"
