@@ -200,6 +200,9 @@ def check_random_views(case, random, device):
 
         memory = [pool.holding([resize(arrays[key]) for key in pool.places]) for pool in pools]
         changed = [number for number, pool in enumerate(pools) if {*pool.places} & {*written}]
+        if device == "cuda":  # Inductor may copy an input that is not aligned
+            views = arguments_in(memory)[0]
+            changed = [n for n in changed if all(view.data_ptr() % 16 == 0 for view in as_tuple(views[n]))]
         assert_as_eager(compiled, function, memory, arguments_in, changed)
 
 
