@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kProcessThreads, kResidentProcessBlocks)
 #pragma unroll 1
   for (int span = 0; span < mentions.spans();) {
     const Mentions::Window window = mentions.fill(span, [&](int id, int entry) {
-      if (kSparse) atomicExch(shared.ids_of_entries + entry, id);
+      if (kSparse) atomicExch(shared.ids_of_entries + entry, id);  // each mention writes the same
     });
     if constexpr (kSparse) {
       change_mentioned(window.ranks.end - window.ranks.begin, shared.mentions.entries, shared.ids_of_entries,
