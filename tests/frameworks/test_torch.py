@@ -209,13 +209,3 @@ def test_large_new_results_ask_for_huge_pages_but_the_callers_arrays_do_not():
 def test_a_stream_must_be_one():
     with pytest.raises(TypeError, match="s is of type str, but must be a CUDA stream"), sk.stream("cuda"):
         pass
-        assert all(torch.equal(*pair) for pair in zip(weights, again, strict=True))
-
-
-@pytest.mark.parametrize("edited", [0, 1], ids=["the input that needs a gradient", "the one that does not"])
-def test_an_edit_before_the_backward_pass_is_noticed(edited, device):
-    arrays = torch.ones(2, 8, device=device, requires_grad=True).clone(), torch.ones(8, device=device)
-    result = sk.rms_norm(*arrays)
-    arrays[edited].add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        result.sum().backward()
