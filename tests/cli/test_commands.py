@@ -15,6 +15,8 @@ from surekern._bench import (
     conv1d,
     decode,
     fmha,
+    layer,
+    logits,
     measure,
     model,
     norm,
@@ -41,6 +43,9 @@ def tiny_benchmarks(monkeypatch):
         )
         monkeypatch.setitem(scan.UPDATE_BATCHES, device, [2, 1])
         monkeypatch.setitem(topp.SHAPES, device, [(2, 500)])
+        monkeypatch.setitem(layer.HEADS, device, [(20, 4, 2, 64, 64)] * len(layer.HEADS[device]))
+        monkeypatch.setitem(layer.WIDTHS, device, [(4, 64)])
+        monkeypatch.setitem(logits.ROWS, device, [2])
         monkeypatch.setitem(scaling.USUAL, device, dict.fromkeys(scaling.USUAL[device], (1, 64)))
         sizes = {"layers": 2, "heads": 2, "kv_heads": 1, "head_size": 64, "mlp": 64, "vocabulary": 100}
         monkeypatch.setitem(model.SIZES, device, sizes)
@@ -49,6 +54,7 @@ def tiny_benchmarks(monkeypatch):
         monkeypatch.setitem(model.SCAN_SIZES, device, {"layers": 4, "width": 64})
         monkeypatch.setitem(model.SCAN_PROMPTS, device, (2, 20))
         monkeypatch.setitem(model.SCAN_CONTEXTS, device, (2, 9))
+    monkeypatch.setattr(logits, "VOCABULARY", 1024)
     monkeypatch.setattr(scaling, "CHANNELS", 8)
     monkeypatch.setattr(norm, "OPTION_SHAPE", (4, 64))
     monkeypatch.setattr(norm, "SWEPT_WIDTHS", [500, 4099])
@@ -97,6 +103,8 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
         "norm",
         "conv1d",
         "sampling",
+        "logits",
+        "layer",
         "attention",
         "decode",
         "scan",
