@@ -120,6 +120,8 @@ const Signature* find_signature(const std::string& name) {
       signature(scan::kSelectiveStateUpdate, kernels.selective_state_update),
       signature(scan::kGatedDeltaRule, kernels.gated_delta_rule),
       signature(scan::kGatedDeltaUpdate, kernels.gated_delta_update),
+      signature(scan::kSelectiveScanBackward, kernels.selective_scan_backward),
+      signature(scan::kGatedDeltaRuleBackward, kernels.gated_delta_rule_backward),
       signature(detail::rope::kRope, kernels.rope),
       signature(detail::rope::kRopeBackward, kernels.rope_backward),
       signature(activation::kGatedActivation, kernels.gated_activation),

@@ -16,10 +16,13 @@ endfunction()
 # Each CUDA kernel is a unit of its own, so that a change to one rebuilds little else.
 set(cuda_units
   conv1d/backward conv1d/ends conv1d/across_channels conv1d/along_time conv1d/step
-  fmha/general fmha/backward/general fmha/append fmha/merge scan/recurrent scan topp rope activation conv1d fmha norm)
+  fmha/general fmha/backward/general fmha/append fmha/merge scan/recurrent scan/backward/general
+  scan topp rope activation conv1d fmha norm)
 # The slowest are one for each type.
-set(float_units fmha/portable fmha/backward/portable norm/backward norm/buffered norm/resident topp/rows)
-set(Float16_units fmha/hopper fmha/decoding fmha/backward/hopper scan/chunked scan/step ${float_units})
+set(float_units fmha/portable fmha/backward/portable norm/backward norm/buffered norm/resident topp/rows
+  scan/backward/narrow)
+set(Float16_units fmha/hopper fmha/decoding fmha/backward/hopper scan/chunked scan/step
+  scan/backward/walks scan/backward/spans ${float_units})
 set(BFloat16_units ${Float16_units})
 
 # Turns a list of units into the files of those whose family is built.

@@ -8,8 +8,7 @@
 #include "surekern/fmha/merge/args.h"
 #include "surekern/norm/backward/args.h"
 #include "surekern/rope/backward/args.h"
-#include "surekern/scan/delta/args.h"
-#include "surekern/scan/selective/args.h"
+#include "surekern/scan/backward/args.h"
 #include "surekern/topp/logprobs/args.h"
 #include "surekern/topp/process/args.h"
 #include "surekern/topp/sampler.h"
@@ -54,6 +53,8 @@ struct Kernels {
   Entry<Conv1dBackwardArgs<>> causal_conv1d_backward;
   Entry<AttentionBackwardArgs<>> attention_backward, varlen_attention_backward;
   Entry<MergeAttentionBackwardArgs<>> merge_attention_backward;
+  Entry<SelectiveScanBackwardArgs<>> selective_scan_backward;
+  Entry<DeltaRuleBackwardArgs<>> gated_delta_rule_backward;
   Entry<RopeBackwardArgs<>> rope_backward;
   Entry<GatedActivationBackwardArgs<>> gated_activation_backward;
 };

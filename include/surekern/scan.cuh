@@ -15,10 +15,10 @@
 // gives NaN and keeps its state.
 #pragma once
 
+#include "surekern/scan/backward/cpu.h"
 #include "surekern/scan/cpu.h"
-#include "surekern/scan/delta/args.h"
-#include "surekern/scan/selective/args.h"
 #ifdef __CUDACC__
+#include "surekern/scan/backward/cuda.cuh"
 #include "surekern/scan/cuda.cuh"
 #endif
 
@@ -55,6 +55,18 @@ Status gated_delta_rule(const DeltaRuleArgs<T>& args, Device device) {
 template <class T, class Device>
 Status gated_delta_update(const DeltaUpdateArgs<T>& args, Device device) {
   return detail::scan::scan<T>(args, detail::scan::kGatedDeltaUpdate, device);
+}
+
+/// The gradients of `selective_scan`: see scan/backward/args.h. They are written, not added to.
+template <class T, class Device>
+Status selective_scan_backward(const SelectiveScanBackwardArgs<T>& args, Device device) {
+  return detail::scan::scan_backward<T>(args, detail::scan::kSelectiveScanBackward, device);
+}
+
+/// The same for `gated_delta_rule`.
+template <class T, class Device>
+Status gated_delta_rule_backward(const DeltaRuleBackwardArgs<T>& args, Device device) {
+  return detail::scan::scan_backward<T>(args, detail::scan::kGatedDeltaRuleBackward, device);
 }
 
 }  // namespace SUREKERN_ISA

@@ -12,8 +12,7 @@
 #include "surekern/fmha/merge/args.h"
 #include "surekern/norm/backward/args.h"
 #include "surekern/rope/backward/args.h"
-#include "surekern/scan/delta/args.h"
-#include "surekern/scan/selective/args.h"
+#include "surekern/scan/backward/args.h"
 #include "surekern/topp/logprobs/args.h"
 #include "surekern/topp/process/args.h"
 #include "surekern/topp/sampler.h"
@@ -115,6 +114,8 @@ int main() {
   test_list<SelectiveUpdateArgs<>>(scan::kSelectiveStateUpdate);
   test_list<DeltaRuleArgs<>>(scan::kGatedDeltaRule);
   test_list<DeltaUpdateArgs<>>(scan::kGatedDeltaUpdate);
+  test_list<SelectiveScanBackwardArgs<>>(scan::kSelectiveScanBackward);
+  test_list<DeltaRuleBackwardArgs<>>(scan::kGatedDeltaRuleBackward);
   test_list<RopeArgs<>>(rope::kRope);
   test_list<RopeBackwardArgs<>>(rope::kRopeBackward);
   test_list<GatedActivationArgs<>>(activation::kGatedActivation);

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import surekern as sk
-from helpers import torch_definitions
+from helpers import scan_gradients, torch_definitions
 from helpers.arrays import Poisoned, as_tuple, map_arguments, randn
 from helpers.checks import assert_same_bits, reference
 from surekern._frameworks import run
@@ -86,7 +86,10 @@ def in_float64(args, kwargs):
 def assert_accurate(found, name, args, kwargs, of_results, any_size=False):
     """At most twice the error of plain PyTorch in the same types, plus one unit in the last place of the
     largest value. With `any_size` there is room for arrays so small that plain PyTorch is right by luck: 4
-    epsilons of that gradient's own largest value, and float32's rounding of what may have cancelled."""
+    epsilons of that gradient's own largest value, and float32's rounding of what may have cancelled.
+    The scans have a measure of their own."""
+    if name in scan_gradients.SCANS:
+        return scan_gradients.assert_accurate(found, name, args, kwargs, of_results, any_size)
     function = getattr(torch_definitions, name)
     doubles = in_float64(args, kwargs)
     exact, yardsticks = (
@@ -111,6 +114,7 @@ def assert_accurate(found, name, args, kwargs, of_results, any_size=False):
         if any_size:
             allowed += 4 * max(limits.eps, torch.finfo(args[0].dtype).eps) * largest + 2.0**-15 * scale
         assert error <= allowed, f"the gradient of argument {key}"
+    return None
 
 
 def check_gradients(name, *args, used=None, **kwargs):

@@ -1,6 +1,7 @@
 """Inputs for the scans, and their measure of accuracy."""
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from helpers.checks import reference, run
 
 KINDS = ["mamba2", "mamba1", "delta"]
 every_kind = pytest.mark.parametrize("kind", KINDS)
+every_option = pytest.mark.parametrize("option", ["none", "bias", "softplus", "limit", "gate", "skip by column"])
+NO_EXTRAS = {"D": None, "gate": None, "dt_bias": None}
 WITH_TOKENS = {"x", "dt", "B", "C", "gate", "q", "k", "v", "g", "beta"}
 
 
@@ -100,6 +103,44 @@ class Scan:
         assert results[1] is state
         assert_accurate(results, expected, self.values.dtype)
         return results[0]
+
+
+def with_log_decays(scan, by_head):
+    """The same for every token."""
+    by_head = torch.tensor(by_head, device=scan.values.device)
+    if scan.kind == "delta":
+        return scan | {"g": by_head.expand_as(scan["g"])}
+    A = by_head if scan.kind == "mamba2" else by_head[:, None].expand_as(scan["A"])
+    return scan | NO_EXTRAS | {"A": 16 * A, "dt": torch.full_like(scan["dt"], 1 / 16), "dt_softplus": False}
+
+
+def with_one_key(scan, beta):
+    """A unit key that every type holds exactly, and no decay."""
+    key = scan["k"][:, :1].sign() * (torch.arange(128, device=scan.values.device) < 64) / 8
+    keys = key.expand_as(scan["k"])
+    return scan | {"q": keys, "k": keys, "beta": torch.full_like(scan["beta"], beta), "g": None, "l2_norm": False}
+
+
+def with_one_option(scan, option):
+    shape, like = scan.values.shape, {"device": scan.values.device}
+    bare = {"dt": scan["dt"].abs(), "dt_softplus": False} | NO_EXTRAS
+    chosen = {
+        "none": {},
+        "bias": {"dt_bias": scan["dt_bias"].abs()},
+        "softplus": {"dt": scan["dt"].float(), "dt_softplus": True},
+        "limit": {"dt": scan["dt"], "dt_limit": (0.1, 0.7)},
+        "gate": {"gate": randn(*shape, **like, dtype=scan.values.dtype)},
+        "skip by column": {"D": randn(*shape[2:], **like)},
+    }
+    return scan | bare | chosen[option]
+
+
+def offsets_of(lengths, device):
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def time_last(array):
+    return array.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def bound_for(dtype):

@@ -114,6 +114,86 @@ def causal_conv1d(
     return (y, _stacked(new_state, state)) if return_state else y
 
 
+def _scan(step, values, state_shape, cu_seqlens=None, state=None, return_state=False, **rows):
+    """`step(S, token)` gives the new states and the outputs. A state has the wider of its type and float32."""
+    offsets = _listed(cu_seqlens, [])
+    sequences = [range(*bounds) for bounds in pairwise(offsets)]
+    if not offsets:
+        sequences = [[(row, t) for t in range(values.shape[1])] for row in range(len(values))]
+    count, wide = len(sequences), torch.promote_types(values.dtype, torch.float32)
+    state = values.new_zeros(count, *state_shape, dtype=wide) if state is None else state.to(wide)
+    new_state, outputs, slots = list(state), [], _listed(rows.get("slots"), range(count))
+    settings = _listed(rows.get("slots_out"), slots), _listed(rows.get("has_state"), [True] * count)
+    blank = values.new_zeros(values.shape[-2:])
+    for tokens, row, row_out, reads in zip(sequences, slots, *settings, strict=True):
+        if min(row, row_out) < 0:
+            outputs += [blank] * len(tokens)
+            continue
+        S = state[row] if reads else torch.zeros_like(state[row])
+        for token in tokens:
+            S, y = step(S, token)
+            outputs.append(y.to(values.dtype))
+        new_state[row_out] = S
+    outputs += [blank] * (len(values) - offsets[-1] if offsets else 0)
+    y = torch.stack(outputs).view(values.shape) if outputs else values.clone()
+    return (y, _stacked(new_state, state)) if return_state else y
+
+
+def _by_token(like, *arrays):
+    """For each, a function of a token's index. Indexing would make the backward pass quadratic in length."""
+    wide, axes = torch.promote_types(like.dtype, torch.float32), like.ndim - 2
+
+    def lookup(array):
+        rows = array.to(wide).flatten(0, axes - 1).unbind()
+        return lambda token: rows[token if axes == 1 else token[0] * like.shape[1] + token[1]]
+
+    return map(lookup, arrays)
+
+
+def _for_each_head(grouped, heads):
+    return grouped.repeat_interleave(heads // grouped.shape[-2], -2)
+
+
+def selective_scan(
+    x, dt, A, B, C, D=None, *, gate=None, dt_bias=None, dt_softplus=False, dt_limit=None, token_axes=0, **rest
+):
+    """`A`, `D` and `dt_bias` begin with so many `token_axes`."""
+    heads, wide = x.shape[-2], torch.promote_types(x.dtype, torch.float32)
+    d = dt.to(wide) + (0 if dt_bias is None else dt_bias)
+    d = torch.logaddexp(d, torch.zeros_like(d)) if dt_softplus else d
+    d = (d if dt_limit is None else d.clamp(*dt_limit))[..., None]
+
+    def by_head(array):
+        return array[..., None] if array.ndim == token_axes + 1 else array
+
+    skips = torch.zeros_like(x) if D is None else by_head(D) * x.to(wide)
+    gates = torch.ones_like(x) if gate is None else functional.silu(gate.to(wide))
+    keys = _for_each_head(B, heads), _for_each_head(C, heads)
+    decays, added, Bs, Cs, skips, gates = _by_token(x, (d * by_head(A)).exp(), d * x, *keys, skips, gates)
+
+    def step(S, t):
+        S = decays(t)[:, None] * S + added(t)[..., None] * Bs(t)[:, None]
+        return S, ((S @ Cs(t)[..., None])[..., 0] + skips(t)) * gates(t)
+
+    return _scan(step, x, (heads, x.shape[-1], B.shape[-1]), **rest)
+
+
+def gated_delta_rule(q, k, v, g, beta, *, scale=None, l2_norm=False, **sequences):
+    heads = v.shape[-2]
+    q, k = (_for_each_head(each.to(torch.promote_types(v.dtype, torch.float32)), heads) for each in (q, k))
+    if l2_norm:
+        q, k = (each * (each.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for each in (q, k))
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    qs, ks, vs, gs, betas = _by_token(v, q, k, v, torch.zeros_like(beta) if g is None else g, beta)
+
+    def step(S, t):
+        S = gs(t).exp()[:, None, None] * S
+        S = S + ks(t)[..., None] * betas(t)[:, None, None] * (vs(t)[:, None] - ks(t)[:, None] @ S)
+        return S, (qs(t)[:, None] @ S)[:, 0]
+
+    return _scan(step, v, (heads, k.shape[-1], v.shape[-1]), **sequences)
+
+
 def _per_sequence(values, default, device):
     return torch.as_tensor(default if values is None else values, device=device).reshape(-1, 1, 1, 1)
 

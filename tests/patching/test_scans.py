@@ -87,18 +87,60 @@ def test_a_cache_goes_on_from_the_last_document(model_type, device):
     assert_agree(*(model(token, cache_params=cache, use_cache=True).logits for cache in caches))
 
 
-@one_of_each
-def test_training_stays_with_the_models_own_scan(model_type, device):
+def trainable_pair(model_type, device):
     model, patched, scan = model_pair(model_type, device)
-    ids = padded_batch(None, device)[0]
-    with pytest.warns(
-        UserWarning, match="leaves a scan to the model's own code, because it needs a gradient"
-    ):
-        logits, called = functions_called(lambda: patched.requires_grad_()(ids, use_cache=False).logits)
-    assert not called[scan]
-    logits.square().mean().backward()
-    model.requires_grad_()(ids, use_cache=False).logits.square().mean().backward()
+    return model.train().requires_grad_(), patched.train().requires_grad_(), scan
+
+
+def assert_same_gradients(patched, model):
     assert_agree(*([weight.grad for weight in each.parameters()] for each in (patched, model)))
+
+
+@every_model
+def test_training_agrees(model_type, device, recwarn):
+    model, patched, scan = trainable_pair(model_type, device)
+    ids = padded_batch(None, device)[0]
+    logits, called = functions_called(lambda: patched(ids, use_cache=False).logits)
+    assert called[scan] == called["causal_conv1d"] > 0
+    assert not [warning for warning in recwarn if "a scan" in str(warning.message)]
+    logits.square().mean().backward()
+    model(ids, use_cache=False).logits.square().mean().backward()
+    assert_same_gradients(patched, model)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("model_type", ["mamba", "falcon_mamba", "jamba", "mamba2", "bamba", "qwen3_next"])
+@pytest.mark.parametrize("checkpoints", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
+def test_the_gradients_are_the_sum_of_each_documents(model_type, checkpoints, device):
+    """Two batches, so that each is computed again with its own marks."""
+    model, patched, _ = trainable_pair(model_type, device)
+    if checkpoints:
+        patched.gradient_checkpointing_enable(checkpoints)
+    batches = [packed(lengths, device, return_flash_attn_kwargs=True) for lengths in ([5, 1, 8], [9, 5])]
+    sum(patched(**batch, use_cache=False).logits.square().sum() for _, batch in batches).backward()
+    documents = [each for documents, _ in batches for each in documents]
+    sum(model(each, use_cache=False).logits.square().sum() for each in documents).backward()
+    assert_same_gradients(patched, model)
+
+
+def test_marks_that_a_checkpoint_would_lose_are_refused():
+    _, patched, _ = trainable_pair("mamba", "cpu")
+    layers = patched.backbone.layers
+    layers[0].register_forward_pre_hook(lambda *_: torch.set_grad_enabled(False) and None)
+    with torch.enable_grad(), pytest.raises(NotImplementedError, match="cannot keep packed documents apart"):
+        patched(**packed([5, 8], "cpu")[1], use_cache=False)
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "mamba2", "qwen3_5_text"])
+def test_gradients_pass_through_a_cache(model_type, device):
+    model, patched, _ = trainable_pair(model_type, device)
+    ids = padded_batch(None, device)[0][:1]
+    first = patched.eval()(ids[:, :-1], use_cache=True)
+    name = list(first)[1]
+    last = patched(ids[:, -1:], **{name: first[name]}, use_cache=True)
+    torch.cat([first.logits, last.logits], 1).square().mean().backward()
+    model(ids, use_cache=False).logits.square().mean().backward()
+    assert_same_gradients(patched, model)
 
 
 @pytest.mark.parametrize("model_type", ["mamba", "mamba2", "qwen3_5_text"])

@@ -1,4 +1,4 @@
-"""Patched models train with dropout and learned biases."""
+"""Patched models train with dropout, learned biases and scans."""
 
 import copy
 
@@ -16,6 +16,7 @@ from helpers.patched_models import (
     patch,
     transformers,
 )
+from helpers.tiny_models import tiny_config, tiny_model
 from patching import toy
 
 STEPS = 50
@@ -44,7 +45,7 @@ def loss_of(model, device):
     ).loss
 
 
-def train(make, device, patches):
+def train(make, device, patches, autocasts_on_cpu=False):
     """The losses and the last weights."""
     torch.manual_seed(0)
     model, losses = make().to(device).train(), []
@@ -54,7 +55,7 @@ def train(make, device, patches):
     optimiser = torch.optim.Adam(model.parameters(), 5e-3)
     for _ in range(STEPS):
         optimiser.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+        with torch.autocast(device, torch.bfloat16, enabled=autocasts_on_cpu or device == "cuda"):
             loss = loss_of(model, device)
         loss.backward()
         optimiser.step()
@@ -71,6 +72,20 @@ def test_training_with_checkpoints_repeats_and_never_leaves_attention(make, laye
     assert float(losses.mean() / train(make, device, False)[0].mean()) == pytest.approx(1, abs=0.1)
     again = train(make, device, True)[1]
     assert all(torch.equal(*pair) for pair in zip(weights, again, strict=True))
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize(("model_type", "scan"), [("mamba2", "selective_scan"), ("qwen3_next", "gated_delta_rule")])
+def test_a_model_with_scans_learns_as_it_did_and_repeats(model_type, scan, device, recwarn):
+    def trained(patches):
+        return train(lambda: tiny_model(tiny_config(model_type)).requires_grad_(), device, patches, True)
+
+    (losses, weights), called = functions_called(lambda: trained(True))
+    assert called[scan] == called["causal_conv1d"] >= 2 * STEPS
+    assert not [warning for warning in recwarn if "a scan" in str(warning.message)]
+    assert losses[-10:].mean() < losses[0] / 2
+    torch.testing.assert_close(losses, trained(False)[0], rtol=0.05, atol=0.02)
+    assert all(torch.equal(*pair) for pair in zip(weights, trained(True)[1], strict=True))
 
 
 def test_t5s_position_bias_has_its_gradient(device):

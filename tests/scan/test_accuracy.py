@@ -4,18 +4,7 @@ import pytest
 import torch
 
 from helpers.checks import reference
-from helpers.scans import Scan, assert_accurate, every_kind
-
-NO_EXTRAS = {"D": None, "gate": None, "dt_bias": None}
-
-
-def with_log_decays(scan, by_head):
-    """The same for every token."""
-    by_head = torch.tensor(by_head, device=scan.values.device)
-    if scan.kind == "delta":
-        return scan | {"g": by_head.expand_as(scan["g"])}
-    A = by_head if scan.kind == "mamba2" else by_head[:, None].expand_as(scan["A"])
-    return scan | NO_EXTRAS | {"A": 16 * A, "dt": torch.full_like(scan["dt"], 1 / 16), "dt_softplus": False}
+from helpers.scans import NO_EXTRAS, Scan, assert_accurate, every_kind, with_log_decays, with_one_key
 
 
 def assert_each_head_is_accurate(scan, results, expected):
@@ -78,9 +67,7 @@ def test_a_state_may_be_far_outside_the_range_of_float16(kind, device):
 @pytest.mark.parametrize("length", [64, 1000])
 def test_one_key_again_and_again(beta, length, device, dtype):
     scan = Scan.random("delta", (1, length), device, dtype, heads=2, size=16, entries=128)
-    key = scan["k"][:, :1].sign() * (torch.arange(128, device=device) < 64) / 8
-    scan |= {"k": key.expand_as(scan["k"]), "beta": torch.full_like(scan["beta"], beta), "g": None}
-    (scan | {"l2_norm": False, "q": scan["k"]}).check()
+    with_one_key(scan, beta).check()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from helpers.arrays import LAYOUTS, padded, randn, transposed
+from helpers.arrays import LAYOUTS, padded, transposed
 from helpers.checks import assert_same_bits
-from helpers.scans import Scan, every_kind
+from helpers.scans import Scan, every_kind, every_option, time_last, with_one_option
 
 
 @pytest.mark.sanitize
@@ -59,30 +59,16 @@ def test_a_head_takes_the_group_of_its_neighbours(kind, device):
 
 @pytest.mark.parametrize("kind", ["mamba2", "mamba1"])
 @pytest.mark.parametrize("length", [5, 70])
-@pytest.mark.parametrize("options", ["none", "bias", "softplus", "limit", "gate", "skip by column"])
-def test_each_option_of_the_selective_scan(kind, length, options, device, dtype):
+@every_option
+def test_each_option_of_the_selective_scan(kind, length, option, device, dtype):
     scan = Scan.random(kind, (2, length), device, dtype, heads=40 if kind == "mamba1" else 4)
-    shape = scan.values.shape
-    bare = {"dt": scan["dt"].abs(), "D": None, "gate": None, "dt_bias": None, "dt_softplus": False}
-    chosen = {
-        "none": {},
-        "bias": {"dt_bias": scan["dt_bias"].abs()},
-        "softplus": {"dt": scan["dt"].float(), "dt_softplus": True},
-        "limit": {"dt": scan["dt"], "dt_limit": (0.1, 0.7)},
-        "gate": {"gate": randn(*shape, device=device, dtype=dtype)},
-        "skip by column": {"D": randn(*shape[2:], device=device)},
-    }
-    (scan | bare | chosen[options]).check()
+    with_one_option(scan, option).check()
 
 
 @pytest.mark.parametrize("options", [{}, {"g": None}, {"scale": 0.5}, {"g": None, "l2_norm": True}], ids=str)
 def test_each_option_of_the_delta_rule(options, device, dtype):
     scan = Scan.random("delta", (2, 70), device, dtype)
     (scan | {"k": scan["k"] / 10, "l2_norm": False} | options).check()
-
-
-def time_last(array):
-    return array.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 @pytest.mark.sanitize

@@ -7,11 +7,7 @@ import torch
 
 from helpers.arrays import is_poison
 from helpers.checks import assert_same_bits, reference
-from helpers.scans import Scan, assert_accurate, every_kind
-
-
-def offsets_of(lengths, device):
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+from helpers.scans import Scan, assert_accurate, every_kind, offsets_of
 
 
 @pytest.mark.sanitize

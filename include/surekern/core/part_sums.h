@@ -17,6 +17,8 @@ struct PartSums {
   int planes = 0;
   /// Where each plane's totals go. A plane without one need not be written.
   Strided<1> totals[kMostPlanes];
+  /// If not 0, a plane's totals are a matrix with this many columns.
+  int64_t row_length = 0, row_stride = 0;
 
   int64_t floats() const { return parts * planes * columns; }
   bool is_wanted() const {
@@ -28,6 +30,12 @@ struct PartSums {
 
   SUREKERN_HOST_DEVICE float* at(int64_t part, int plane, int64_t column) const {
     return data + (part * planes + plane) * columns + column;
+  }
+
+  SUREKERN_HOST_DEVICE void store_total(int plane, int64_t column, float total) const {
+    const Division place = row_length ? divide(column, row_length) : Division{0, column};
+    const Strided<1>& to = totals[plane];
+    store_float(to.data, to.dtype, place.quotient * row_stride + to.offset(place.remainder), total);
   }
 };
 

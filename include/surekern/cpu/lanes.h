@@ -26,6 +26,18 @@ template <int kBlock = kLanes / 2>
   if constexpr (kBlock > 1) transpose<kBlock / 2>(rows);
 }
 
+/// Lane r of the result is the sum of row r. The rows are spent.
+template <int kBlock = kLanes / 2>
+[[gnu::always_inline]] inline Floats sum_rows(Floats (&rows)[kLanes]) {
+  constexpr std::make_integer_sequence<int, kLanes> kEach;
+  for (int row = 0; row < kBlock; ++row) {
+    const Floats a = rows[row], b = rows[row + kBlock];
+    rows[row] = paired_blocks<kBlock, false>(a, b, kEach) + paired_blocks<kBlock, true>(a, b, kEach);
+  }
+  if constexpr (kBlock > 1) sum_rows<kBlock / 2>(rows);
+  return rows[0];
+}
+
 class Lanes {
  public:
   Lanes() = default;

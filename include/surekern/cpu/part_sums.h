@@ -26,7 +26,7 @@ inline Status add_parts(const PartSums& sums, Cpu cpu) {
       const float* from = sums.at(part, plane, first);
       for (int64_t i = 0; i < count; ++i) totals[i] += from[i];
     }
-    for (int64_t i = 0; i < count; ++i) sums.totals[plane].set_real(float(totals[i]), first + i);
+    for (int64_t i = 0; i < count; ++i) sums.store_total(plane, first + i, float(totals[i]));
   });
 }
 

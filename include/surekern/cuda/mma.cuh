@@ -109,10 +109,11 @@ SUREKERN_DEVICE float round_to_tf32(float value) {
   return fmaf(value, -0x1p13f, __fmul_rn(value, 0x1p13f + 1));
 }
 
-/// sums += left * right, with left 16 x 8 and right 8 x 16.
+/// sums += left * right, with left 16 x 8 and right 8 x `kColumns`.
+template <int kColumns = 16>
 SUREKERN_DEVICE void add_tf32_product(float* sums, const uint32_t* left, const uint32_t* right) {
 #pragma unroll
-  for (int eight = 0; eight < 2; ++eight, sums += 4, right += 2) {
+  for (int column = 0; column < kColumns; column += 8, sums += 4, right += 2) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
         "{%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

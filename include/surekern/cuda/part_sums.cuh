@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(32 * kMostWarps) add_parts_kernel(const __grid
   __syncthreads();  // every warp's sums are written
   if (threadIdx.y > 0 || !is_wanted) return;
   const auto of_warp = [&](int warp) { return warp < blockDim.y ? of_warps[warp][threadIdx.x] : 0.0f; };
-  sums.totals[plane].set_real(sum_in_pairs<kMostWarps>(of_warp), column);
+  sums.store_total(plane, column, sum_in_pairs<kMostWarps>(of_warp));
 }
 
 template <int kMostWarps = 32>

@@ -1,61 +1,20 @@
-// The scans on the CPU, a token at a time. Each lane has one channel, so no sum crosses lanes.
+// The scans on the CPU, a token at a time. No sum crosses lanes.
 #pragma once
 
 #include <new>
 
-#include "surekern/cpu/lanes.h"
 #include "surekern/cpu/parallel.h"
 #include "surekern/scan/args.h"
-#include "surekern/scan/decay.h"
+#include "surekern/scan/task_channels.h"
 
 namespace surekern::detail::scan {
 inline namespace SUREKERN_ISA {
 
-struct VectorMath {
-  static Floats exp2(Floats x) { return power_of_two(x); }
-  static Floats multiply_add(Floats a, Floats b, Floats c) { return detail::multiply_add(a, b, c); }
-};
-
-/// Two chains of sums hide the latency of a multiply-add.
-inline constexpr int kTaskVectors = 2, kTaskChannels = kTaskVectors * kLanes;
 inline constexpr int kRunTokens = 16;
 
-/// One array's elements for a task's channels, which are neighbours in a group.
-class ChannelLines {
- public:
-  struct Channels {
-    int count = 0;
-    int heads[kTaskChannels], columns[kTaskChannels];
-  };
-
-  /// `offset(head, column)` is where a channel's line starts, and it runs along `axis`.
-  template <int kRank, class Offset>
-  ChannelLines(const Channels& channels, const Strided<kRank>& array, int axis, Offset offset) {
-    for (int vector = 0, first = 0; vector < kTaskVectors; ++vector, first += kLanes) {
-      lanes_[vector] = {
-          array.data, array.dtype, array.strides[axis], lesser(greater(channels.count - first, 0), kLanes),
-          [&](int lane) { return offset(channels.heads[first + lane], channels.columns[first + lane]); }};
-    }
-  }
-
-  void load(int64_t first, int steps, Floats (*to)[kTaskVectors]) const {
-    for (int vector = 0; vector < kTaskVectors; ++vector)
-      lanes_[vector].load(first, steps, *to + vector, kTaskVectors);
-  }
-  void store(int64_t first, int steps, const Floats (*from)[kTaskVectors]) const {
-    for (int vector = 0; vector < kTaskVectors; ++vector)
-      lanes_[vector].store(first, steps, *from + vector, kTaskVectors);
-  }
-
- private:
-  Lanes lanes_[kTaskVectors];
-};
-
 template <Rule kRule>
-class CpuTask {
+class CpuTask : TaskChannels {
  public:
-  using Row = Floats[kTaskVectors];
-
   struct Scratch {
     Row state[kMostSize], rates[kMostSize];
     /// `extras` are the gates, or beta.
@@ -65,20 +24,7 @@ class CpuTask {
   };
 
   CpuTask(const ScanProblem& problem, int64_t number, int group, int first_channel, Scratch& scratch)
-      : problem_(problem),
-        number_(number),
-        sequence_(problem.sequence(number)),
-        group_(group),
-        own_(scratch) {
-    channels_.count = lesser(problem.group_heads * problem.head_size - first_channel, kTaskChannels);
-    int head = group * problem.group_heads + first_channel / problem.head_size,
-        column = first_channel % problem.head_size;
-    for (int channel = 0; channel < channels_.count; ++channel) {
-      channels_.heads[channel] = head;
-      channels_.columns[channel] = column;
-      if (++column == problem.head_size) column = 0, ++head;
-    }
-  }
+      : TaskChannels(problem, number, group, first_channel), own_(scratch) {}
 
   void run() {
     if (sequence_.is_blank) return fill_outputs();
@@ -90,19 +36,6 @@ class CpuTask {
   }
 
  private:
-  ChannelLines token_lines(const Strided<4>& array) const {
-    return {channels_, array, 1, [&](int head, int column) {
-              return array.offset(sequence_.index, sequence_.first, head, column);
-            }};
-  }
-  ChannelLines token_lines(const Strided<3>& array) const {
-    return {channels_, array, 1,
-            [&](int head, int) { return array.offset(sequence_.index, sequence_.first, head); }};
-  }
-  ChannelLines state_lines(const Strided<4>& states, int64_t row) const {
-    return {channels_, states, 3, [&](int head, int column) { return states.offset(row, head, column); }};
-  }
-
   void store_state(int64_t row) const {
     if (row >= 0) state_lines(problem_.state_out, row).store(0, problem_.state_size, own_.state);
   }
@@ -112,32 +45,6 @@ class CpuTask {
     const ChannelLines out = token_lines(problem_.out);
     for (int64_t first = 0; first < sequence_.length; first += kRunTokens)
       out.store(first, int(lesser<int64_t>(sequence_.length - first, kRunTokens)), own_.outputs);
-  }
-
-  void load_parameters() const {
-    const auto &A = problem_.A, &D = problem_.D;
-    ChannelLines(channels_, A, 1, [&](int head, int) {
-      return A.offset(head);
-    }).load(0, kRule == Rule::by_entry ? problem_.state_size : 1, own_.rates);
-    ChannelLines(channels_, D, 1, [&](int head, int column) {
-      return D.offset(head, column);
-    }).load(0, 1, own_.skip);
-    ChannelLines(channels_, problem_.dt_bias, 0, [&](int head, int) {
-      return problem_.dt_bias.offset(head);
-    }).load(0, 1, own_.bias);
-  }
-
-  void load_keys(const Strided<4>& array, int64_t token, float* to) const {
-    const int size = problem_.state_size;
-    copy_as_floats(array.data, array.dtype, array.offset(sequence_.index, sequence_.first + token, group_),
-                   array.strides[3], size, to);
-    if (!problem_.l2_norm) return;
-    Floats squares{};
-    for (int entry = 0; entry < size; entry += kLanes)
-      squares = multiply_add(load_vector(to + entry), load_vector(to + entry), squares);
-    const float factor = 1 / std::sqrt(sum_lanes(squares) + kNormEpsilon);
-    for (int entry = 0; entry < size; entry += kLanes)
-      store_vector(to + entry, load_vector(to + entry) * factor);
   }
 
   [[gnu::always_inline]] static void prefetch_run(const Strided<4>& array, int64_t first, int count) {
@@ -175,7 +82,7 @@ class CpuTask {
   }
 
   void scan_tokens() {
-    if constexpr (kRule != Rule::delta) load_parameters();
+    if constexpr (kRule != Rule::delta) load_parameters(own_.rates, own_.skip, own_.bias);
     const ChannelLines v = token_lines(problem_.v), out = token_lines(problem_.out),
                        step = token_lines(problem_.step);
     const ChannelLines extra = kRule == Rule::delta ? token_lines(problem_.beta) : token_lines(problem_.gate);
@@ -195,18 +102,6 @@ class CpuTask {
         if (problem_.step_slots) store_state(problem_.step_slots.integer(number_, first + token));
       }
       out.store(first, count, own_.outputs);
-    }
-  }
-
-  /// Calls `body(entry, first, second)`, which adds to two sums. Those are taken in runs, to round less.
-  template <class Body>
-  void sum_over_entries(Row& first, Row& second, Body body) const {
-    constexpr int kRun = 16;
-    for (int start = 0, size = problem_.state_size; start < size; start += kRun) {
-      Row own_first = {}, own_second = {};
-      for (int entry = start, end = lesser(start + kRun, size); entry < end; ++entry)
-        body(entry, own_first, own_second);
-      for (int i = 0; i < kTaskVectors; ++i) first[i] += own_first[i], second[i] += own_second[i];
     }
   }
 
@@ -259,11 +154,6 @@ class CpuTask {
     }
   }
 
-  const ScanProblem& problem_;
-  int64_t number_;
-  ScanSequence sequence_;
-  int group_;
-  ChannelLines::Channels channels_;
   Scratch& own_;
   Row recalled_;
 };

@@ -37,14 +37,10 @@ Status scan_on_gpu(const ScanProblem& problem, void* scratch, Cuda cuda) {
   GpuFacts gpu;
   SUREKERN_TRY(gpu_facts<ScanParams>(gpu));
   const ScanKernel kernel = choose_kernel(problem);
-  ScanParams params{problem, schedule_for(problem, kernel, gpu, scratch), true};
+  const ScanParams params{problem, schedule_for(problem, kernel, gpu, scratch), true};
   if (problem.packing) SUREKERN_TRY(list_items(params, cuda));
-  if (params.schedule.parts > 0) {
-    SUREKERN_TRY(launch_pass<T, kRule>(kernel, params, cuda));
-    SUREKERN_TRY(launch_join<kRule == Rule::delta>(params, cuda));
-  }
-  params.finds_transitions = false;
-  return launch_pass<T, kRule>(kernel, params, cuda);
+  return run_schedule<kRule>(params, cuda,
+                             [&](const ScanParams& pass) { return launch_pass<T, kRule>(kernel, pass, cuda); });
 }
 
 template <class T, class Args, class Which>

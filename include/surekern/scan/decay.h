@@ -1,5 +1,5 @@
-// Steps and decays, for every kernel. `Number` is a float or a vector of floats, and `Math` has its `exp2`
-// and `multiply_add`.
+// Steps and decays, for every kernel. `Number` is a float or a vector of floats, and `Math` has its `exp2`,
+// `sigmoid` and `multiply_add`.
 #pragma once
 
 #include "surekern/scan/problem.h"
@@ -21,17 +21,28 @@ SUREKERN_HOST_DEVICE Number softplus(Number x) {
   return Math::multiply_add(series, small, x > 0 ? x : zero);
 }
 
-/// From dt + dt_bias to the selective scan's d. NaN stays NaN.
+/// From dt + dt_bias to the selective scan's d, and optionally its derivative. NaN stays NaN.
 SUREKERN_EITHER_SIDE
-template <class Math, class Number, int kCount>
-SUREKERN_HOST_DEVICE void step_sizes(const ScanProblem& problem, Number (&steps)[kCount]) {
+template <class Math, class Number, int kCount, class Slopes = std::nullptr_t>
+SUREKERN_HOST_DEVICE void step_sizes(const ScanProblem& problem, Number (&steps)[kCount],
+                                     [[maybe_unused]] Slopes slopes = nullptr) {
+  constexpr bool kFindsSlopes = std::is_pointer_v<Slopes>;
+  if constexpr (kFindsSlopes) {
+    SUREKERN_UNROLLED
+    for (int i = 0; i < kCount; ++i) slopes[i] = Number{} + 1;
+  }
   if (problem.softplus) {
     SUREKERN_UNROLLED
-    for (int i = 0; i < kCount; ++i) steps[i] = softplus<Math>(steps[i]);
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kFindsSlopes) slopes[i] = Math::sigmoid(steps[i]);
+      steps[i] = softplus<Math>(steps[i]);
+    }
   }
   if (problem.dt_min == -kInfinity && problem.dt_max == kInfinity) return;
   SUREKERN_UNROLLED
   for (int i = 0; i < kCount; ++i) {
+    if constexpr (kFindsSlopes)
+      slopes[i] = (steps[i] < problem.dt_min) | (steps[i] > problem.dt_max) ? Number{} : slopes[i];
     steps[i] = steps[i] < problem.dt_min ? Number{} + problem.dt_min : steps[i];
     steps[i] = steps[i] > problem.dt_max ? Number{} + problem.dt_max : steps[i];
   }
@@ -44,6 +55,19 @@ SUREKERN_HOST_DEVICE Number step_size(const ScanProblem& problem, Number biased)
   step_sizes<Math>(problem, steps);
   return steps[0];
 }
+
+template <class Number>
+struct SlopedStep {
+  Number size, slope;
+
+  SUREKERN_EITHER_SIDE
+  template <class Math>
+  static SUREKERN_HOST_DEVICE SlopedStep of(const ScanProblem& problem, Number biased) {
+    Number steps[] = {biased}, slope;
+    step_sizes<Math>(problem, steps, &slope);
+    return {steps[0], slope};
+  }
+};
 
 /// exp(x) as a sum. In one float, a decay near 1 would be off by up to 3e-8, and a state that lasts for n
 /// tokens by n times that.
@@ -67,6 +91,12 @@ struct Decay {
   template <class Math>
   SUREKERN_HOST_DEVICE Number apply(Number state, Number added) const {
     return Math::multiply_add(whole, state, Math::multiply_add(rest, state, added));
+  }
+
+  SUREKERN_EITHER_SIDE
+  template <class Math>
+  SUREKERN_HOST_DEVICE Number times(Number state) const {
+    return Math::multiply_add(whole, state, rest * state);
   }
 };
 

@@ -166,4 +166,16 @@ Status launch_join(const ScanParams& params, Cuda cuda) {
                                           cuda, params, blocks_each, parts_apart);
 }
 
+/// The steps of schedule.h, once the items are listed. `launch_pass(params)` runs the first and the last.
+template <Rule kRule, class LaunchPass>
+Status run_schedule(ScanParams params, Cuda cuda, LaunchPass launch_pass) {
+  params.finds_transitions = true;
+  if (params.schedule.parts > 0) {
+    SUREKERN_TRY(launch_pass(params));
+    SUREKERN_TRY(launch_join<kRule == Rule::delta>(params, cuda));
+  }
+  params.finds_transitions = false;
+  return launch_pass(params);
+}
+
 }  // namespace surekern::detail::scan

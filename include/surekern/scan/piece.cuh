@@ -12,6 +12,7 @@ namespace surekern::detail::scan {
 
 struct GpuMath {
   static SUREKERN_DEVICE float exp2(float x) { return fast_exp2(x); }
+  static SUREKERN_DEVICE float sigmoid(float x) { return detail::sigmoid(x); }
   static SUREKERN_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 };
 
@@ -21,6 +22,8 @@ SUREKERN_DEVICE float finite_rate(float rate) { return max_or_nan(rate, -FLT_MAX
 struct Piece : ScanSequence {
   int sequence;
   bool is_part;
+  /// Of its sequence, in the order of the walk.
+  bool is_first, is_last;
   /// Either may be absent.
   Strided<4> from, to;
 
@@ -32,16 +35,20 @@ struct Piece : ScanSequence {
     sequence = item.sequence;
     static_cast<ScanSequence&>(*this) = problem.sequence(sequence);
     is_part = item.parts > 1;
+    is_first = item.part == 0;
+    is_last = item.part + 1 == item.parts;
     from = is_part ? params.schedule.part_states : problem.state;
     to = is_part ? params.schedule.part_states : problem.state_out;
     if (is_part ? params.finds_transitions : !reads_state) from.data = nullptr;
     if (!is_part) return !params.finds_transitions;
 
-    const int64_t chunks = ceil_div<int64_t>(length, kChunkTokens);
+    const int granule = params.schedule.granule,
+              place = problem.is_reversed ? item.parts - 1 - item.part : item.part;
+    const int64_t granules = divide(length + granule - 1, granule).quotient;
     const auto start = [&](int part) {
-      return lesser(divide(chunks * part, item.parts).quotient * kChunkTokens, length);
+      return lesser(divide(granules * part, item.parts).quotient * granule, length);
     };
-    const int64_t own = start(item.part), next = start(item.part + 1);
+    const int64_t own = start(place), next = start(place + 1);
     first += own;
     length = next - own;
     row = row_out = number;

@@ -53,6 +53,9 @@ struct ScanProblem {
   Strided<2> step_slots;
   Packing packing;
   bool is_update, is_invariant;
+  /// The walk of a state's gradient, from the last token to the first. It starts from the row that the scan
+  /// wrote, and ends in a row for each sequence.
+  bool is_reversed;
 
   SUREKERN_HOST_DEVICE int channels() const { return heads * head_size; }
   /// The tokens after the last packed sequence count as one more, which is padding.
@@ -80,6 +83,7 @@ struct ScanProblem {
     found.reads_state = state && slots.continues(number);
     found.is_blank = slots.is_out_of_range(use);
     found.blank = kNaN;
+    if (is_reversed) found.row = use.row_out, found.row_out = number, found.reads_state = bool(state);
     return found;
   }
 

@@ -80,6 +80,8 @@ struct Schedule {
   int64_t parts, items;
   /// Of each sequence of a padded batch.
   int parts_each;
+  /// Parts begin at multiples of this many tokens.
+  int granule = kChunkTokens;
   Item* list;
   /// (part, head, column, entry) and (part, head)
   Strided<4> part_states;

@@ -4,6 +4,7 @@
 #include "surekern/core/divisor.h"
 #include "surekern/cuda/access.h"
 #include "surekern/scan/schedule.h"
+#include "surekern/scan/trail.h"
 
 namespace surekern::detail::scan {
 
@@ -65,11 +66,7 @@ inline bool is_plain_step(const ScanProblem& problem) {
          problem.A.dtype == DType::float32 && problem.A.has_aligned_runs(1, 16);
 }
 
-/// An invariant scan's kernel depends on its types and sizes alone. An update's two give the same bits.
-inline ScanKernel choose_kernel(const ScanProblem& problem) {
-  const bool is_short = !problem.is_invariant && problem.length <= kMostRecurrentTokens;
-  if (problem.is_update || problem.length == 0 || is_short)
-    return is_plain_step(problem) ? ScanKernel::step : ScanKernel::recurrent;
+inline ScanKernel kernel_for_sequences(const ScanProblem& problem) {
   const bool has_usual_steps = problem.step.dtype == problem.v.dtype || problem.step.dtype == DType::float32;
   if (problem.rule != Rule::delta && problem.head_size == 1 && problem.state_size <= kNarrowEntries &&
       has_usual_steps)
@@ -77,6 +74,14 @@ inline ScanKernel choose_kernel(const ScanProblem& problem) {
   const bool has_products = problem.rule != Rule::by_entry && problem.v.dtype != DType::float32;
   return has_products && problem.state_size <= kMostChunkedEntries ? ScanKernel::chunked
                                                                    : ScanKernel::recurrent;
+}
+
+/// An invariant scan's kernel depends on its types and sizes alone. An update's two give the same bits.
+inline ScanKernel choose_kernel(const ScanProblem& problem) {
+  const bool is_short = !problem.is_invariant && problem.length <= kMostRecurrentTokens;
+  if (problem.is_update || problem.length == 0 || is_short)
+    return is_plain_step(problem) ? ScanKernel::step : ScanKernel::recurrent;
+  return kernel_for_sequences(problem);
 }
 
 /// Splitting repeats some of the work: in the chunked selective scan under half, and in the delta rule more
@@ -97,6 +102,7 @@ struct ScanParams {
   Schedule schedule;
   /// It finds the parts' transitions, and writes no outputs.
   bool finds_transitions;
+  Trail trail = {};
 
   SUREKERN_HOST_DEVICE int columns() const {
     return finds_transitions ? transition_columns(problem) : problem.head_size;

@@ -51,6 +51,8 @@ class Variants:
             forward = kind.forward
             for _, served in plan:
                 forward = served.forward(forward, self._kind.forward)
+                for name, attribute in served.attributes().items():
+                    setattr(kind, name, attribute)
             if forward is not kind.forward:
                 kind.forward = forward
             kind.__reduce_ex__ = reduce

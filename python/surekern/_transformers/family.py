@@ -24,6 +24,10 @@ class Served:
         """The patched class's `forward`, from the one that calls the stand-ins and the class's own."""
         return rebound
 
+    def attributes(self) -> dict[str, Any]:
+        """What else the patched class has."""
+        return {}
+
 
 @dataclass(frozen=True)
 class Left:

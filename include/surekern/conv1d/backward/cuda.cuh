@@ -4,9 +4,9 @@
 #include "surekern/conv1d/backward/across_channels.cuh"
 #include "surekern/conv1d/backward/along_time.cuh"
 #include "surekern/conv1d/backward/args.h"
-#include "surekern/conv1d/backward/readers.cuh"
 #include "surekern/cuda/bad_offsets.cuh"
 #include "surekern/cuda/part_sums.cuh"
+#include "surekern/cuda/state_readers.cuh"
 
 namespace surekern::detail::conv1d {
 

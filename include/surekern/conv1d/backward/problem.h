@@ -9,8 +9,9 @@
 
 #include <cmath>
 
-#include "surekern/conv1d/backward/readers.h"
+#include "surekern/conv1d/problem.h"
 #include "surekern/core/part_sums.h"
+#include "surekern/core/state_readers.h"
 
 namespace surekern::detail::conv1d {
 
@@ -79,15 +80,12 @@ struct ConvGradientProblem : Conv1dProblem {
     }
     // Several sequences may have read this row. Its owner adds their shares in order.
     const int64_t row = owner - leaving_owners();
-    const bool is_own = !readers && row < sequences && !sequence(row).is_blank;
-    const StateReaders::Row use =
-        readers ? readers.rows[row] : StateReaders::Row{is_own ? row : StateReaders::kNone, is_own};
+    const StateReaders::Row use = readers.use_of(row, *this);
     const bool is_copied = copies_other_rows && state_out && !use.is_written;
     for_each_entry(0, state_length, [&](int64_t channel, int64_t entry) {
       float sum = is_copied ? to_float(*state_out.at<const T>(row, channel, entry)) : 0.0f;
       SUREKERN_KEEP_ROLLED
-      for (int64_t number = use.first_reader; number != StateReaders::kNone;
-           number = readers ? readers.next_readers[number] : StateReaders::kNone) {
+      for (int64_t number = use.first_reader; number != StateReaders::kNone; number = readers.after(number)) {
         const ConvSequence of = sequence(number);
         const int64_t t = entry - of.kept;
         if (t < 0) sum += through_outputs<T>(of, channel, t) + through_state<T>(of, channel, t);

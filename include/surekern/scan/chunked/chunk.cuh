@@ -1,4 +1,4 @@
-// What the chunked forms of both rules share: a chunk's tiles and decays, and a warp's slice of the state.
+// What the chunked forms of both rules share: a chunk's tiles and decays.
 //
 // With c the cumulative log-decay from a chunk's start, and u what a token adds to a channel (d v, or the
 // delta rule's correction), a chunk takes the state S of (channel, entry) on by
@@ -7,6 +7,9 @@
 //   S    = exp(c[last]) S + sum over s of exp(c[last] - c[s]) outer(u[s], k[s])
 //
 // A chunk is two halves of 16 tokens, so a matrix over (t, s) is three blocks: 0 0, 1 0 and 1 1.
+//
+// A state's gradient follows the same equations with the tokens in reverse, if each c leaves out its own
+// token's decay.
 #pragma once
 
 #include "surekern/cuda/fragment.cuh"
@@ -31,6 +34,23 @@ struct ChunkTiles {
   SwizzledTile<kChunkTokens, kEntries> q, k;
   ValueTile v[kChannels / kPanelColumns];
 };
+
+/// An array's rows in the order of a walk, for tile.cuh.
+template <class T, Walk kWalk>
+struct TokenRows {
+  const Strided<4>& array;
+  const T* first;
+
+  SUREKERN_DEVICE const T* row(int token) const { return first + token * row_stride(); }
+  SUREKERN_DEVICE int64_t row_stride() const { return direction_of(kWalk) * array.strides[1]; }
+  SUREKERN_DEVICE int64_t column_stride() const { return array.strides[3]; }
+};
+
+/// The backward pass needs the states, but outputs only for a gate's gradient.
+template <Walk kWalk>
+SUREKERN_DEVICE bool finds_outputs(const ScanParams& params) {
+  return !params.finds_transitions && (kWalk != Walk::states || params.problem.out);
+}
 
 /// A warp's slices of the values.
 template <class T>
@@ -101,6 +121,9 @@ SUREKERN_DEVICE Block operator*(const Block& first, const Block& second) {
   return block_of([&](int i) { return first.values[i] * second.values[i]; });
 }
 
+/// Any stronger decay is 0 too, and would only cost the differences of sums their precision.
+SUREKERN_DEVICE float in_powers_of_two(float log_decay) { return max_or_nan(log_decay * kLog2E, -150); }
+
 /// Of one head.
 struct ChunkDecays {
   /// c, in powers of two; d or beta; exp(c); and exp(c[last] - c).
@@ -109,16 +132,18 @@ struct ChunkDecays {
 
   /// By a warp, with a token in each lane, for a few heads at once. Padding has a log-decay and a weight of
   /// 0.
-  template <int kHeads, class LogDecay>
+  template <int kHeads, Walk kWalk, class LogDecay>
   static SUREKERN_DEVICE void fill(ChunkDecays* heads, const float* weights, LogDecay log_decay) {
-    // Any stronger decay is 0 too, and would only cost the differences their precision.
-    constexpr float kStrongest = -150;
     const int lane = threadIdx.x % 32;
     float sums[kHeads], lasts[kHeads];
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
-      sums[head] = warp_inclusive_sum(max_or_nan(log_decay(head) * kLog2E, kStrongest), lane);
+      sums[head] = warp_inclusive_sum(in_powers_of_two(log_decay(head)), lane);
       lasts[head] = __shfl_sync(kWholeWarp, sums[head], 31);
+      if constexpr (kWalk == Walk::changes) {
+        const float earlier = __shfl_up_sync(kWholeWarp, sums[head], 1);
+        sums[head] = lane > 0 ? earlier : 0;
+      }
     }
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
@@ -165,121 +190,6 @@ struct PairBlock {
       return is_seen ? block.values[i] * fast_exp2(at_t.values[i] - at_s.values[i]) : 0;
     });
   }
-};
-
-/// Of a warp's channels, as (channel, entry).
-template <class T, int kEntries, int kSlices>
-class WarpState {
- public:
-  SUREKERN_DEVICE const float* entries_from(int slice, int entry) const {
-    return slices_[slice].values + entry / 2;
-  }
-
-  template <class Value>
-  SUREKERN_DEVICE void start(Value value) {
-    const int row = Block::row(0), column = Block::first_column();
-#pragma unroll
-    for (int i = 0; i < kSlices * kCount; ++i) {
-      slices_[i / kCount].values[i % kCount] = value(
-          row + i / kCount * kSliceChannels + 8 * Block::half_of(i), column + Block::column_of(i % kCount));
-    }
-  }
-
-  /// `added` is exp(c[last] - c[s]) u[s], as (channel, s).
-  template <class Operand>
-  SUREKERN_DEVICE void advance(float decay, const Operand (&added)[kHalves][kSlices],
-                               SwizzledTile<kChunkTokens, kEntries>& k) {
-    for_each_sixteen<T, kEntries>(k, [&](int entry, auto& tile) {
-      const Fragment<T> keys[] = {Fragment<T>::load_transposed(tile, 0, entry),
-                                  Fragment<T>::load_transposed(tile, 16, entry)};
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        // Tensor cores truncate as they add, so the state itself stays out of them.
-        Block sums;
-        sums.clear();
-#pragma unroll
-        for (int half = 0; half < kHalves; ++half) add_outer(sums.values, added[half][slice], keys[half]);
-        float* const values = slices_[slice].values + entry / 2;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values[i] = fmaf(decay, values[i], sums.values[i]);
-      }
-      return entries_from(kSlices - 1, entry)[7];
-    });
-  }
-
-  /// Only what lies within `columns` and `entries`, from `offset` on. To convert here would wait for each.
-  SUREKERN_DEVICE void start_loading(const Strided<4>& states, int64_t offset, int columns, int entries) {
-    for_each_stored(
-        states, offset, columns, entries,
-        [](float& value, auto element) {
-          if constexpr (std::is_same_v<decltype(element), float>) {
-            value = element;
-          } else {
-            value = __uint_as_float(element.bits);
-          }
-        },
-        [](float* pair, const float* cells) {
-          const float2 loaded = __ldcg(reinterpret_cast<const float2*>(cells));
-          pair[0] = loaded.x, pair[1] = loaded.y;
-        });
-  }
-
-  /// It uses every value, or the compiler would wait for them, and with them for any later load, in every
-  /// round.
-  SUREKERN_DEVICE void finish_loading(bool holds_16_bits) {
-#pragma unroll
-    for (int i = 0; i < kSlices * kCount; ++i) {
-      float& value = slices_[i / kCount].values[i % kCount];
-      value = max_or_nan(holds_16_bits ? to_float(T{uint16_t(__float_as_uint(value))}) : value, -kInfinity);
-    }
-  }
-
-  SUREKERN_DEVICE void store(const Strided<4>& states, int64_t offset, int columns, int entries) {
-    for_each_stored(
-        states, offset, columns, entries,
-        [](float value, auto& element) { element = from_float<std::decay_t<decltype(element)>>(value); },
-        [](const float* pair, float* cells) {
-          Pack<float, 2>::of([&](int i) { return pair[i]; }).store(cells);
-        });
-  }
-
- private:
-  static constexpr int kCount = kEntries / 2;
-
-  /// Calls `body(value, element)`, or if all are whole pairs of floats `on_pair(values, cells)`.
-  template <class Body, class OnPair>
-  SUREKERN_DEVICE void for_each_stored(const Strided<4>& states, int64_t offset, int columns, int entries,
-                                       Body body, OnPair on_pair) {
-    const int64_t down = 8 * states.strides[2], across = states.strides[3];
-    offset += states.offset(0, 0, Block::row(0), Block::first_column());
-    columns -= Block::row(0);
-    entries -= Block::first_column();
-    const auto walk = [&](auto* first) {
-#pragma unroll
-      for (int row = 0; row < 2 * kSlices; ++row) {
-        auto* at = computed_here(first + row * down);
-        const int count = 8 * row < columns ? entries : 0;
-#pragma unroll
-        for (int entry = 0; entry < kEntries; entry += 8, at = computed_here(at + 8 * across)) {
-          float* const pair = slices_[row / 2].values + entry / 2 + row % 2 * 2;
-          if (entry < count) body(pair[0], at[0]);
-          if (entry + 1 < count) body(pair[1], at[across]);
-        }
-      }
-    };
-    if (states.dtype != DType::float32) return walk(static_cast<T*>(states.data) + offset);
-    float* const first = static_cast<float*>(states.data) + offset;
-    const bool is_whole = columns > 16 * kSlices - 8 && entries >= kEntries - 6;
-    if (!is_whole || across != 1 || reinterpret_cast<uintptr_t>(first) % 8 != 0) return walk(first);
-#pragma unroll
-    for (int row = 0; row < 2 * kSlices; ++row) {
-#pragma unroll
-      for (int entry = 0; entry < kEntries; entry += 8)
-        on_pair(slices_[row / 2].values + entry / 2 + row % 2 * 2, first + row * down + entry);
-    }
-  }
-
-  Accumulator<kEntries> slices_[kSlices];
 };
 
 }  // namespace surekern::detail::scan

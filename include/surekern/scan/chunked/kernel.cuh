@@ -67,6 +67,7 @@ __global__ void __launch_bounds__(kChunkedThreads<Chunk>, Chunk::kSpecialisesWar
   wait_for_earlier_kernels();
   if (!__syncthreads_or(threadIdx.x == 0 && shared.work.find(params, plan))) return;
   if (work.is_blank) {
+    if (Chunk::kWalk != Walk::scan) return;
     const int first_channel = work.first_head * params.problem.head_size + work.first_column;
     return work.fill_outputs(params.problem, first_channel, work.heads * work.columns, kThreads);
   }
@@ -89,10 +90,10 @@ Status launch_variant(const ScanParams& params, ChunkedPlan plan, const GpuFacts
                                             cuda, params, plan);
 }
 
-template <template <class, int> class Chunk, class T>
+template <template <class, int, Walk> class Chunk, class T, Walk kWalk = Walk::scan>
 Status launch_chunked(const ScanParams& params, Cuda cuda) {
   return dispatch_chunked_size(params.problem.state_size, [&](auto entries) -> Status {
-    using Variants = Chunk<T, decltype(entries)::value>;
+    using Variants = Chunk<T, decltype(entries)::value, kWalk>;
     KernelFacts facts;
     SUREKERN_TRY(kernel_facts<chunked_scan_kernel<typename Variants::Crowded>>(facts));
     const ChunkedPlan plan = plan_chunked(params, facts.gpu);

@@ -17,9 +17,10 @@ class ChunkProducer {
         shared_(shared),
         work_(shared.work),
         warp_(uniform(threadIdx.x / 32) % kProducerWarps) {
-    q_ = problem_.q.at<const T>(work_.index, work_.first, work_.group);
-    k_ = problem_.k.at<const T>(work_.index, work_.first, work_.group);
-    v_ = problem_.v.at<const T>(work_.index, work_.first, work_.first_head, work_.first_column);
+    const int64_t first = work_.token_in<kWalk>(0);
+    q_ = problem_.q.at<const T>(work_.index, first, work_.group);
+    k_ = problem_.k.at<const T>(work_.index, first, work_.group);
+    v_ = problem_.v.at<const T>(work_.index, first, work_.first_head, work_.first_column);
     if (warp_ != 0) return;
     load_scalars(0);
     const int head = threadIdx.x % 32;
@@ -37,10 +38,10 @@ class ChunkProducer {
 
   SUREKERN_DEVICE void produce(const Round& round) {
     const int newest = round.chunk + plan_.stages - 1;
-    if (work_.has(newest)) start_copies(shared_.stages[round.free_stage], work_.tokens_in(newest));
+    if (work_.has(newest)) start_copies(shared_.stages[round.free_stage], work_.rows_of<kWalk>(newest));
     end_copy_group();
     if (warp_ == 0 && work_.has(newest)) {
-      find_decays(shared_.decays[round.free_stage], work_.tokens_in(newest));
+      find_decays(shared_.decays[round.free_stage], work_.rows_of<kWalk>(newest));
       load_scalars(newest + 1);
     }
     if (!work_.has(round.chunk + 1)) return;
@@ -59,34 +60,28 @@ class ChunkProducer {
  private:
   using T = typename Chunk::T;
   static constexpr bool kIsSelective = Chunk::kRule == Rule::selective;
+  static constexpr Walk kWalk = Chunk::kWalk;
   static constexpr int kThreads = 32 * kProducerWarps;
 
-  /// A chunk of an array, for tile.cuh.
-  struct Source {
-    const Strided<4>& array;
-    const T* first;
-
-    SUREKERN_DEVICE const T* row(int token) const { return first + token * row_stride(); }
-    SUREKERN_DEVICE int64_t row_stride() const { return array.strides[1]; }
-    SUREKERN_DEVICE int64_t column_stride() const { return array.strides[3]; }
-  };
+  using Source = TokenRows<T, kWalk>;
 
   /// A block with one head has it twice.
   SUREKERN_DEVICE int head_at(int place) const { return work_.first_head + lesser(place, work_.heads - 1); }
 
   /// Each lane reads its token's, a round before it needs them.
   SUREKERN_DEVICE void load_scalars(int chunk) {
-    const int64_t token = int64_t{chunk} * kChunkTokens + threadIdx.x % 32;
+    const int64_t token = work_.token_in<kWalk>(int64_t{chunk} * kChunkTokens + threadIdx.x % 32);
+    const bool is_token = uint64_t(token - work_.first) < uint64_t(work_.length);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Strided<3>& array = kIsSelective || i == 0 ? problem_.step : problem_.beta;
-      const int64_t offset = array.offset(work_.index, work_.first + token, head_at(i));
+      const int64_t offset = array.offset(work_.index, token, head_at(i));
       scalars_[i] =
-          array && token < work_.length ? Unconverted::load(array.data, array.dtype, offset) : Unconverted{};
+          array && is_token ? Unconverted::load(array.data, array.dtype, offset) : Unconverted{};
     }
   }
 
-  SUREKERN_DEVICE void find_decays(ChunkDecays* decays, int tokens) const {
+  SUREKERN_DEVICE void find_decays(ChunkDecays* decays, Interval<int> rows) const {
     if constexpr (kIsSelective) {
       const int lane = threadIdx.x % 32;
       float steps[Chunk::kMostHeads];
@@ -95,8 +90,8 @@ class ChunkProducer {
         steps[head] = scalars_[head].value(problem_.step.dtype) + shared_.biases[head];
       step_sizes<GpuMath>(problem_, steps);
 #pragma unroll
-      for (int head = 0; head < Chunk::kMostHeads; ++head) steps[head] = lane < tokens ? steps[head] : 0;
-      ChunkDecays::fill<Chunk::kMostHeads>(decays, steps,
+      for (int head = 0; head < Chunk::kMostHeads; ++head) steps[head] = rows.holds(lane) ? steps[head] : 0;
+      ChunkDecays::fill<Chunk::kMostHeads, kWalk>(decays, steps,
                                            [&](int head) { return steps[head] * shared_.rates[head]; });
       if (!params_.finds_transitions) return;
 #pragma unroll
@@ -105,16 +100,16 @@ class ChunkProducer {
         shared_.step_sums[lane] += lane == 0 ? steps[0] : steps[Chunk::kMostHeads - 1];
     } else {
       const float beta = scalars_[1].value(problem_.beta.dtype);
-      ChunkDecays::fill<1>(decays, &beta, [&](int) { return scalars_[0].value(problem_.step.dtype); });
+      ChunkDecays::fill<1, kWalk>(decays, &beta, [&](int) { return scalars_[0].value(problem_.step.dtype); });
     }
   }
 
-  SUREKERN_DEVICE void start_copies(typename ChunkedShared<Chunk>::Tiles& tiles, int tokens) {
+  SUREKERN_DEVICE void start_copies(typename ChunkedShared<Chunk>::Tiles& tiles, Interval<int> rows) {
     const int thread = threadIdx.x % kThreads,
               columns = lesser(problem_.head_size - work_.first_column, work_.columns);
     const auto fill_all = [&](auto fill) {
       fill(tiles.k, Source{problem_.k, k_}, problem_.state_size);
-      if (!params_.finds_transitions) fill(tiles.q, Source{problem_.q, q_}, problem_.state_size);
+      if (finds_outputs<kWalk>(params_) || Chunk::kStateNeedsQ) fill(tiles.q, Source{problem_.q, q_}, problem_.state_size);
       fill(tiles.v[0], Source{problem_.v, v_}, columns);
       if constexpr (Chunk::kChannels > kPanelColumns) {
         const bool is_a_head = work_.heads == 2;
@@ -125,16 +120,17 @@ class ChunkProducer {
     };
     if (plan_.copies_wide) {
       fill_all([&](auto& tile, Source source, int size) {
-        start_copying_rows<kThreads, true>(tile, source, 0, {0, tokens, size}, thread);
+        start_copying_rows<kThreads, true>(tile, source, 0, {rows.begin, rows.end, size}, thread);
       });
     } else {
       fill_all([&](auto& tile, Source source, int size) {
-        gather_rows<kThreads, T>(tile, source, 0, {0, tokens, size}, thread);
+        gather_rows<kThreads, T>(tile, source, 0, {rows.begin, rows.end, size}, thread);
       });
     }
-    q_ += kChunkTokens * problem_.q.strides[1];
-    k_ += kChunkTokens * problem_.k.strides[1];
-    v_ += kChunkTokens * problem_.v.strides[1];
+    constexpr int kStep = direction_of(kWalk) * kChunkTokens;
+    q_ += kStep * problem_.q.strides[1];
+    k_ += kStep * problem_.k.strides[1];
+    v_ += kStep * problem_.v.strides[1];
   }
 
   const ScanParams& params_;

@@ -26,7 +26,19 @@ struct ChunkedWork : Piece {
   }
 
   SUREKERN_DEVICE bool has(int chunk) const { return unsigned(chunk) < unsigned(chunks); }
-  SUREKERN_DEVICE int tokens_in(int chunk) const { return chunk + 1 < chunks ? kChunkTokens : last_tokens; }
+
+  /// The rows of a chunk that have tokens. In reverse, the chunks keep their bounds, so padding comes first.
+  template <Walk kWalk>
+  SUREKERN_DEVICE Interval<int> rows_of(int chunk) const {
+    if (kWalk == Walk::changes) return {chunk == 0 ? kChunkTokens - last_tokens : 0, kChunkTokens};
+    return {0, chunk + 1 < chunks ? kChunkTokens : last_tokens};
+  }
+
+  /// The token in a row, which is counted through all chunks.
+  template <Walk kWalk>
+  SUREKERN_DEVICE int64_t token_in(int64_t row) const {
+    return first + (kWalk == Walk::changes ? int64_t{chunks} * kChunkTokens - 1 - row : row);
+  }
 };
 
 template <class Chunk>

@@ -9,20 +9,22 @@
 // cancel, so whatever reaches the state has twice the inputs' precision.
 #pragma once
 
-#include "surekern/scan/chunked/chunk.cuh"
+#include "surekern/scan/chunked/state.cuh"
+#include "surekern/scan/delta/solver.cuh"
 
 namespace surekern::detail::scan {
 
-template <class Element, int kEntryCount>
+template <class Element, int kEntryCount, Walk kItsWalk>
 struct DeltaChunk {
   using T = Element;
   using Alone = DeltaChunk;
   using Crowded = DeltaChunk;
   using Fine = FineFragment<T>;
   static constexpr Rule kRule = Rule::delta;
+  static constexpr Walk kWalk = kItsWalk;
   static constexpr int kEntries = kEntryCount, kChannels = chunked_channels(kRule, dtype_of<T>(), kEntries);
   static constexpr int kMostHeads = 1, kSlices = 1;
-  static constexpr bool kSpecialisesWarps = true;
+  static constexpr bool kSpecialisesWarps = true, kStateNeedsQ = false;
   using Tiles = ChunkTiles<kEntries, kChannels>;
 
   struct Prepared {
@@ -33,19 +35,6 @@ struct DeltaChunk {
     ByToken key_norms, output_factors;
   };
 
-  /// A block on the diagonal, padded against bank conflicts.
-  struct alignas(16) Square {
-    static constexpr int kPitch = 20;
-    float rows[16][kPitch];
-
-    /// Calls `body(value, cell)` for the thread's part of a block.
-    template <class Body>
-    SUREKERN_DEVICE void for_each_own(Body body) {
-      float* const first = &rows[Block::row(0)][Block::first_column()];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) body(i, first[8 * Block::half_of(i) * kPitch + Block::column_of(i)]);
-    }
-  };
   using Scratch = Square[kHalves];
 
   /// Two producers invert a block each. The others take the diagonal's mixes, and then the blocks below it.
@@ -61,7 +50,7 @@ struct DeltaChunk {
       if (job < 2) {
         block = inverse(block, scratch[job], prepared.key_norms, *decays, params.problem, job);
       } else if (job < 4) {
-        find_output_factors(prepared.output_factors, tiles, params.problem, pairs);
+        find_output_factors<T>(prepared.output_factors, tiles.q, params.problem, pairs);
       } else if (!is_mix) {
         block = block_of([&](int i) { return -block.values[i]; });
       }
@@ -69,10 +58,10 @@ struct DeltaChunk {
     }
   }
 
-  template <class Emit>
+  template <class Emit, class Keep>
   static SUREKERN_DEVICE void advance(WarpState<T, kEntries, 1>& slice, const Prepared& prepared,
                                       Tiles& tiles, ValueColumns<T> v, const ChunkDecays& decays, int,
-                                      const ScanParams& params, Emit emit) {
+                                      const ScanParams& params, Emit emit, Keep) {
     // S k[t], as (channel, t), and q[t] S^T.
     Block recalled[kHalves], y[kHalves][1];
     recalled[0].clear(), recalled[1].clear(), y[0][0].clear(), y[1][0].clear();
@@ -121,57 +110,6 @@ struct DeltaChunk {
       emit(y);
     }
     slice.advance(decays.total, added, tiles.k);
-  }
-
- private:
-  /// scale over the norm of q[t], for the tokens of a block on the diagonal.
-  static SUREKERN_DEVICE void find_output_factors(ByToken& factors, Tiles& tiles, const ScanProblem& problem,
-                                                  PairBlock pairs) {
-    Block squares;
-    squares.clear();
-    if (problem.l2_norm) squares = pairs.products<T>(tiles.q, tiles.q);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = Block::row(half);
-      const float square = row % 2 ? squares.values[6 * half + 1] : squares.values[6 * half];
-      if (row % 8 / 2 != threadIdx.x % 4) continue;  // another lane has the diagonal
-      factors.of[16 * pairs.later + row] =
-          problem.scale * (problem.l2_norm ? inverse_root(square + kNormEpsilon) : 1);
-    }
-  }
-
-  /// Of (I + diag(w) L)^-1 diag(w), with L the block below its diagonal and w = beta / n^2, each lane finds a
-  /// column by forward substitution. It also stores the norms, which are on that diagonal.
-  static SUREKERN_DEVICE Block inverse(Block block, Square& square, ByToken& norms, const ChunkDecays& decays,
-                                       const ScanProblem& problem, int half) {
-    square.for_each_own([&](int i, float& cell) { cell = block.values[i]; });
-    __syncwarp();
-    const int own = fresh_thread_number() % 16;
-    const float squares = problem.l2_norm ? square.rows[own][own] + kNormEpsilon : 1;
-    const float factor = problem.l2_norm ? inverse_root(squares) : 1;
-    const float weight = decays.weights.of[16 * half + own] * factor * factor;
-    float column[16];
-#pragma unroll
-    for (int row = 0; row < 16; ++row) {
-      float sum = row == own;
-#pragma unroll
-      for (int first = 0; first < row; first += 4) {
-        const auto four = Pack<float, 4>::load(square.rows[row] + first);
-#pragma unroll
-        for (int earlier = first; earlier < lesser(first + 4, row); ++earlier)
-          sum = fmaf(-four[earlier - first], column[earlier], sum);
-      }
-      column[row] = sum * __shfl_sync(kWholeWarp, weight, row);
-    }
-    __syncwarp();
-    if (threadIdx.x % 32 < 16) {
-      norms.of[16 * half + own] = squares * factor;
-#pragma unroll
-      for (int row = 0; row < 16; ++row) square.rows[row][own] = column[row];
-    }
-    __syncwarp();
-    square.for_each_own([&](int i, float cell) { block.values[i] = cell; });
-    return block;
   }
 };
 

@@ -2,15 +2,18 @@
 // chunked/chunk.cuh.
 #pragma once
 
-#include "surekern/scan/chunked/chunk.cuh"
+#include "surekern/scan/chunked/state.cuh"
 
 namespace surekern::detail::scan {
 
-/// A consumer takes `kSliceCount` slices of channels.
-template <class Element, int kEntryCount, int kSliceCount>
+/// A consumer takes `kSliceCount` slices of channels. In reverse, d is a factor of the outputs instead of the
+/// inputs: with B, C and dy as q, k and v, they are then dx.
+template <class Element, int kEntryCount, int kSliceCount, Walk kItsWalk>
 struct SlicedChunk {
   using T = Element;
   static constexpr Rule kRule = Rule::selective;
+  static constexpr Walk kWalk = kItsWalk;
+  static constexpr bool kReverses = kWalk == Walk::changes, kStateNeedsQ = false;
   static constexpr int kEntries = kEntryCount, kChannels = chunked_channels(kRule, dtype_of<T>(), kEntries);
   static constexpr int kMostHeads = kChannels / kPanelColumns;
   static constexpr int kSlices = kSliceCount;
@@ -26,23 +29,26 @@ struct SlicedChunk {
   /// The first producer has found the decays.
   static SUREKERN_DEVICE void prepare(Prepared& prepared, Scratch&, Tiles& tiles, const ChunkDecays* decays,
                                       const ScanParams& params, int producer) {
-    if (producer == 0 || params.finds_transitions) return;
+    if (producer == 0 || !finds_outputs<kWalk>(params)) return;
     const PairBlock pairs(producer - 1);
     const Block products = pairs.products<T>(tiles.q, tiles.k);
     Block mixes[kMostHeads];
 #pragma unroll
-    for (int head = 0; head < kMostHeads; ++head)
-      mixes[head] = pairs.decayed(products, decays[head]) * decays[head].weights.along_columns(pairs.earlier);
+    for (int head = 0; head < kMostHeads; ++head) {
+      const ByToken& steps = decays[head].weights;
+      mixes[head] = pairs.decayed(products, decays[head]) *
+                    (kReverses ? steps.along_rows(pairs.later) : steps.along_columns(pairs.earlier));
+    }
 #pragma unroll
     for (int head = 0; head < kMostHeads; ++head)
       prepared.mixes[head][producer - 1].store(mixes[head].values);
   }
 
-  template <class Emit>
+  template <class Emit, class Keep>
   static SUREKERN_DEVICE void advance(WarpState<T, kEntries, kSlices>& state, const Prepared& prepared,
                                       Tiles& tiles, ValueColumns<T> v, const ChunkDecays& decays, int head,
-                                      const ScanParams& params, Emit emit) {
-    if (!params.finds_transitions) {
+                                      const ScanParams& params, Emit emit, Keep) {
+    if (finds_outputs<kWalk>(params)) {
       Block y[kHalves][kSlices];
       for_each_block<kSlices>([&](int half, int slice) { y[half][slice].clear(); });
       for_each_sixteen<T, kEntries>(tiles, [&](int entry, auto& own) {
@@ -55,7 +61,11 @@ struct SlicedChunk {
             [&](int half, int slice) { add_outer(y[half][slice].values, C[half], states[slice]); });
         return y[0][0].values[0];
       });
-      const Block since_start[] = {decays.since_start.along_rows(0), decays.since_start.along_rows(1)};
+      const auto factor_of = [&](int half) {
+        const Block since = decays.since_start.along_rows(half);
+        return kReverses ? since * decays.weights.along_rows(half) : since;
+      };
+      const Block since_start[] = {factor_of(0), factor_of(1)};
       for_each_block<kSlices>(
           [&](int half, int slice) { y[half][slice] = y[half][slice] * since_start[half]; });
 #pragma unroll
@@ -72,8 +82,11 @@ struct SlicedChunk {
       }
       emit(y);
     }
-    const Block factors[] = {decays.to_end.along_columns(0) * decays.weights.along_columns(0),
-                             decays.to_end.along_columns(1) * decays.weights.along_columns(1)};
+    const auto factor_of = [&](int half) {
+      const Block to_end = decays.to_end.along_columns(half);
+      return kReverses ? to_end : to_end * decays.weights.along_columns(half);
+    };
+    const Block factors[] = {factor_of(0), factor_of(1)};
     Fragment<T> added[kHalves][kSlices];
     for_each_block<kSlices>([&](int half, int slice) {
       const Fragment<T> x = v.by_channel(half, slice);
@@ -86,11 +99,11 @@ struct SlicedChunk {
 
 /// Two slices halve the reads of B and C from shared memory, if they fit the registers. One gives a block
 /// more warps, and a shorter round.
-template <class T, int kEntries>
+template <class T, int kEntries, Walk kWalk>
 struct SelectiveChunk {
-  using Alone = SlicedChunk<T, kEntries, 1>;
+  using Alone = SlicedChunk<T, kEntries, 1, kWalk>;
   using Crowded =
-      std::conditional_t<Fragment<T>::kIsTf32 && (kEntries > 64), Alone, SlicedChunk<T, kEntries, 2>>;
+      std::conditional_t<Fragment<T>::kIsTf32 && (kEntries > 64), Alone, SlicedChunk<T, kEntries, 2, kWalk>>;
 };
 
 }  // namespace surekern::detail::scan

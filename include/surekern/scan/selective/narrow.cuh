@@ -22,7 +22,7 @@ struct NarrowShared {
 };
 
 /// `Step` is the type of dt.
-template <class T, class Step>
+template <class T, class Step, Walk kWalk>
 class NarrowBlock {
  public:
   SUREKERN_DEVICE NarrowBlock(const ScanParams& params, NarrowShared& shared, int group, int first_head,
@@ -41,7 +41,7 @@ class NarrowBlock {
     T* const keys = threadIdx.x < 64 ? problem_.k.at<T>(piece_.index, piece_.first, group)
                                      : problem_.q.at<T>(piece_.index, piece_.first, group);
     reads_wide_ = start(x_, problem_.v, T{}) & start(steps_, problem_.step, Step{}) &
-                  start(gates_, problem_.gate, T{}) & keys_.start(keys, key_strides(), problem_.state_size);
+                  start(gates_, problem_.gate, T{}) & keys_.start(keys, key_strides(problem_), problem_.state_size);
     writes_wide_ = start(out_, problem_.out, T{});
     const PanelStrides strides = by_channel(problem_.step);
     const int column = steps_.place(strides).column;
@@ -51,7 +51,7 @@ class NarrowBlock {
     };
 #pragma unroll 1
     for (int i = 0; i < 8; ++i) reinterpret_cast<float*>(&shared.biases[i / 4][threadIdx.x])[i % 4] = bias(i);
-    if (!problem_.gate) gates_.fill(shared.gates, by_channel(problem_.gate), [](int) { return 1.0f; });
+    if (kHasOutputs && !problem_.gate) gates_.fill(shared.gates, by_channel(problem_.gate), [](int) { return 1.0f; });
   }
 
   SUREKERN_DEVICE void run() {
@@ -61,13 +61,14 @@ class NarrowBlock {
 #pragma unroll 1
     for (int64_t left = piece_.length; left > 0; left -= kChunkTokens) {
       const int tokens = tokens_of(left);
+      if constexpr (!kHasOutputs) keep_state(piece_.length - left);
       fill_panels(inputs, tokens);
       __syncthreads();
       inputs = load_next(left - kChunkTokens);
       scan_panels(tokens);
       if (params_.finds_transitions) add_up_steps();
       __syncthreads();
-      if (!params_.finds_transitions) store_next(tokens);
+      if (kHasOutputs && !params_.finds_transitions) store_next(tokens);
     }
     if (channel() >= channels_) return;
     if (piece_.to)
@@ -81,6 +82,8 @@ class NarrowBlock {
  private:
   /// For bfloat16, a decay may be one approximate float.
   static constexpr bool kIsExact = !std::is_same_v<T, BFloat16>;
+
+  static constexpr bool kHasOutputs = kWalk == Walk::scan;
 
   struct Inputs {
     Pack<T, 8> x, gates, keys;
@@ -99,8 +102,7 @@ class NarrowBlock {
 
   template <int kRank>
   SUREKERN_DEVICE QuadPlace entries_of(const Strided<kRank>& array, int64_t offset) const {
-    const int64_t stride = array.strides[kRank - 1];
-    return {array.data, array.dtype, offset + 4 * part() * stride, stride, problem_.state_size - 4 * part()};
+    return quad_of_entries(array, offset, part(), problem_.state_size);
   }
 
   SUREKERN_DEVICE void load_channel() {
@@ -114,23 +116,13 @@ class NarrowBlock {
     skip_ = problem_.D ? problem_.D.real(head()) : 0;
   }
 
-  template <int kRank>
-  static SUREKERN_DEVICE PanelStrides by_channel(const Strided<kRank>& array) {
-    return {array.strides[1], array.strides[2]};
-  }
-
-  SUREKERN_DEVICE PanelStrides key_strides() const {
-    const auto of = [](const Strided<4>& array) { return PanelStrides{array.strides[1], array.strides[3]}; };
-    return fresh_thread_number() < 64 ? of(problem_.k) : of(problem_.q);
-  }
-
   SUREKERN_DEVICE Inputs load_next(int64_t left) {
     const int tokens = tokens_of(left);
     const PanelStrides x = by_channel(problem_.v), gates = by_channel(problem_.gate),
-                       steps = by_channel(problem_.step), keys = key_strides();
+                       steps = by_channel(problem_.step), keys = key_strides(problem_);
     Inputs inputs{};
     if (reads_wide_ && tokens == kChunkTokens) {
-      if (problem_.gate) inputs.gates = gates_.load();
+      if (kHasOutputs && problem_.gate) inputs.gates = gates_.load();
       inputs = {x_.load(), inputs.gates, keys_.load(), steps_.load()};
     } else {
       inputs = {x_.gather(x, tokens, channels_), gates_.gather(gates, problem_.gate ? tokens : 0, channels_),
@@ -138,6 +130,12 @@ class NarrowBlock {
     }
     x_.advance(x), gates_.advance(gates), keys_.advance(keys), steps_.advance(steps);
     return inputs;
+  }
+
+  SUREKERN_DEVICE void keep_state(int64_t token) const {
+    if (params_.finds_transitions || channel() >= channels_ || (token == 0 && piece_.is_first)) return;
+    auto* const quads = reinterpret_cast<float4*>(params_.trail.states.inside(piece_.index, piece_.first + token, head()));
+    quads[part()] = {state_[0], state_[1], state_[2], state_[3]};
   }
 
   SUREKERN_DEVICE void store_next(int tokens) {
@@ -149,8 +147,8 @@ class NarrowBlock {
 
   SUREKERN_DEVICE void fill_panels(const Inputs& inputs, int tokens) const {
     x_.fill(shared_.x, by_channel(problem_.v), [&](int i) { return inputs.x[i]; });
-    keys_.fill(shared_.keys[threadIdx.x / 64], key_strides(), [&](int i) { return inputs.keys[i]; });
-    if (problem_.gate)
+    keys_.fill(shared_.keys[threadIdx.x / 64], key_strides(problem_), [&](int i) { return inputs.keys[i]; });
+    if (kHasOutputs && problem_.gate)
       gates_.fill(shared_.gates, by_channel(problem_.gate), [&](int i) { return silu(inputs.gates[i]); });
     float steps[8];
 #pragma unroll
@@ -181,13 +179,6 @@ class NarrowBlock {
     return sum;
   }
 
-  /// Of each pair of sums, a lane keeps one and sends the other to the lane `distance` away.
-  static SUREKERN_DEVICE float exchange(float first, float second, int distance) {
-    const bool keeps_second = threadIdx.x & distance;
-    return (keeps_second ? second : first) +
-           __shfl_xor_sync(kWholeWarp, keeps_second ? first : second, distance);
-  }
-
   SUREKERN_DEVICE void scan_panels(int tokens) {
     constexpr int kRun = 8;
     const int channel = this->channel(), part = this->part();
@@ -201,13 +192,14 @@ class NarrowBlock {
         const float sums[] = {advance(steps.x, x.x, cell), advance(steps.y, x.y, cell + Panel::kPitch),
                               advance(steps.z, x.z, cell + 2 * Panel::kPitch),
                               advance(steps.w, x.w, cell + 3 * Panel::kPitch)};
-        const float sum = exchange(exchange(sums[0], sums[1], 2), exchange(sums[2], sums[3], 2), 4);
+        const float sum =
+            kHasOutputs ? sum_for_own_token<2>(sums) : 0;
         y[four] =
             fmaf(skip_, shared_.x.at(channel, token + part), sum) * shared_.gates.at(channel, token + part);
       }
       // Only now, because no read can be moved before a write.
 #pragma unroll
-      for (int i = 0; i < kRun / 4; ++i) shared_.y.at(channel, first + 4 * i + part) = y[i];
+      for (int i = 0; kHasOutputs && i < kRun / 4; ++i) shared_.y.at(channel, first + 4 * i + part) = y[i];
     }
   }
 
@@ -234,7 +226,7 @@ class NarrowBlock {
   float state_[4], rates_[4], skip_;
 };
 
-template <class T, class Step>
+template <class T, class Step, Walk kWalk>
 __global__ void __launch_bounds__(kNarrowThreads, std::is_same_v<T, BFloat16> ? 5 : 3)
     narrow_scan_kernel(const __grid_constant__ ScanParams params, int blocks_a_group) {
   __shared__ NarrowShared shared;
@@ -247,15 +239,15 @@ __global__ void __launch_bounds__(kNarrowThreads, std::is_same_v<T, BFloat16> ? 
   if (threadIdx.x == 0) shared.item = item;
   wait_for_earlier_kernels();
   if (!__syncthreads_or(threadIdx.x == 0 && shared.piece.find(params, item))) return;
-  if (shared.piece.is_blank) return shared.piece.fill_outputs(problem, first_head, channels, kNarrowThreads);
-  NarrowBlock<T, Step>(params, shared, group, first_head, channels).run();
+  if (!shared.piece.is_blank) return NarrowBlock<T, Step, kWalk>(params, shared, group, first_head, channels).run();
+  if (kWalk == Walk::scan) shared.piece.fill_outputs(problem, first_head, channels, kNarrowThreads);
 }
 
-template <class T>
+template <class T, Walk kWalk = Walk::scan>
 Status launch_narrow(const ScanParams& params, Cuda cuda) {
   const int blocks_a_group = ceil_div(params.problem.group_heads, kNarrowChannels);
   return dispatch_same_or_float32<T>(params.problem.step.dtype, [&](auto step) {
-    return launch<narrow_scan_kernel<T, typename decltype(step)::type>>(
+    return launch<narrow_scan_kernel<T, typename decltype(step)::type, kWalk>>(
         {params.items() * params.problem.groups * blocks_a_group, kNarrowThreads}, cuda, params,
         blocks_a_group);
   });

@@ -1,8 +1,9 @@
 // Arrays on their way through shared memory, 32 tokens at a time, read along whichever axis is contiguous.
 #pragma once
 
-#include "surekern/cuda/launch.cuh"
-#include "surekern/cuda/pack.cuh"
+#include "surekern/cuda/l2.cuh"
+#include "surekern/cuda/quad.cuh"
+#include "surekern/cuda/warp.cuh"
 #include "surekern/scan/tuning.h"
 
 namespace surekern::detail::scan {
@@ -24,6 +25,35 @@ struct PanelStrides {
   SUREKERN_DEVICE bool runs_along_tokens() const { return column != 1; }
   SUREKERN_DEVICE int64_t inner() const { return runs_along_tokens() ? token : 1; }
 };
+
+template <int kRank>
+SUREKERN_DEVICE PanelStrides by_channel(const Strided<kRank>& array) {
+  return {array.strides[1], array.strides[2]};
+}
+
+/// Half of a block's threads bring B, and the others C.
+SUREKERN_DEVICE PanelStrides key_strides(const ScanProblem& problem) {
+  const auto of = [](const Strided<4>& array) { return PanelStrides{array.strides[1], array.strides[3]}; };
+  return fresh_thread_number() < 64 ? of(problem.k) : of(problem.q);
+}
+
+/// Four lanes share a channel, and each has a `part` of its entries, which are an array's last axis.
+template <int kRank>
+SUREKERN_DEVICE QuadPlace quad_of_entries(const Strided<kRank>& array, int64_t offset, int part, int entries) {
+  const int64_t stride = array.strides[kRank - 1];
+  return {array.data, array.dtype, offset + 4 * part * stride, stride, entries - 4 * part};
+}
+
+/// Those lanes are `kDistance` apart, and have a term for each of four tokens. Each gets one token's sum.
+template <int kDistance>
+SUREKERN_DEVICE float sum_for_own_token(const float (&terms)[4]) {
+  const auto exchange = [](float first, float second, int distance) {
+    const bool keeps_second = threadIdx.x & distance;
+    return (keeps_second ? second : first) + __shfl_xor_sync(kWholeWarp, keeps_second ? first : second, distance);
+  };
+  const float low = exchange(terms[0], terms[1], kDistance), high = exchange(terms[2], terms[3], kDistance);
+  return exchange(low, high, 2 * kDistance);
+}
 
 /// One thread's eight elements of each panel of such an array. The panel's lines are the columns, or with
 /// `kLinesAreTokens` the tokens. It keeps little, to spare registers.
@@ -60,6 +90,8 @@ class Octet {
   }
 
   SUREKERN_DEVICE void advance(PanelStrides strides) { at_ += kChunkTokens * strides.token; }
+  SUREKERN_DEVICE void retreat(PanelStrides strides) { at_ -= kChunkTokens * strides.token; }
+  SUREKERN_DEVICE void prefetch() const { prefetch_to_l2(at_); }
 
   SUREKERN_DEVICE Elements load() const { return Elements::load(computed_here(at_)); }
   SUREKERN_DEVICE void store(Elements elements) const { elements.store(at_); }

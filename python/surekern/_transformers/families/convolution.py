@@ -12,7 +12,7 @@ import torch
 import surekern
 from surekern._transformers.families import documents
 from surekern._transformers.family import Family, Left, Served, has_parameters
-from surekern._transformers.leaving import or_own, why_unknown, why_unserved
+from surekern._transformers.leaving import needs_gradient, or_own, why_unknown, why_unserved
 
 SERVED = Served("causal_conv1d")
 
@@ -87,8 +87,8 @@ def _update(
     """The result, or why there is none."""
     if reason := why_unknown(extra, options, ()) or _why_left(conv_state, weight, bias, activation):
         return reason
-    x, arrays = hidden_states.to(conv_state.dtype), (hidden_states, conv_state, weight, bias)
-    if torch.is_grad_enabled() and any(array is not None and array.requires_grad for array in arrays):
+    x = hidden_states.to(conv_state.dtype)
+    if needs_gradient(hidden_states, conv_state, weight, bias):
         # An update in place has no gradient, and the backward pass needs the old state.
         y, state = surekern.causal_conv1d(
             x, weight, bias, activation=activation, state=conv_state.clone(), return_state=True

@@ -2,20 +2,36 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import wraps
-from typing import Any
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import torch
 from transformers.utils.import_utils import is_tracing
 
 from surekern._transformers.family import Forward, Served
-from surekern._transformers.leaving import say_left
 
 # The keywords by which transformers says where documents begin.
 KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 NOT_APART = "that code may not keep packed documents apart"
 
-_marks: ContextVar[dict[str, Any] | None] = ContextVar("marks", default=None)
+_CHECKPOINT = "_gradient_checkpointing_func"
+
+
+class _Handed(NamedTuple):
+    marks: dict[str, Any]
+    # Gradients are being recorded, so whatever runs without them will run again.
+    records: bool
+
+
+_handed: ContextVar[_Handed | None] = ContextVar("marks", default=None)
+
+
+def _call_with(handed: _Handed, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    token = _handed.set(handed)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _handed.reset(token)
 
 
 @dataclass(frozen=True)
@@ -23,28 +39,51 @@ class HandsDownMarks(Served):
     """For a model that takes the marks, but may drop them on the way to its layers, as the Mambas do."""
 
     def forward(self, rebound: Forward, own: Forward) -> Forward:
-        def with_marks(marks: dict[str, Any], model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if model.training:  # a checkpoint would compute its layers again, without them
-                say_left("its scans", f"it is training; {NOT_APART}")
-                return rebound(model, *args, **kwargs)
-            token = _marks.set(marks)
-            try:
-                return rebound(model, *args, **kwargs)
-            finally:
-                _marks.reset(token)
-
-        uncompiled = torch.compiler.disable(with_marks)
+        uncompiled = torch.compiler.disable(_call_with)
 
         @wraps(rebound)
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             marks = {name: kwargs[name] for name in KEYWORDS if kwargs.get(name) is not None}
-            return uncompiled(marks, *args, **kwargs) if marks else rebound(*args, **kwargs)
+            if not marks:
+                return rebound(model, *args, **kwargs)
+            handed = _Handed(marks, model.training and torch.is_grad_enabled())
+            return uncompiled(handed, rebound, model, *args, **kwargs)
 
         return forward
 
 
+@dataclass(frozen=True)
+class CheckpointsMarks(Served):
+    """For such a model's layer. Its checkpoint runs it again after the model's call, and needs them then."""
+
+    def attributes(self) -> dict[str, Any]:
+        return {_CHECKPOINT: property(_checkpoint_of, _set_checkpoint)}
+
+
+def _checkpoint_of(layer: torch.nn.Module) -> Any:
+    if _CHECKPOINT not in layer.__dict__:
+        raise AttributeError(_CHECKPOINT)
+    checkpoint, marks = layer.__dict__[_CHECKPOINT], handed_down()
+    if not marks:
+        return checkpoint
+    return lambda function, *args, **kwargs: checkpoint(
+        partial(_call_with, _Handed(marks, False), function), *args, **kwargs
+    )
+
+
+def _set_checkpoint(layer: torch.nn.Module, checkpoint: Forward) -> None:
+    layer.__dict__[_CHECKPOINT] = checkpoint
+
+
 def handed_down() -> dict[str, Any]:
-    return {} if torch.compiler.is_compiling() else _marks.get() or {}
+    if torch.compiler.is_compiling() or (handed := _handed.get()) is None:
+        return {}
+    if handed.records and not torch.is_grad_enabled():
+        raise NotImplementedError(
+            "surekern cannot keep packed documents apart in a layer that trains without recording gradients, "
+            "as under another library's reentrant checkpoint; use model.gradient_checkpointing_enable()"
+        )
+    return handed.marks
 
 
 def is_free_to_read(array: torch.Tensor, after_a_wait: bool = False) -> bool:

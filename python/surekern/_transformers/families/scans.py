@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.import_utils import is_tracing
 
 import surekern
 from surekern._transformers.families import documents
 from surekern._transformers.family import Family, Left, Served, defined_beside, has_parameters
-from surekern._transformers.leaving import or_own, why_unknown, why_unserved
+from surekern._transformers.leaving import needs_gradient, or_own, why_unknown, why_unserved
 
 _LARGEST = 256
 _KNOWN = (*documents.KEYWORDS, "cu_seqlens", "is_causal")
@@ -40,11 +41,11 @@ def _examine(module: torch.nn.Module, names: frozenset[str]) -> Served | Left | 
         if all(has_parameters(module, name, words.split()) for name, words in functions.items()):
             return Served(served)
         return Left("its scan functions have other parameters than transformers' own")
-    if isinstance(module, PreTrainedModel) and (
-        defined_beside(module, "mamba_selective_scan") or defined_beside(module, "Mamba2ForCausalLM")
-    ):
+    if not (defined_beside(module, "mamba_selective_scan") or defined_beside(module, "Mamba2ForCausalLM")):
+        return None
+    if isinstance(module, PreTrainedModel):
         return documents.HandsDownMarks(None)
-    return None
+    return documents.CheckpointsMarks(None) if isinstance(module, GradientCheckpointingLayer) else None
 
 
 def _why_left(
@@ -52,14 +53,7 @@ def _why_left(
 ) -> str | None:
     if reason := why_unknown(extra, options, _KNOWN) or why_unserved(*arrays):
         return reason
-    if max(sizes) > _LARGEST:
-        return f"its state has over {_LARGEST} rows or columns"
-    if torch.is_grad_enabled() and any(array is not None and array.requires_grad for array in arrays):
-        is_packed = any(options.get(name) is not None for name in (*documents.KEYWORDS, "cu_seqlens"))
-        return (
-            "it needs a gradient, which surekern's scans do not have" + f"; {documents.NOT_APART}" * is_packed
-        )
-    return None
+    return f"its state has over {_LARGEST} rows or columns" if max(sizes) > _LARGEST else None
 
 
 def _alike(*arrays: Any) -> list[Any]:
@@ -73,7 +67,9 @@ def _scan(
 ) -> Any:
     """The outputs and each row's last state, or why there are none. `tokens` are (batch, length, ...)."""
     first = next(iter(tokens.values()))
-    (batch, length), state = first.shape[:2], None if state is None else state.float()
+    batch, length = first.shape[:2]
+    if state is not None:  # the cache may overwrite it before the backward pass
+        state = state.to(torch.float32, copy=torch.is_grad_enabled())
     offsets, numbers = marks.get("cu_seqlens", marks.get("cu_seq_lens_q")), marks.get("seq_idx")
     if offsets is None and numbers is None:
         results = function(**tokens, state=state, return_state=wants_state)
@@ -194,9 +190,14 @@ def _update(
         if any(array.stride(axis) != 0 and array.shape[axis] > 1 for array, axis in repeated):
             return "its steps or decays vary within a head"
         dt, A, dt_bias = dt[..., 0], A[:, 0, 0], None if dt_bias is None else dt_bias[:, 0]
-    y = surekern.selective_state_update(
-        x, state, dt, A, B, C, D, gate=z, dt_bias=dt_bias, dt_softplus=dt_softplus
-    )
+    settings = {"A": A, "D": D, "dt_bias": dt_bias, "dt_softplus": dt_softplus}
+    step = {"x": x, "dt": dt, "B": B, "C": C, "gate": z}
+    if needs_gradient(state, x, dt, A, B, C, D, dt_bias, z):  # an update in place has none
+        tokens = {name: None if array is None else array[:, None] for name, array in step.items()}
+        y, new_state = _scan(partial(surekern.selective_scan, **settings), tokens, state, True, {})
+        state.copy_(new_state)
+    else:
+        y = surekern.selective_state_update(state=state, **step, **settings)
     return y.reshape(hidden_states.shape).to(hidden_states.dtype)
 
 
@@ -236,4 +237,14 @@ _OURS: dict[str, Callable[..., Any]] = {
     "mamba2_selective_state_update": _update,
     **dict.fromkeys(_DELTA, _delta_rule),
 }
-FAMILY = Family(_examine, {name: partial(or_own, "a scan", ours) for name, ours in _OURS.items()})
+
+
+def _not_fused(*_: Any, **__: Any) -> None:
+    """A layer that trains first asks for another library's kernel for all of it. None says there is none."""
+
+
+FAMILY = Family(
+    _examine,
+    {name: partial(or_own, "a scan", ours) for name, ours in _OURS.items()}
+    | dict.fromkeys(["mamba_inner_fn", "mamba2_split_conv1d_scan_combined"], _not_fused),
+)

@@ -1,12 +1,12 @@
 // Which sequences read each row of a state through `slots`, and whether any writes it.
 //
 // A row's gradient is its readers' shares, added in order. Linked lists find them in time linear in their
-// number.
+// number. A `Problem` has `slots`, `sequences`, `readers`, and a `sequence(number)` with its rows.
 #pragma once
 
-#include "surekern/conv1d/problem.h"
+#include "surekern/core/slots.h"
 
-namespace surekern::detail::conv1d {
+namespace surekern::detail {
 
 /// In scratch memory. False without slots: row r then belongs to sequence r.
 struct StateReaders {
@@ -32,11 +32,20 @@ struct StateReaders {
 
   SUREKERN_HOST_DEVICE explicit operator bool() const { return rows != nullptr; }
 
+  template <class Problem>
+  SUREKERN_HOST_DEVICE Row use_of(int64_t row, const Problem& problem) const {
+    if (rows) return rows[row];
+    const bool is_own = row < problem.sequences && !problem.sequence(row).is_blank;
+    return {is_own ? row : kNone, is_own};
+  }
+  SUREKERN_HOST_DEVICE int64_t after(int64_t reader) const { return rows ? next_readers[reader] : kNone; }
+
   /// On the CPU.
-  void link(const Conv1dProblem& problem) const {
+  template <class Problem>
+  void link(const Problem& problem) const {
     for (int64_t row = 0; row < problem.slots.rows; ++row) rows[row] = {};
     for (int64_t number = problem.sequences - 1; number >= 0; --number) {
-      const ConvSequence of = problem.sequence(number);
+      const auto of = problem.sequence(number);
       if (of.is_blank) continue;
       next_readers[number] = rows[of.row].first_reader;
       rows[of.row].first_reader = number;
@@ -45,4 +54,4 @@ struct StateReaders {
   }
 };
 
-}  // namespace surekern::detail::conv1d
+}  // namespace surekern::detail

@@ -1,0 +1,5 @@
+#include "surekern/scan/backward/narrow.cuh"
+
+namespace surekern::detail::scan {
+template Status launch_narrow_gradients<SUREKERN_ELEMENT>(const GradientParams&, const GpuFacts&, Cuda);
+}  // namespace surekern::detail::scan

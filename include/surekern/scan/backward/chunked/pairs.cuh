@@ -1,0 +1,353 @@
+// What both rules' pair kernels share. They find the gradients of q, k and the decays within a span, from the
+// trail of the two walks.
+//
+// A later token t reads what an earlier one s has added. With c the cumulative log-decay in the span, S the state
+// before it, and dS the gradient of the state after it:
+//
+//   G[t, s] = exp(c[t] - c[s]) dy[t] . u[s]
+//   dq[t]   = exp(c[t]) dy[t] S            + sum over s <= t of G[t, s] k[s]
+//   dk[s]   = exp(c[last] - c[s]) u[s] dS  + sum over t >= s of G[t, s] q[t]
+//
+// The two have one form: a warp owns 16 tokens, and meets the others on one side of them, and the state beyond.
+// The heads of a group share q and k, so their G are added up first, and multiplied once.
+//
+// A log-decay's gradient is the sum of G[t, s] q[t] . k[s] over the pairs that it lies between. For the last
+// token's successor these are the `crossing` pairs. Each step back adds a token's `balance`: the pairs in which it
+// is the later one, less those in which it is the earlier. A token's pair with itself is in neither.
+#pragma once
+
+#include "surekern/cuda/accumulator_rows.cuh"
+#include "surekern/scan/backward/tuning.h"
+#include "surekern/scan/chunked/kept.cuh"
+
+namespace surekern::detail::scan {
+
+struct PairPlan {
+  int stages, panels;
+  bool copies_wide, stores_wide;
+};
+
+/// A block's span, and some of one group's heads. Each step takes a panel of one head's channels.
+struct PairWork : Span {
+  int64_t number;
+  int group, part, first_head, steps;
+  /// At the first head. Null for zeros.
+  const char *state, *change;
+
+  SUREKERN_DEVICE bool find(const GradientParams& params, const PairPlan& plan, unsigned block) {
+    const GradientProblem& problem = params.problem;
+    part = block % params.head_parts;
+    group = block / params.head_parts % problem.groups;
+    number = block / params.head_parts / problem.groups;
+    if (!Span::find(problem, number, params.span)) return false;
+    const auto start = [&](int of) { return group * problem.group_heads + problem.group_heads * of / params.head_parts; };
+    first_head = start(part);
+    steps = (start(part + 1) - first_head) * plan.panels;
+    state = !is_first     ? params.states.inside(index, first, first_head)
+            : reads_state ? params.states.at_edge(sequence, first_head)
+                          : nullptr;
+    change = !is_last            ? params.changes.inside(index, first + tokens, first_head)
+             : problem.state_out ? params.changes.at_edge(sequence, first_head)
+                                 : nullptr;
+    return true;
+  }
+};
+
+/// A ring of stages that the whole block fills, some steps ahead of the one that it uses.
+class PairStages {
+ public:
+  /// `load(step, stage)` starts a step's copies.
+  template <class Load>
+  SUREKERN_DEVICE PairStages(int stages, int steps, Load load) : stages_(stages), steps_(steps) {
+#pragma unroll 1
+    while (loaded_ < stages - 1) load_next(load);
+  }
+
+  /// The next step's stage, once it is full. The last one is then free again.
+  template <class Load>
+  SUREKERN_DEVICE int next(Load load) {
+    if (stages_ == 3) finish_copy_groups<1>();
+    if (stages_ == 2) finish_copy_groups<0>();
+    __syncthreads();
+    load_next(load);
+    if (stages_ == 1) {
+      finish_copy_groups<0>();
+      __syncthreads();
+    }
+    return free_;
+  }
+
+  static constexpr int kMost = 3;
+
+ private:
+  template <class Load>
+  SUREKERN_DEVICE void load_next(Load load) {
+    if (loaded_ < steps_) load(loaded_, free_);
+    end_copy_group();
+    ++loaded_;
+    free_ = free_ + 1 == stages_ ? 0 : free_ + 1;
+  }
+
+  int stages_, steps_, loaded_ = 0, free_ = 0;
+};
+
+/// By the block: a span's rows of one head or group, from `column` on. The rest of the tile becomes 0.
+template <class T, class Tile>
+SUREKERN_DEVICE void start_span_copy(Tile& tile, const Strided<4>& array, const PairWork& work, int head, int column,
+                                     int columns, bool is_wide) {
+  const TokenRows<T, Walk::scan> source{array, array.at<const T>(work.index, work.first, head, column)};
+  if (is_wide) {
+    start_copying_rows<kPairThreads, true>(tile, source, 0, {0, work.tokens, columns}, fresh_thread_number());
+  } else {
+    gather_rows<kPairThreads, T>(tile, source, 0, {0, work.tokens, columns}, fresh_thread_number());
+  }
+}
+
+/// By the block: the first `bytes` of an object. The rest becomes 0.
+template <class Object>
+SUREKERN_DEVICE void start_object_copy(Object& to, const void* from, int bytes = sizeof(Object)) {
+  const int own = 16 * fresh_thread_number();
+#pragma unroll
+  for (int first = 0; first < int(sizeof to); first += 16 * kPairThreads) {
+    if (first + 16 * kPairThreads <= int(sizeof to) || first + own < int(sizeof to))
+      start_copy(shared_address(&to) + own + first, static_cast<const char*>(from) + own + first, first + own < bytes);
+  }
+}
+
+/// Some slices of one head's state, from number `first` on. `kept` is a PairWork's, and not null.
+template <class Slice, int kCount>
+SUREKERN_DEVICE void start_state_copy(Slice (&to)[kCount], const char* kept, int64_t head_bytes, int head_in_block,
+                                      int first) {
+  const int skipped = first * int(sizeof(Slice));
+  start_object_copy(to, kept + head_in_block * head_bytes + skipped, int(head_bytes) - skipped);
+}
+
+/// 16 x 16 of an input.
+template <class T>
+struct InputBlock {
+  Pack<T, 8> elements;
+
+  template <class Tile>
+  static SUREKERN_DEVICE InputBlock load(Tile& tile, int row, int column) {
+    InputBlock block;
+    load_left(block.elements.words, tile, row, 0, column);
+    return block;
+  }
+
+  /// Exactly, as an operand beside computed ones.
+  SUREKERN_DEVICE Like<T> widened() const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return {elements};
+    } else {
+      return Fine::of(block_of([&](int i) { return elements[i]; }).values);
+    }
+  }
+};
+
+/// sums += first * second^T, with `second` at this place in a tile.
+template <class T, class Tile>
+SUREKERN_DEVICE void add_input_product(Block& sums, const InputBlock<T>& first, Tile& tile, int row, int column) {
+  uint32_t second[4];
+  load_right_transposed(second, tile, row, column);
+  add_product<T>(sums.values, first.elements.words, second);
+}
+
+/// One number for each of a thread's two rows.
+struct ByRow {
+  float of[2];
+
+  static SUREKERN_DEVICE ByRow load(const float* sixteen) { return {{sixteen[Block::row(0)], sixteen[Block::row(1)]}}; }
+  SUREKERN_DEVICE float at(int value) const { return of[Block::half_of(value)]; }
+
+  /// The diagonal's element in the lane that has it, and 0 in the others.
+  static SUREKERN_DEVICE ByRow diagonal_of(const Block& block) {
+    const int place = Block::row(0) - Block::first_column();
+    const auto own = [&](int first) { return place == 0 ? block.values[first] : place == 1 ? block.values[first + 1] : 0; };
+    return {{own(0), own(6)}};
+  }
+};
+
+template <class Value>
+SUREKERN_DEVICE ByRow by_row(Value value) {
+  return {{value(0), value(1)}};
+}
+
+/// A warp's 16 tokens, and the side of them that it meets.
+struct Meeting {
+  /// The first of its own.
+  int row;
+  /// 1 if the others are earlier, and -1 if they are later.
+  int sign;
+
+  SUREKERN_DEVICE int others(int distance) const { return row - 16 * sign * distance; }
+  template <int kSpan>
+  SUREKERN_DEVICE bool reaches(int distance) const {
+    return unsigned(others(distance)) < unsigned(kSpan);
+  }
+
+  /// The decay between each own token and the state on that side.
+  template <int kSpan>
+  SUREKERN_DEVICE ByRow to_state(const SpanDecays<kSpan>& decays) const {
+    const ByRow own = ByRow::load(decays.log_sums + row);
+    return by_row([&](int half) { return fast_exp2(sign > 0 ? own.of[half] : decays.log_sums[kSpan - 1] - own.of[half]); });
+  }
+};
+
+/// The pairs of a warp's tokens with 16 others.
+struct Pairs {
+  /// Their q . k, with 0 for a token and itself; and G so far.
+  Block products, sums;
+
+  /// Returns what it leaves out of the products.
+  template <class T, int kEntries, class Tile>
+  SUREKERN_DEVICE ByRow start(Tile& own, Tile& other, Meeting meeting, int distance) {
+    sums.clear(), products.clear();
+#pragma unroll
+    for (int entry = 0; entry < kEntries; entry += 16)
+      add_input_product(products, InputBlock<T>::load(own, meeting.row, entry), other, meeting.others(distance), entry);
+    if (distance > 0) return {};
+    const ByRow diagonal = ByRow::diagonal_of(products);
+    const int place = Block::row(0) - Block::first_column();
+    products = block_of([&](int i) { return place + 8 * Block::half_of(i) == Block::column_of(i) ? 0 : products.values[i]; });
+    return diagonal;
+  }
+
+  /// `dots` are the pairs' dy . v, times the others' weights. Adds their G q . k to `row_sums`, without the own
+  /// tokens' weights.
+  SUREKERN_DEVICE void add(const Block& dots, const float* log_sums, Meeting meeting, int distance, bool meets_itself,
+                           ByRow own_weights, ByRow& row_sums) {
+    const float sign = float(meeting.sign);
+    const ByRow own = ByRow::load(log_sums + meeting.row);
+    const Block others = along_columns(log_sums + meeting.others(distance));
+    const int place = Block::row(0) - Block::first_column();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const bool is_met = distance > 0 || meeting.sign * (place + 8 * Block::half_of(i) - Block::column_of(i)) >= !meets_itself;
+      const float decayed = is_met ? dots.values[i] * fast_exp2(fmaf(-sign, others.values[i], sign * own.at(i))) : 0;
+      sums.values[i] = fmaf(decayed, own_weights.at(i), sums.values[i]);
+      row_sums.of[Block::half_of(i)] = fmaf(decayed, products.values[i], row_sums.of[Block::half_of(i)]);
+    }
+  }
+};
+
+/// The gradient of a warp's 16 rows of q or k.
+template <class T, int kEntries>
+class KeyGradient {
+ public:
+  SUREKERN_DEVICE KeyGradient() { sums_.clear(); }
+
+  /// Adds `factors` times values * state. Returns this lane's part of that product's dots with the rows' `keys`.
+  template <int kSlices, class Tile>
+  SUREKERN_DEVICE ByRow add_through_state(const Like<T> (&values)[kSlices], const KeptSlice<T, kEntries> (&state)[kSlices],
+                                          ByRow factors, Tile& keys, int row) {
+    ByRow dots{};
+#pragma unroll
+    for (int entry = 0; entry < kEntries; entry += 16) {
+      Block product;
+      product.clear();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) add_outer(product.values, values[slice], state[slice].load_transposed(entry));
+      const auto own = InputBlock<T>::load(keys, row, entry);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        dots.of[Block::half_of(i)] = fmaf(product.values[i], own.elements[i], dots.of[Block::half_of(i)]);
+        sums_.values[entry / 2 + i] = fmaf(product.values[i], factors.at(i), sums_.values[entry / 2 + i]);
+      }
+    }
+    return dots;
+  }
+
+  /// Adds G times the other tokens' keys, from `row` on. When keys repeat, its terms are large and cancel.
+  template <class Tile>
+  SUREKERN_DEVICE void add_pairs(const Block& sums, Tile& keys, int row) {
+    const Fine weights = Fine::of(sums.values);
+#pragma unroll
+    for (int entry = 0; entry < kEntries; entry += 16) {
+      uint32_t words[4];
+      load_right(words, keys, row, entry);
+      add_outer(sums_.values + entry / 2, weights, InputBlock<T>{{{words[0], words[2], words[1], words[3]}}}.widened());
+    }
+  }
+
+  /// Multiplies each row by its factor, and takes away its part along its key, if `inverse_squares` is not 0.
+  template <class Tile>
+  SUREKERN_DEVICE void normalise(ByRow factors, ByRow inverse_squares, Tile& keys, int row) {
+    const auto for_each_value = [&](auto body) {
+#pragma unroll
+      for (int entry = 0; entry < kEntries; entry += 16) {
+        const auto own = InputBlock<T>::load(keys, row, entry);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) body(sums_.values[entry / 2 + i], own.elements[i], Block::half_of(i));
+      }
+    };
+    ByRow along{};
+    for_each_value([&](float sum, float key, int half) { along.of[half] = fmaf(sum, key, along.of[half]); });
+    along = by_row([&](int half) { return warp_sum(along.of[half], 4) * inverse_squares.of[half]; });
+    for_each_value([&](float& sum, float key, int half) { sum = fmaf(-along.of[half], key, sum) * factors.of[half]; });
+  }
+
+  SUREKERN_DEVICE void store(const GradientParams& params, const PairPlan& plan, const PairWork& work, bool is_q,
+                             int first_row) const {
+    const GradientProblem& problem = params.problem;
+    const Strided<4>& total = is_q ? problem.grad_q : problem.grad_k;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + Block::row(half), size = problem.state_size, count = row < work.tokens ? size : 0;
+      const auto value = [&](int eight, int i) { return sums_.values[4 * eight + 2 * half + i]; };
+      const auto word = [&](int eight) { return pack_pair<T>(value(eight, 0), value(eight, 1)); };
+      T* const to = total.at<T>(work.index, work.first + row, work.group);
+      if (params.shares.keys) {
+        float* const share =
+            params.shares.keys_at(problem, work.index * problem.length + work.first + row, work.group, work.part);
+        store_row_of_floats<kEntries>(share + (is_q ? 0 : size), 1, size % 2 == 0, count, value);
+      } else if (plan.stores_wide) {
+        store_row_wide<kEntries>(to, count, word);
+      } else {
+        store_row_narrow<kEntries>(to, total.strides[3], count, word);
+      }
+    }
+  }
+
+ private:
+  Accumulator<kEntries> sums_;
+};
+
+/// This thread's part of the dot product of two states' first `kCount` slices.
+template <int kCount, class Slice>
+SUREKERN_DEVICE float dot_of_states(const Slice* first, const Slice* second) {
+  float sum = 0;
+#pragma unroll
+  for (int start = 0; start < kCount * Slice::kChunksEach; start += kPairThreads) {
+    const int chunk = start + fresh_thread_number(), slice = chunk / Slice::kChunksEach;
+    sum += first[slice].dot(second[slice], chunk % Slice::kChunksEach);
+  }
+  static_assert(kCount * Slice::kChunksEach % kPairThreads == 0);
+  return sum;
+}
+
+/// By a warp, from each lane's part of the sums. `side` is 0 or 1.
+template <int kSpan>
+SUREKERN_DEVICE void store_terms(const GradientParams& params, const PairPlan& plan, const PairWork& work, int step,
+                                 int side, int row, ByRow balance, ByRow direct, BlockTerms block) {
+  auto& terms = static_cast<PairTerms<kSpan>*>(
+      params.terms)[((work.number * params.problem.heads + work.first_head) * plan.panels + step) * 2 + side];
+  const TokenTerms upper{warp_sum(balance.of[0], 4), warp_sum(direct.of[0], 4)},
+      lower{warp_sum(balance.of[1], 4), warp_sum(direct.of[1], 4)};
+  block = {warp_sum(block.crossing), warp_sum(block.skipped)};
+  const int lane = fresh_thread_number() % 32;
+  if (lane % 4 < 2) terms.tokens[row + Block::row(lane % 4)] = lane % 4 == 0 ? upper : lower;
+  if (lane == 0) terms.blocks[row / 16] = block;
+}
+
+/// Also returns the shared memory that a block needs. Only the plan's stages exist.
+template <class Shared>
+int choose_stages(PairPlan& plan, const GpuFacts& gpu) {
+  const auto bytes = [](int stages) {
+    return aligned_shared_bytes<Shared>() - (PairStages::kMost - stages) * int(sizeof(typename Shared::Stage));
+  };
+  plan.stages = PairStages::kMost;
+  while (plan.stages > 1 && bytes(plan.stages) > gpu.shared_bytes_per_block) --plan.stages;
+  return bytes(plan.stages);
+}
+
+}  // namespace surekern::detail::scan

@@ -1,0 +1,430 @@
+// The gradients of Mamba-1, after the narrow kernel has kept the state before every 32 tokens: see problem.h.
+//
+// A block takes 32 channels back through those chunks. It finds the states within eight tokens again, and holds
+// them in registers while it walks back through these. The tensor cores add up the channels' shares of B and C.
+#pragma once
+
+#include "surekern/cuda/mma.cuh"
+#include "surekern/scan/backward/walks.cuh"
+#include "surekern/scan/selective/narrow.cuh"
+
+namespace surekern::detail::scan {
+
+struct NarrowGradientShared {
+  /// A line for each channel. The first three are replaced by the gradients of x, dt and the gate.
+  Panel x, slopes, gate_slopes, steps;
+  /// The output's gradient and silu(gate), and then u and dy.
+  Panel added, changes;
+  /// B and C, with a line for each token.
+  Panel keys[2];
+  /// (four channels, token, quad of dC and then dB), with the quads permuted against bank conflicts.
+  float4 key_shares[kNarrowChannels / 4][kChunkTokens][8];
+  float biases[kNarrowChannels];
+  Piece piece;
+  int item, group, part, first_head, channels;
+};
+
+/// `walk` has the reversed problem.
+template <class T, class Step>
+class NarrowGradientBlock {
+ public:
+  SUREKERN_DEVICE NarrowGradientBlock(const GradientParams& params, const ScanParams& walk, NarrowGradientShared& shared)
+      : params_(params), problem_(params.problem), walk_(walk), shared_(shared), piece_(shared.piece) {}
+
+  SUREKERN_DEVICE void run() {
+    int64_t first = (piece_.length - 1) & -kChunkTokens;
+    start_octets(greater<int64_t>(first, 0));
+    load_channel();
+#pragma unroll 1
+    for (; first >= 0; first -= kChunkTokens) {
+      const int tokens = int(lesser<int64_t>(piece_.length - first, kChunkTokens));
+      float state[4] = {};
+      if (!walk_.finds_transitions) load_state(first, state);
+      __syncthreads();  // the last chunk's gradients have left the panels
+      fill_panels(tokens, first > 0);
+      __syncthreads();
+      multiply_panels();
+      __syncwarp();
+      if (walk_.finds_transitions) {
+        pass_change_back();
+        continue;
+      }
+      walk_back(state);
+      __syncthreads();
+      store_gradients(first, tokens);
+    }
+    store_sums();
+  }
+
+ private:
+  static constexpr bool kIsExact = !std::is_same_v<T, BFloat16>;
+  static constexpr int kRun = 8, kRuns = kChunkTokens / kRun;
+  using Four = Pack<float, 4>;
+
+  /// A product on the tensor cores sums over four neighbouring lanes, so those have four channels.
+  static SUREKERN_DEVICE int part() { return fresh_thread_number() / 4 % 4; }
+  static SUREKERN_DEVICE int channel() {
+    const unsigned thread = fresh_thread_number();
+    return thread / 16 * 4 + thread % 4;
+  }
+  SUREKERN_DEVICE bool has_channel() const { return channel() < shared_.channels; }
+  SUREKERN_DEVICE int head() const { return shared_.first_head + lesser(channel(), shared_.channels - 1); }
+
+  template <int kRank>
+  SUREKERN_DEVICE QuadPlace entries_of(const Strided<kRank>& array, int64_t offset) const {
+    return quad_of_entries(array, offset, part(), has_channel() ? problem_.state_size : 0);
+  }
+
+  SUREKERN_DEVICE void start_octets(int64_t token) {
+    token += piece_.first;
+    const auto start = [&](auto& octet, const auto& array, auto element) {
+      return octet.start(array.template at<decltype(element)>(piece_.index, token, shared_.first_head), by_channel(array),
+                         shared_.channels) ||
+             !array;
+    };
+    T* const keys = (threadIdx.x < 64 ? problem_.k : problem_.q).template at<T>(piece_.index, token, shared_.group);
+    reads_wide_ = start(x_, problem_.v, T{}) & start(steps_, problem_.step, Step{}) & start(gates_, problem_.gate, T{}) &
+                  start(changes_, problem_.grad_out, T{}) & keys_.start(keys, key_strides(problem_), problem_.state_size);
+    writes_wide_ = start(grad_x_, problem_.out, T{}) & start(grad_steps_, problem_.grad_step, Step{}) &
+                   start(grad_gates_, problem_.grad_gate, T{});
+  }
+
+  SUREKERN_DEVICE void load_channel() {
+    load_quad(entries_of(problem_.A, problem_.A.offset(head())), rates_);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) rates_[i] = finite_rate(rates_[i] * (kIsExact ? 1 : kLog2E));
+    if (piece_.from) load_quad(entries_of(piece_.from, piece_.from.offset(piece_.row, head())), change_);
+    skip_ = problem_.D ? problem_.D.real(head()) : 0;
+    if (part() == 0) shared_.biases[channel()] = problem_.dt_bias ? problem_.dt_bias.real(head()) : 0;
+  }
+
+  SUREKERN_DEVICE void load_state(int64_t token, float (&state)[4]) const {
+    if (token > 0 || !piece_.is_last) {
+      if (!has_channel()) return;
+      const float4 kept = reinterpret_cast<const float4*>(params_.states.inside(piece_.index, piece_.first + token, head()))[part()];
+      state[0] = kept.x, state[1] = kept.y, state[2] = kept.z, state[3] = kept.w;
+    } else if (problem_.state && problem_.slots.continues(piece_.sequence)) {
+      load_quad(entries_of(problem_.state, problem_.state.offset(problem_.slots.of(piece_.sequence).row, head())), state);
+    }
+  }
+
+  SUREKERN_DEVICE void fill_panels(int tokens, bool has_more) {
+    const PanelStrides of_x = by_channel(problem_.v), of_gates = by_channel(problem_.gate),
+                       of_steps = by_channel(problem_.step), of_changes = by_channel(problem_.grad_out),
+                       of_keys = key_strides(problem_);
+    const int channels = shared_.channels;
+    const bool is_wide = reads_wide_ && tokens == kChunkTokens;
+    Pack<T, 8> x, gates{}, changes, keys;
+    Pack<Step, 8> dt;
+    if (is_wide) {
+      x = x_.load(), changes = changes_.load(), keys = keys_.load(), dt = steps_.load();
+      if (problem_.gate) gates = gates_.load();
+    } else {
+      x = x_.gather(of_x, tokens, channels), changes = changes_.gather(of_changes, tokens, channels);
+      keys = keys_.gather(of_keys, tokens, problem_.state_size), dt = steps_.gather(of_steps, tokens, channels);
+      gates = gates_.gather(of_gates, problem_.gate ? tokens : 0, channels);
+    }
+    x_.retreat(of_x), gates_.retreat(of_gates), steps_.retreat(of_steps), changes_.retreat(of_changes), keys_.retreat(of_keys);
+    if (has_more && reads_wide_) {
+      x_.prefetch(), steps_.prefetch(), changes_.prefetch(), keys_.prefetch();
+      if (problem_.gate) gates_.prefetch();
+    }
+    x_.fill(shared_.x, of_x, [&](int i) { return x[i]; });
+    changes_.fill(shared_.added, of_changes, [&](int i) { return changes[i]; });
+    keys_.fill(shared_.keys[threadIdx.x / 64], of_keys, [&](int i) { return keys[i]; });
+    if (problem_.gate) {
+      const auto shares = Pack<float, 8>::of([&](int i) { return sigmoid(gates[i]); });
+      gates_.fill(shared_.changes, of_gates, [&](int i) { return gates[i] * shares[i]; });
+      gates_.fill(shared_.gate_slopes, of_gates, [&](int i) { return fmaf(gates[i] * shares[i], 1 - shares[i], shares[i]); });
+    }
+    float steps[8], slopes[8];
+    const float* const biases = shared_.biases + steps_.place(of_steps).column;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) steps[i] = dt[i] + biases[of_steps.runs_along_tokens() ? 0 : i];
+    step_sizes<GpuMath>(problem_, steps, slopes);
+    if (!is_wide) {
+      const int count = steps_.count(of_steps, tokens, channels);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i >= count) steps[i] = slopes[i] = 0;
+      }
+    }
+    steps_.fill(shared_.steps, of_steps, [&](int i) { return steps[i]; });
+    steps_.fill(shared_.slopes, of_steps, [&](int i) { return slopes[i]; });
+  }
+
+  /// Each warp for its own channels. Their arrays may have come in different orders.
+  SUREKERN_DEVICE void multiply_panels() {
+    const int thread = fresh_thread_number();
+#pragma unroll
+    for (int four = 0; four < 2; ++four) {
+      const int cell = Panel::place(thread / 32 * 8 + thread % 8, thread / 8 % 4 * 8 + 4 * four);
+      const auto load = [&](const Panel& panel) { return Four::load(panel.cells + cell); };
+      const auto store = [&](Panel& panel, Four first, Four second) {
+        Four::of([&](int i) { return first[i] * second[i]; }).store_shared(panel.cells + cell);
+      };
+      const Four x = load(shared_.x), steps = load(shared_.steps), changes = load(shared_.added);
+      if (problem_.gate) {
+        const Four gates = load(shared_.changes), slopes = load(shared_.gate_slopes);
+        store(shared_.changes, changes, gates), store(shared_.gate_slopes, changes, slopes);
+      } else {
+        changes.store_shared(shared_.changes.cells + cell);
+      }
+      store(shared_.added, x, steps);
+    }
+  }
+
+  SUREKERN_DEVICE Four of_tokens(const Panel& panel, int first, int four) const {
+    return Four::load(panel.cells + Panel::place(channel_, first) + 4 * four);
+  }
+  /// `first` is a multiple of eight, and `token` is counted from there.
+  SUREKERN_DEVICE Four keys_of(int which, int first, int token) const {
+    return Four::load(shared_.keys[which].cells + Panel::place(first, 4 * part_) + token * Panel::kPitch);
+  }
+
+  /// For bfloat16, a decay may be one approximate float.
+  SUREKERN_DEVICE auto decay_of(float step, int i) const {
+    if constexpr (kIsExact) {
+      return Decay<float>::of<GpuMath>(step * rates_[i]);
+    } else {
+      return fast_exp2(step * rates_[i]);
+    }
+  }
+  static SUREKERN_DEVICE float decayed(float decay, float state, float added) { return fmaf(decay, state, added); }
+  static SUREKERN_DEVICE float decayed(float decay, float state) { return decay * state; }
+  static SUREKERN_DEVICE float decayed(Decay<float> decay, float state, float added) { return decay.apply<GpuMath>(state, added); }
+  static SUREKERN_DEVICE float decayed(Decay<float> decay, float state) { return decay.times<GpuMath>(state); }
+
+  /// Through a run. Calls `see(token, entry, decay)` before each step.
+  template <class See>
+  SUREKERN_DEVICE void advance(int first, float (&state)[4], See see) const {
+#pragma unroll
+    for (int four = 0; four < kRun / 4; ++four) {
+      const Four steps = of_tokens(shared_.steps, first, four), added = of_tokens(shared_.added, first, four);
+#pragma unroll
+      for (int token = 0; token < 4; ++token) {
+        const Four B = keys_of(0, first, 4 * four + token);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const auto decay = decay_of(steps[token], i);
+          see(4 * four + token, i, decay);
+          state[i] = decayed(decay, state[i], added[token] * B[i]);
+        }
+      }
+    }
+  }
+
+  SUREKERN_DEVICE void walk_back(float (&state)[4]) {
+    // The states before the earlier runs, the latest first.
+    float earlier[kRuns - 1][4] = {};
+#pragma unroll 1
+    for (int first = 0; first < kChunkTokens - kRun; first += kRun) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) earlier[2][i] = earlier[1][i], earlier[1][i] = earlier[0][i], earlier[0][i] = state[i];
+      advance(first, state, [](int, int, auto) {});
+    }
+#pragma unroll 1
+    for (int first = kChunkTokens - kRun; first >= 0; first -= kRun) {
+      walk_back_run(first, state);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) state[i] = earlier[0][i], earlier[0][i] = earlier[1][i], earlier[1][i] = earlier[2][i];
+    }
+  }
+
+  /// Adds the terms of four channels to the sums of one of four tokens. Lane l gets those of token l % 4.
+  static SUREKERN_DEVICE void add_channels(float (&sums)[4], const float (&terms)[4], int token) {
+    const int column = threadIdx.x % 32 / 4;
+    const uint32_t picks[] = {__float_as_uint(column == 2 * token ? 1.0f : 0.0f),
+                              __float_as_uint(column == 2 * token + 1 ? 1.0f : 0.0f)};
+    const auto add = [&](auto term) {
+      const Four left = Four::of([&](int i) { return term(terms[i % 2 * 2 + i / 2]); });
+      add_tf32_product<8>(sums, left.words, picks);
+    };
+    // They read the upper 19 bits.
+    if constexpr (kIsExact) add([](float term) { return term - __uint_as_float(__float_as_uint(term) & 0xffffe000); });
+    add([](float term) { return term; });
+  }
+
+  SUREKERN_DEVICE void walk_back_run(int first, float (&state)[4]) {
+    float states[kRun + 1][4], decays[kRun][4];
+    advance(first, state, [&](int token, int i, [[maybe_unused]] auto decay) {
+      states[token][i] = state[i];
+      if constexpr (!kIsExact) decays[token][i] = decay;
+    });
+#pragma unroll
+    for (int i = 0; i < 4; ++i) states[kRun][i] = state[i];
+#pragma unroll
+    for (int four = kRun / 4 - 1; four >= 0; --four) {
+      const Four steps = of_tokens(shared_.steps, first, four), added = of_tokens(shared_.added, first, four),
+                 dy = of_tokens(shared_.changes, first, four);
+      float y[4] = {}, du[4] = {}, through_decays[4] = {}, dB[4] = {}, dC[4] = {};
+#pragma unroll
+      for (int own = 3; own >= 0; --own) {
+        const int token = 4 * four + own;
+        const Four B = keys_of(0, first, token), C = keys_of(1, first, token);
+        float of_B[4], of_C[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const auto add = [i](float& sum, float a, float b) { sum = i == 0 ? a * b : fmaf(a, b, sum); };
+          const float change = fmaf(dy[own], C[i], change_[i]);
+          add(y[own], states[token + 1][i], C[i]);
+          add(du[own], change, B[i]);
+          of_B[i] = change * added[own];
+          of_C[i] = states[token + 1][i] * dy[own];
+          if constexpr (kIsExact) {
+            change_[i] = decayed(decay_of(steps[own], i), change);
+          } else {
+            change_[i] = decayed(decays[token][i], change);
+          }
+          const float term = change_[i] * states[token][i];
+          add(through_decays[own], term, rates_[i]);
+          rate_sums_[i] = fmaf(term, steps[own], rate_sums_[i]);
+        }
+        add_channels(dB, of_B, own), add_channels(dC, of_C, own);
+      }
+      finish_token(first + 4 * four + part_, sum_for_own_token<4>(y), sum_for_own_token<4>(du),
+                   sum_for_own_token<4>(through_decays));
+      const int token = first + 4 * four + channel_ % 4;
+      key_share(channel_ / 4, token, part_) = {dC[0], dC[1], dC[2], dC[3]};
+      key_share(channel_ / 4, token, 4 + part_) = {dB[0], dB[1], dB[2], dB[3]};
+    }
+  }
+
+  SUREKERN_DEVICE float4& key_share(int four, int token, int quad) const {
+    return shared_.key_shares[four][token][quad ^ (token & 3) * 2];
+  }
+
+  SUREKERN_DEVICE void finish_token(int token, float y, float du, float through_decays) {
+    const int cell = Panel::place(channel_, token);
+    const float x = shared_.x.cells[cell], dy = shared_.changes.cells[cell], step = shared_.steps.cells[cell];
+    const float dt = fmaf(x, du, through_decays * (kIsExact ? 1 : kLn2)) * shared_.slopes.cells[cell];
+    if (problem_.gate) shared_.gate_slopes.cells[cell] *= fmaf(skip_, x, y);
+    shared_.x.cells[cell] = fmaf(step, du, skip_ * dy);
+    shared_.slopes.cells[cell] = dt;
+    skip_sum_ = fmaf(dy, x, skip_sum_);
+    step_sum_ += dt;
+  }
+
+  /// For a part's transition.
+  SUREKERN_DEVICE void pass_change_back() {
+#pragma unroll 1
+    for (int first = kChunkTokens - kRun; first >= 0; first -= kRun) {
+#pragma unroll
+      for (int token = kRun - 1; token >= 0; --token) {
+        const float step = of_tokens(shared_.steps, first, token / 4)[token % 4],
+                    dy = of_tokens(shared_.changes, first, token / 4)[token % 4];
+        const Four C = keys_of(1, first, token);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) change_[i] = decayed(decay_of(step, i), fmaf(dy, C[i], change_[i]));
+      }
+      step_sum_ += shared_.steps.at(channel_, first + part_) + shared_.steps.at(channel_, first + 4 + part_);
+    }
+  }
+
+  SUREKERN_DEVICE void store_gradients(int64_t first, int tokens) {
+    const auto store = [&](auto& octet, const Panel& panel, const auto& array) {
+      const PanelStrides strides = by_channel(array);
+      const auto values = octet.read(panel, strides);
+      if (writes_wide_ && tokens == kChunkTokens) {
+        octet.store(values);
+      } else {
+        octet.scatter(values, strides, tokens, shared_.channels);
+      }
+      octet.retreat(strides);
+    };
+    store(grad_x_, shared_.x, problem_.out);
+    store(grad_steps_, shared_.slopes, problem_.grad_step);
+    if (problem_.grad_gate) store(grad_gates_, shared_.gate_slopes, problem_.grad_gate);
+    const int quad = fresh_thread_number() % 8, size = problem_.state_size;
+#pragma unroll 1
+    for (int token = fresh_thread_number() / 8; token < tokens; token += kNarrowThreads / 8) {
+      float4 sum = key_share(0, token, quad);
+#pragma unroll
+      for (int four = 1; four < kNarrowChannels / 4; ++four) {
+        const float4 more = key_share(four, token, quad);
+        sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
+      }
+      float* const share = params_.shares.keys_at(problem_, piece_.index * problem_.length + piece_.first + first + token,
+                                                  shared_.group, shared_.part);
+      Quad::store({share, DType::float32, quad / 4 * size + quad % 4 * 4, 1, size - quad % 4 * 4}, sum);
+    }
+  }
+
+  SUREKERN_DEVICE void store_sums() const {
+    const auto of_channel = [](float sum) {
+      sum += __shfl_xor_sync(kWholeWarp, sum, 4);
+      return sum + __shfl_xor_sync(kWholeWarp, sum, 8);
+    };
+    const float skips = of_channel(skip_sum_), steps = of_channel(step_sum_);
+    if (!has_channel()) return;
+    if (piece_.to)
+      Quad::store(entries_of(piece_.to, piece_.to.offset(piece_.row_out, head())),
+                  {change_[0], change_[1], change_[2], change_[3]});
+    const Schedule& schedule = walk_.schedule;
+    if (walk_.finds_transitions) {
+      if (part() == 0) schedule.step_sums[int64_t{shared_.item} * problem_.heads + head()] = steps;
+      return;
+    }
+    // The order of a list of items varies, so they cannot number the owners. A part is over half of the usual length.
+    const int64_t token = piece_.index * problem_.length + piece_.first;
+    const int64_t owner = piece_.sequence + (schedule.parts ? divide(token, ceil_div<int64_t>(schedule.part_length, 2)).quotient : 0);
+    const Shares& shares = params_.shares;
+    Quad::store(entries_of(shares.A.shares, shares.A.shares.offset(owner, head())),
+                {rate_sums_[0], rate_sums_[1], rate_sums_[2], rate_sums_[3]});
+    if (part() > 0) return;
+    *shares.D.shares.at<float>(owner, head()) = skips;
+    *shares.bias.shares.at<float>(owner, head()) = steps;
+  }
+
+  const GradientParams& params_;
+  const GradientProblem& problem_;
+  const ScanParams& walk_;
+  NarrowGradientShared& shared_;
+  const Piece& piece_;
+  const int channel_ = channel(), part_ = part();
+  Octet<T, kNarrowChannels, false> x_, gates_, changes_, grad_x_, grad_gates_;
+  Octet<Step, kNarrowChannels, false> steps_, grad_steps_;
+  Octet<T, kNarrowEntries, true> keys_;
+  /// In whole panels.
+  bool reads_wide_, writes_wide_;
+  float rates_[4], skip_, change_[4] = {};
+  /// `step_sum_` adds up dt's gradient, or for a transition d.
+  float rate_sums_[4] = {}, skip_sum_ = 0, step_sum_ = 0;
+};
+
+template <class T, class Step>
+__global__ void __launch_bounds__(kNarrowThreads, std::is_same_v<T, BFloat16> ? 3 : 2)
+    narrow_gradients_kernel(const __grid_constant__ GradientParams params, const __grid_constant__ ScanParams walk) {
+  auto& shared = aligned_shared<NarrowGradientShared>();
+  const GradientProblem& problem = params.problem;
+  const auto find = [&] {
+    const int parts = params.shares.key_parts;
+    shared.part = blockIdx.x % parts;
+    shared.group = blockIdx.x / parts % problem.groups;
+    shared.item = blockIdx.x / parts / problem.groups;
+    shared.first_head = shared.group * problem.group_heads + shared.part * kNarrowChannels;
+    shared.channels = lesser(problem.group_heads - shared.part * kNarrowChannels, kNarrowChannels);
+    return shared.piece.find(walk, shared.item) && !shared.piece.is_blank;
+  };
+  wait_for_earlier_kernels();
+  if (__syncthreads_or(threadIdx.x == 0 && find())) NarrowGradientBlock<T, Step>(params, walk, shared).run();
+}
+
+template <class T>
+Status launch_narrow_gradients(const GradientParams& params, const GpuFacts& gpu, Cuda cuda) {
+  const GradientProblem& problem = params.problem;
+  const ScanParams of_states = walk_of_states(params, gpu);
+  if (problem.packing) SUREKERN_TRY(list_items(of_states, cuda));
+  SUREKERN_TRY(run_schedule<Rule::selective>(of_states, cuda, [&](const ScanParams& walk) {
+    return launch_narrow<T, Walk::states>(walk, cuda);
+  }));
+  return run_schedule<Rule::selective>(walk_of_changes(params, of_states), cuda, [&](const ScanParams& walk) {
+    return dispatch_same_or_float32<T>(problem.step.dtype, [&](auto step) {
+      const Grid grid{walk.items() * problem.groups * params.shares.key_parts, kNarrowThreads,
+                      aligned_shared_bytes<NarrowGradientShared>()};
+      return launch<narrow_gradients_kernel<T, typename decltype(step)::type>>(grid, cuda, params, walk);
+    });
+  });
+}
+
+}  // namespace surekern::detail::scan

@@ -1,0 +1,65 @@
+"""The scans' measure of accuracy for gradients, against float64 autograd of the recurrence."""
+
+import inspect
+
+import torch
+
+from helpers import torch_definitions
+
+SCANS = ("selective_scan", "gated_delta_rule")
+# Each is one sum over all tokens.
+SUMS = ("A", "D", "dt_bias")
+
+
+def exact_gradients(name, arguments, of_results):
+    """By name. Those of the `SUMS` have a first axis for their terms: each token has its own copy."""
+    leaves = {
+        key: value.detach().cpu().double().requires_grad_()
+        for key, value in arguments.items()
+        if torch.is_tensor(value) and value.is_floating_point()
+    }
+    given = dict(leaves)
+    for key in leaves.keys() & SUMS:
+        tokens = leaves["x"].shape[:-2]
+        leaves[key] = leaves[key].detach().expand(tokens.numel(), *leaves[key].shape).requires_grad_()
+        given[key] = leaves[key].unflatten(0, tokens)
+        given["token_axes"] = len(tokens)
+    results = getattr(torch_definitions, name)(**(arguments | given))
+    pairs = zip(results if isinstance(results, tuple) else [results], of_results, strict=True)
+    terms = [(result * change.cpu()).sum() for result, change in pairs if change is not None]
+    loss = sum(terms) + sum(leaf[:0].sum() for leaf in leaves.values())
+    return dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values())), strict=True))
+
+
+def bound_for(*dtypes):
+    return max(1e-4 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps for dtype in dtypes)
+
+
+def root_mean_square(values):
+    return float(values.square().mean().sqrt()) if values.numel() else 0.0
+
+
+def assert_close_to(found, exact, dtype, least_size=0.0):
+    """Both by name. A sum is measured against itself, or its terms added in squares if that is more."""
+    assert found.keys() == exact.keys()
+    for key, ours in found.items():
+        expected = exact[key].sum(0) if key in SUMS else exact[key]
+        size = max(root_mean_square(expected), least_size)
+        if key in SUMS:
+            size = max(size, root_mean_square(exact[key].square().sum(0).sqrt()))
+        assert ours.shape == expected.shape
+        limits = torch.finfo(ours.dtype)
+        allowed = bound_for(dtype, ours.dtype) * size + limits.tiny * limits.eps
+        assert root_mean_square(ours.cpu().double() - expected) <= allowed, f"the gradient of argument {key}"
+
+
+def assert_accurate(found, name, args, kwargs, of_results, any_size=False):
+    """With `any_size` there is room for a gradient that is all that is left of larger terms."""
+    arguments = dict(zip(inspect.signature(getattr(torch_definitions, name)).parameters, args, strict=False))
+    arguments |= kwargs
+    exact = exact_gradients(name, arguments, of_results)
+    found = dict(zip(exact, found, strict=True))
+    assert all(ours.dtype == arguments[key].dtype for key, ours in found.items())
+    dtype = arguments["v" if "v" in arguments else "x"].dtype
+    least_size = 2.0**-8 * max(map(root_mean_square, exact.values())) if any_size else 0.0
+    assert_close_to(found, exact, dtype, least_size)
