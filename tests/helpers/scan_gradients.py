@@ -40,13 +40,15 @@ def root_mean_square(values):
 
 
 def assert_close_to(found, exact, dtype, least_size=0.0):
-    """Both by name. A sum is measured against itself, or its terms added in squares if that is more."""
+    """Both by name. A sum is measured against the magnitudes of its terms. A long one could then be far off,
+    so they count for at most four times what terms of random signs would give, or the sum itself."""
     assert found.keys() == exact.keys()
     for key, ours in found.items():
         expected = exact[key].sum(0) if key in SUMS else exact[key]
         size = max(root_mean_square(expected), least_size)
         if key in SUMS:
-            size = max(size, root_mean_square(exact[key].square().sum(0).sqrt()))
+            random_signs = root_mean_square(exact[key].square().sum(0).sqrt())
+            size = max(min(root_mean_square(exact[key].abs().sum(0)), 4 * max(size, random_signs)), size)
         assert ours.shape == expected.shape
         limits = torch.finfo(ours.dtype)
         allowed = bound_for(dtype, ours.dtype) * size + limits.tiny * limits.eps

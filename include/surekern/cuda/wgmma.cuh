@@ -37,6 +37,12 @@ SUREKERN_DEVICE uint64_t descriptor(uint32_t low, int offset_bytes) {
   return uint64_t{0x40000040} << 32 | (low + (offset_bytes >> 4));
 }
 
+/// For 8 x 8 matrices of 128 bytes each, without a swizzle. The next one along the depth of a product is
+/// `deeper_bytes` on, and the next one along its width `wider_bytes`.
+SUREKERN_DEVICE uint64_t plain_descriptor(const void* first, int deeper_bytes, int wider_bytes) {
+  return uint64_t(wider_bytes >> 4) << 32 | describe(first, deeper_bytes);
+}
+
 /// For the 16 columns of a tile from `column` on.
 template <class Tile>
 SUREKERN_DEVICE uint64_t columns_of(const Tile& tile, int column) {
@@ -55,7 +61,7 @@ SUREKERN_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" 
 
 // PTX wants every register of an accumulator spelled out, so each width is its own pair of functions:
 // with `a` in shared memory, and with `a` in four registers. In the first, `b` is stored transposed, or with
-// `kFlips` `a` is.
+// `kFlips` `a` is. In the second, `kFlips` says that `b` is.
 // Each starts d = a * b, plus d if `adds`, over a depth of 16.
 // clang-format off
 #define SUREKERN_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
@@ -78,28 +84,28 @@ SUREKERN_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" 
   } else {                                                                                    \
     SUREKERN_WGMMA_OF("bf16.bf16", __VA_ARGS__);                                              \
   }
-#define SUREKERN_WIDTH(width, names, n0, n1, n2, n3, n4, n5, ...)                             \
+#define SUREKERN_WIDTH(width, names, n0, n1, n2, n3, n4, n5, n6, ...)                         \
   template <class T, bool kFlips = false>                                                     \
   SUREKERN_DEVICE void multiply(float (&d)[width / 2], uint64_t a, uint64_t b, bool adds) {   \
     SUREKERN_WGMMA(width, n2, "{" names "}, %" #n0 ", %" #n1 ", adds, 1, 1, %" #n3 ", %" #n3, \
                    __VA_ARGS__ : "l"(a), "l"(b), "r"(int(adds)), "n"(int(kFlips)))            \
   }                                                                                           \
-  template <class T>                                                                          \
+  template <class T, bool kFlips = false>                                                     \
   SUREKERN_DEVICE void multiply(float (&d)[width / 2], const uint32_t* a, uint64_t b, bool adds) {             \
-    SUREKERN_WGMMA(width, n5, "{" names "}, {%" #n0 ",%" #n1 ",%" #n2 ",%" #n3 "}, %" #n4 ", adds, 1, 1, 1", \
-                   __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds))) \
+    SUREKERN_WGMMA(width, n5, "{" names "}, {%" #n0 ",%" #n1 ",%" #n2 ",%" #n3 "}, %" #n4 ", adds, 1, 1, %" #n6, \
+                   __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds)), "n"(int(!kFlips))) \
   }
 
-SUREKERN_WIDTH(32, SUREKERN_TEN() ",%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, SUREKERN_16(0))
-SUREKERN_WIDTH(48, SUREKERN_TEN() "," SUREKERN_TEN(1) ",%20,%21,%22,%23", 24, 25, 26, 27, 28, 29, SUREKERN_16(0), SUREKERN_8(16))
-SUREKERN_WIDTH(64, SUREKERN_TO_30 ",%30,%31", 32, 33, 34, 35, 36, 37, SUREKERN_32(0))
-SUREKERN_WIDTH(80, SUREKERN_TO_40, 40, 41, 42, 43, 44, 45, SUREKERN_32(0), SUREKERN_8(32))
-SUREKERN_WIDTH(96, SUREKERN_TO_40 ",%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53,
+SUREKERN_WIDTH(32, SUREKERN_TEN() ",%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22, SUREKERN_16(0))
+SUREKERN_WIDTH(48, SUREKERN_TEN() "," SUREKERN_TEN(1) ",%20,%21,%22,%23", 24, 25, 26, 27, 28, 29, 30, SUREKERN_16(0), SUREKERN_8(16))
+SUREKERN_WIDTH(64, SUREKERN_TO_30 ",%30,%31", 32, 33, 34, 35, 36, 37, 38, SUREKERN_32(0))
+SUREKERN_WIDTH(80, SUREKERN_TO_40, 40, 41, 42, 43, 44, 45, 46, SUREKERN_32(0), SUREKERN_8(32))
+SUREKERN_WIDTH(96, SUREKERN_TO_40 ",%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53, 54,
                SUREKERN_32(0), SUREKERN_16(32))
-SUREKERN_WIDTH(128, SUREKERN_TO_60 ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, SUREKERN_64(0))
-SUREKERN_WIDTH(192, SUREKERN_TO_90 ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101,
+SUREKERN_WIDTH(128, SUREKERN_TO_60 ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70, SUREKERN_64(0))
+SUREKERN_WIDTH(192, SUREKERN_TO_90 ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101, 102,
                SUREKERN_64(0), SUREKERN_32(64))
-SUREKERN_WIDTH(256, SUREKERN_TO_120 ",%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133,
+SUREKERN_WIDTH(256, SUREKERN_TO_120 ",%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133, 134,
                SUREKERN_64(0), SUREKERN_64(64))
 // clang-format on
 

@@ -31,19 +31,21 @@ struct Boundaries {
   SUREKERN_HOST_DEVICE char* at(int64_t slot, int head) const { return data + (slot * heads + head) * head_bytes; }
 };
 
-/// One token of 16 channels, each as the sum of two bfloat16: see chunked/kept.cuh.
+/// Eight channels of one token.
 struct alignas(16) KeptRow {
-  uint32_t words[16];
+  uint32_t words[4];
 };
 
-/// The delta rule's e or du, as (head, slice of channels, token).
+/// The delta rule's e or du, as (head, slice of channels, strip, token): see chunked/kept.cuh.
 struct KeptValues {
+  static constexpr int kStrips = 4;
+
   KeptRow* rows;
   int slices;
   int64_t tokens;
 
   SUREKERN_HOST_DEVICE KeptRow* at(int head, int slice, int64_t token) const {
-    return rows + (int64_t{head} * slices + slice) * tokens + token;
+    return rows + (int64_t{head} * slices + slice) * kStrips * tokens + token;
   }
 };
 

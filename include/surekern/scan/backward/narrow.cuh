@@ -21,7 +21,10 @@ struct NarrowGradientShared {
   float4 key_shares[kNarrowChannels / 4][kChunkTokens][8];
   float biases[kNarrowChannels];
   Piece piece;
-  int item, group, part, first_head, channels;
+  int item, group, first_head, channels;
+  /// Of dC and dB, at the piece's first token.
+  float* first_share;
+  int64_t share_stride;
 };
 
 /// `walk` has the reversed problem.
@@ -32,34 +35,36 @@ class NarrowGradientBlock {
       : params_(params), problem_(params.problem), walk_(walk), shared_(shared), piece_(shared.piece) {}
 
   SUREKERN_DEVICE void run() {
-    int64_t first = (piece_.length - 1) & -kChunkTokens;
-    start_octets(greater<int64_t>(first, 0));
+    int chunk = int(ceil_div<int64_t>(piece_.length, kChunkTokens)) - 1;
+    start_octets(first_of(greater(chunk, 0)));
     load_channel();
+    Inputs inputs = load_inputs(first_of(chunk));
 #pragma unroll 1
-    for (; first >= 0; first -= kChunkTokens) {
-      const int tokens = int(lesser<int64_t>(piece_.length - first, kChunkTokens));
-      float state[4] = {};
-      if (!walk_.finds_transitions) load_state(first, state);
+    for (; chunk >= 0; --chunk) {
       __syncthreads();  // the last chunk's gradients have left the panels
-      fill_panels(tokens, first > 0);
+      fill_panels(inputs, tokens_from(first_of(chunk)));
       __syncthreads();
       multiply_panels();
       __syncwarp();
-      if (walk_.finds_transitions) {
-        pass_change_back();
-        continue;
-      }
-      walk_back(state);
+      walk_.finds_transitions ? pass_change_back() : walk_back(inputs.state);
+      inputs = load_inputs(first_of(chunk - 1));
       __syncthreads();
-      store_gradients(first, tokens);
+      if (!walk_.finds_transitions) store_gradients(first_of(chunk));
     }
     store_sums();
   }
 
  private:
   static constexpr bool kIsExact = !std::is_same_v<T, BFloat16>;
-  static constexpr int kRun = 8, kRuns = kChunkTokens / kRun;
+  static constexpr int kRun = 8;
   using Four = Pack<float, 4>;
+
+  struct Inputs {
+    Pack<T, 8> x, gates, changes, keys;
+    Pack<Step, 8> steps;
+    /// Before the chunk.
+    float state[4];
+  };
 
   /// A product on the tensor cores sums over four neighbouring lanes, so those have four channels.
   static SUREKERN_DEVICE int part() { return fresh_thread_number() / 4 % 4; }
@@ -85,8 +90,6 @@ class NarrowGradientBlock {
     T* const keys = (threadIdx.x < 64 ? problem_.k : problem_.q).template at<T>(piece_.index, token, shared_.group);
     reads_wide_ = start(x_, problem_.v, T{}) & start(steps_, problem_.step, Step{}) & start(gates_, problem_.gate, T{}) &
                   start(changes_, problem_.grad_out, T{}) & keys_.start(keys, key_strides(problem_), problem_.state_size);
-    writes_wide_ = start(grad_x_, problem_.out, T{}) & start(grad_steps_, problem_.grad_step, Step{}) &
-                   start(grad_gates_, problem_.grad_gate, T{});
   }
 
   SUREKERN_DEVICE void load_channel() {
@@ -98,40 +101,52 @@ class NarrowGradientBlock {
     if (part() == 0) shared_.biases[channel()] = problem_.dt_bias ? problem_.dt_bias.real(head()) : 0;
   }
 
+  static SUREKERN_DEVICE int64_t first_of(int chunk) { return int64_t{chunk} * kChunkTokens; }
+  SUREKERN_DEVICE int tokens_from(int64_t first) const {
+    return first < 0 ? 0 : int(lesser<int64_t>(piece_.length - first, kChunkTokens));
+  }
+
   SUREKERN_DEVICE void load_state(int64_t token, float (&state)[4]) const {
+    if (token < 0 || walk_.finds_transitions || !has_channel()) return;
     if (token > 0 || !piece_.is_last) {
-      if (!has_channel()) return;
-      const float4 kept = reinterpret_cast<const float4*>(params_.states.inside(piece_.index, piece_.first + token, head()))[part()];
-      state[0] = kept.x, state[1] = kept.y, state[2] = kept.z, state[3] = kept.w;
+      const char* const kept = params_.states.inside(piece_.index, piece_.first + token, head());
+      const float4 own = reinterpret_cast<const float4*>(kept)[part()];
+      state[0] = own.x, state[1] = own.y, state[2] = own.z, state[3] = own.w;
+      if (token > kChunkTokens) prefetch_to_l2(kept - params_.states.heads * params_.states.head_bytes);
     } else if (problem_.state && problem_.slots.continues(piece_.sequence)) {
       load_quad(entries_of(problem_.state, problem_.state.offset(problem_.slots.of(piece_.sequence).row, head())), state);
     }
   }
 
-  SUREKERN_DEVICE void fill_panels(int tokens, bool has_more) {
-    const PanelStrides of_x = by_channel(problem_.v), of_gates = by_channel(problem_.gate),
-                       of_steps = by_channel(problem_.step), of_changes = by_channel(problem_.grad_out),
-                       of_keys = key_strides(problem_);
-    const int channels = shared_.channels;
-    const bool is_wide = reads_wide_ && tokens == kChunkTokens;
-    Pack<T, 8> x, gates{}, changes, keys;
-    Pack<Step, 8> dt;
-    if (is_wide) {
-      x = x_.load(), changes = changes_.load(), keys = keys_.load(), dt = steps_.load();
-      if (problem_.gate) gates = gates_.load();
+  /// There are no registers to hold them through a chunk, so the chunk after them is brought into L2.
+  SUREKERN_DEVICE Inputs load_inputs(int64_t first) {
+    const PanelStrides x = by_channel(problem_.v), gates = by_channel(problem_.gate), steps = by_channel(problem_.step),
+                       changes = by_channel(problem_.grad_out), keys = key_strides(problem_);
+    const int tokens = tokens_from(first), channels = shared_.channels;
+    Inputs inputs{};
+    if (reads_wide_ && tokens == kChunkTokens) {
+      if (problem_.gate) inputs.gates = gates_.load();
+      inputs = {x_.load(), inputs.gates, changes_.load(), keys_.load(), steps_.load()};
     } else {
-      x = x_.gather(of_x, tokens, channels), changes = changes_.gather(of_changes, tokens, channels);
-      keys = keys_.gather(of_keys, tokens, problem_.state_size), dt = steps_.gather(of_steps, tokens, channels);
-      gates = gates_.gather(of_gates, problem_.gate ? tokens : 0, channels);
+      inputs = {x_.gather(x, tokens, channels), gates_.gather(gates, problem_.gate ? tokens : 0, channels),
+                changes_.gather(changes, tokens, channels), keys_.gather(keys, tokens, problem_.state_size),
+                steps_.gather(steps, tokens, channels)};
     }
-    x_.retreat(of_x), gates_.retreat(of_gates), steps_.retreat(of_steps), changes_.retreat(of_changes), keys_.retreat(of_keys);
-    if (has_more && reads_wide_) {
+    load_state(first, inputs.state);
+    x_.retreat(x), gates_.retreat(gates), steps_.retreat(steps), changes_.retreat(changes), keys_.retreat(keys);
+    if (first > 0 && reads_wide_) {
       x_.prefetch(), steps_.prefetch(), changes_.prefetch(), keys_.prefetch();
       if (problem_.gate) gates_.prefetch();
     }
-    x_.fill(shared_.x, of_x, [&](int i) { return x[i]; });
-    changes_.fill(shared_.added, of_changes, [&](int i) { return changes[i]; });
-    keys_.fill(shared_.keys[threadIdx.x / 64], of_keys, [&](int i) { return keys[i]; });
+    return inputs;
+  }
+
+  SUREKERN_DEVICE void fill_panels(const Inputs& inputs, int tokens) const {
+    const PanelStrides of_gates = by_channel(problem_.gate), of_steps = by_channel(problem_.step);
+    const auto& gates = inputs.gates;
+    x_.fill(shared_.x, by_channel(problem_.v), [&](int i) { return inputs.x[i]; });
+    changes_.fill(shared_.added, by_channel(problem_.grad_out), [&](int i) { return inputs.changes[i]; });
+    keys_.fill(shared_.keys[threadIdx.x / 64], key_strides(problem_), [&](int i) { return inputs.keys[i]; });
     if (problem_.gate) {
       const auto shares = Pack<float, 8>::of([&](int i) { return sigmoid(gates[i]); });
       gates_.fill(shared_.changes, of_gates, [&](int i) { return gates[i] * shares[i]; });
@@ -140,10 +155,10 @@ class NarrowGradientBlock {
     float steps[8], slopes[8];
     const float* const biases = shared_.biases + steps_.place(of_steps).column;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) steps[i] = dt[i] + biases[of_steps.runs_along_tokens() ? 0 : i];
+    for (int i = 0; i < 8; ++i) steps[i] = inputs.steps[i] + biases[of_steps.runs_along_tokens() ? 0 : i];
     step_sizes<GpuMath>(problem_, steps, slopes);
-    if (!is_wide) {
-      const int count = steps_.count(of_steps, tokens, channels);
+    if (tokens < kChunkTokens) {
+      const int count = steps_.count(of_steps, tokens, shared_.channels);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         if (i >= count) steps[i] = slopes[i] = 0;
@@ -215,19 +230,18 @@ class NarrowGradientBlock {
   }
 
   SUREKERN_DEVICE void walk_back(float (&state)[4]) {
-    // The states before the earlier runs, the latest first.
-    float earlier[kRuns - 1][4] = {};
+    // Until its turn, the state before a run waits where the thread will put a share.
+    const auto kept = [&](int first) -> float4& { return key_share(channel_ / 4, first + channel_ % 4, part_); };
 #pragma unroll 1
     for (int first = 0; first < kChunkTokens - kRun; first += kRun) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) earlier[2][i] = earlier[1][i], earlier[1][i] = earlier[0][i], earlier[0][i] = state[i];
+      kept(first) = {state[0], state[1], state[2], state[3]};
       advance(first, state, [](int, int, auto) {});
     }
 #pragma unroll 1
     for (int first = kChunkTokens - kRun; first >= 0; first -= kRun) {
       walk_back_run(first, state);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) state[i] = earlier[0][i], earlier[0][i] = earlier[1][i], earlier[1][i] = earlier[2][i];
+      const float4 earlier = kept(greater(first - kRun, 0));
+      state[0] = earlier.x, state[1] = earlier.y, state[2] = earlier.z, state[3] = earlier.w;
     }
   }
 
@@ -282,8 +296,8 @@ class NarrowGradientBlock {
         }
         add_channels(dB, of_B, own), add_channels(dC, of_C, own);
       }
-      finish_token(first + 4 * four + part_, sum_for_own_token<4>(y), sum_for_own_token<4>(du),
-                   sum_for_own_token<4>(through_decays));
+      finish_token(first + 4 * four + part_, sum_one_each(y, 4), sum_one_each(du, 4),
+                   sum_one_each(through_decays, 4));
       const int token = first + 4 * four + channel_ % 4;
       key_share(channel_ / 4, token, part_) = {dC[0], dC[1], dC[2], dC[3]};
       key_share(channel_ / 4, token, 4 + part_) = {dB[0], dB[1], dB[2], dB[3]};
@@ -321,32 +335,33 @@ class NarrowGradientBlock {
     }
   }
 
-  SUREKERN_DEVICE void store_gradients(int64_t first, int tokens) {
-    const auto store = [&](auto& octet, const Panel& panel, const auto& array) {
+  SUREKERN_DEVICE void store_gradients(int64_t first) {
+    const int tokens = tokens_from(first);
+    const auto store = [&](auto element, const Panel& panel, const auto& array) {
       const PanelStrides strides = by_channel(array);
+      Octet<decltype(element), kNarrowChannels, false> octet;
+      const bool is_wide = octet.start(array.template at<decltype(element)>(piece_.index, piece_.first + first, shared_.first_head),
+                                       strides, shared_.channels);
       const auto values = octet.read(panel, strides);
-      if (writes_wide_ && tokens == kChunkTokens) {
-        octet.store(values);
-      } else {
-        octet.scatter(values, strides, tokens, shared_.channels);
-      }
-      octet.retreat(strides);
+      is_wide && tokens == kChunkTokens ? octet.store(values) : octet.scatter(values, strides, tokens, shared_.channels);
     };
-    store(grad_x_, shared_.x, problem_.out);
-    store(grad_steps_, shared_.slopes, problem_.grad_step);
-    if (problem_.grad_gate) store(grad_gates_, shared_.gate_slopes, problem_.grad_gate);
-    const int quad = fresh_thread_number() % 8, size = problem_.state_size;
-#pragma unroll 1
-    for (int token = fresh_thread_number() / 8; token < tokens; token += kNarrowThreads / 8) {
+    store(T{}, shared_.x, problem_.out);
+    store(Step{}, shared_.slopes, problem_.grad_step);
+    if (problem_.grad_gate) store(T{}, shared_.gate_slopes, problem_.grad_gate);
+    const unsigned thread = fresh_thread_number(), quad = thread % 8, entry = quad % 4 * 4;
+    const int size = problem_.state_size;
+#pragma unroll
+    for (int own = 0; own < kChunkTokens; own += kNarrowThreads / 8) {
+      const int token = own + thread / 8;
       float4 sum = key_share(0, token, quad);
 #pragma unroll
       for (int four = 1; four < kNarrowChannels / 4; ++four) {
         const float4 more = key_share(four, token, quad);
         sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
       }
-      float* const share = params_.shares.keys_at(problem_, piece_.index * problem_.length + piece_.first + first + token,
-                                                  shared_.group, shared_.part);
-      Quad::store({share, DType::float32, quad / 4 * size + quad % 4 * 4, 1, size - quad % 4 * 4}, sum);
+      float* const share = shared_.first_share + (first + token) * shared_.share_stride + (quad / 4 * size + entry);
+      if (token >= tokens) continue;
+      size == kNarrowEntries ? Quad::store_whole(share, sum) : Quad::store({share, DType::float32, 0, 1, size - int(entry)}, sum);
     }
   }
 
@@ -382,11 +397,11 @@ class NarrowGradientBlock {
   NarrowGradientShared& shared_;
   const Piece& piece_;
   const int channel_ = channel(), part_ = part();
-  Octet<T, kNarrowChannels, false> x_, gates_, changes_, grad_x_, grad_gates_;
-  Octet<Step, kNarrowChannels, false> steps_, grad_steps_;
+  Octet<T, kNarrowChannels, false> x_, gates_, changes_;
+  Octet<Step, kNarrowChannels, false> steps_;
   Octet<T, kNarrowEntries, true> keys_;
   /// In whole panels.
-  bool reads_wide_, writes_wide_;
+  bool reads_wide_;
   float rates_[4], skip_, change_[4] = {};
   /// `step_sum_` adds up dt's gradient, or for a transition d.
   float rate_sums_[4] = {}, skip_sum_ = 0, step_sum_ = 0;
@@ -398,13 +413,16 @@ __global__ void __launch_bounds__(kNarrowThreads, std::is_same_v<T, BFloat16> ? 
   auto& shared = aligned_shared<NarrowGradientShared>();
   const GradientProblem& problem = params.problem;
   const auto find = [&] {
-    const int parts = params.shares.key_parts;
-    shared.part = blockIdx.x % parts;
+    const int parts = params.shares.key_parts, part = blockIdx.x % parts;
     shared.group = blockIdx.x / parts % problem.groups;
     shared.item = blockIdx.x / parts / problem.groups;
-    shared.first_head = shared.group * problem.group_heads + shared.part * kNarrowChannels;
-    shared.channels = lesser(problem.group_heads - shared.part * kNarrowChannels, kNarrowChannels);
-    return shared.piece.find(walk, shared.item) && !shared.piece.is_blank;
+    shared.first_head = shared.group * problem.group_heads + part * kNarrowChannels;
+    shared.channels = lesser(problem.group_heads - part * kNarrowChannels, kNarrowChannels);
+    Piece& piece = shared.piece;
+    if (!piece.find(walk, shared.item)) return false;
+    shared.first_share = params.shares.keys_at(problem, piece.index * problem.length + piece.first, shared.group, part);
+    shared.share_stride = params.shares.keys_at(problem, 1, 0, 0) - params.shares.keys;
+    return !piece.is_blank;
   };
   wait_for_earlier_kernels();
   if (__syncthreads_or(threadIdx.x == 0 && find())) NarrowGradientBlock<T, Step>(params, walk, shared).run();

@@ -73,6 +73,7 @@ struct alignas(8) TokenTerms {
   float balance, direct;
 };
 struct alignas(8) BlockTerms {
+  /// `skipped` is dy . x, for D.
   float crossing, skipped;
 };
 
@@ -99,11 +100,11 @@ struct GradientParams {
   void* walk_scratch = nullptr;
 
   /// The rest is for the chunked kernels. A group's heads are cut into `head_parts`.
-  int head_parts = 1, panels = 0;
+  int head_parts = 1, panels = 0, terms_each = 0;
   KeptValues errors{}, value_changes{};
   /// dy
   Strided<4> gated;
-  /// A SpanDecays for each span and head. Then for each of their panels, a PairTerms from each side.
+  /// For each span and head, a SpanDecays and `terms_each` PairTerms.
   void *decays = nullptr, *terms = nullptr;
   size_t bytes;
 
@@ -143,25 +144,24 @@ struct GradientParams {
 
   void lay_out_chunked(Arena& arena) {
     const int entries = dispatch_chunked_size(problem.state_size, [](auto size) { return size(); });
-    const int slices = ceil_div(problem.head_size, kSliceChannels), terms_each = problem.v.dtype == DType::float16 ? 2 : 1;
+    const int slices = ceil_div(problem.head_size, kSliceChannels), parts_each = problem.v.dtype == DType::float16 ? 2 : 1;
     const bool is_delta = problem.rule == Rule::delta;
     head_parts = pair_parts(problem);
     shares = {arena, problem, {spans, head_parts > 1 ? head_parts : 0, false, false}};
-    const int64_t head_bytes = int64_t{sizeof(BFloat16)} * slices * kSliceChannels * entries * terms_each;
+    const int64_t head_bytes = int64_t{sizeof(BFloat16)} * slices * kSliceChannels * entries * parts_each;
     states = take_boundaries(arena, head_bytes, problem.given.state);
     changes = take_boundaries(arena, head_bytes, problem.given.grad_state_out);
     for (KeptValues* values : {&errors, &value_changes})
-      *values = {arena.take<KeptRow>(is_delta ? problem.tokens() * problem.heads * slices : 0), slices, problem.tokens()};
+      *values = {arena.take<KeptRow>(is_delta ? problem.tokens() * problem.heads * slices * KeptValues::kStrips : 0), slices, problem.tokens()};
     gated = problem.grad_out;
     if (problem.given.gate) {
       gated = arena.take_array<4, BFloat16>({problem.batch, problem.length, problem.heads, problem.head_size});
       gated.dtype = problem.v.dtype;
     }
     panels = ceil_div(problem.head_size, pair_panel(problem.v.dtype, entries));
-    // A small GPU halves the delta rule's panels.
-    const int most_panels = is_delta ? ceil_div(problem.head_size, kPanelChannels / 2) : panels;
+    terms_each = is_delta ? 1 : 2 * panels;
     decays = arena.take<SpanDecays<16>>(spans * problem.heads * (span / 16));
-    terms = arena.take<PairTerms<16>>(spans * problem.heads * most_panels * 2 * (span / 16));
+    terms = arena.take<PairTerms<16>>(spans * problem.heads * terms_each * (span / 16));
   }
 };
 

@@ -98,9 +98,9 @@ class ChunkConsumer {
   /// `values` is a half's (t, channel).
   SUREKERN_DEVICE void keep_values(const Block& values, int chunk, int half, Interval<int> rows) const {
     const int64_t token = work_.token_in<kWalk>(int64_t{chunk} * kChunkTokens + 16 * half + Block::row(0));
-    KeptRow* const first = params_.trail.values.at(work_.first_head, own_column() / kSliceChannels,
+    KeptRow* const first = params_.trail.values.at(work_.first_head, unsigned(own_column()) / kSliceChannels,
                                                    work_.index * problem_.length + token);
-    store_kept_rows(values, first, direction_of(kWalk) * 8, has_token(rows, 16 * half), has_token(rows, 16 * half + 8));
+    store_strips(values.values, first, params_.trail.values.tokens, direction_of(kWalk) * 8, has_token(rows, 16 * half), has_token(rows, 16 * half + 8));
   }
 
   SUREKERN_DEVICE void add_skips(Outputs& y, ValueColumns<T> v) const {

@@ -60,28 +60,55 @@ struct alignas(16) KeptSlice {
  private:
   SUREKERN_DEVICE Block eight(int chunk) const {
     const auto term = [&](int number) {
-      return bit_cast<Pack<BFloat16, 8>>(reinterpret_cast<const uint4*>(words[number])[chunk]);
+      const uint4 loaded = load_shared(shared_address(words[number]) + 16 * chunk);
+      return Pack<BFloat16, 8>{{loaded.x, loaded.y, loaded.z, loaded.w}};
     };
-    const auto high = term(0), low = term(kTerms - 1);
+    const auto high = term(0), low = kTerms == 1 ? high : term(kTerms - 1);
     return block_of([&](int i) { return kTerms == 1 ? high[i] : high[i] + low[i]; });
   }
 };
 
-/// From (t, channel). A lane's four channels of a row are one access. Its second row is `apart` rows on.
-SUREKERN_DEVICE void store_kept_rows(const Block& values, KeptRow* first, int apart, bool has_first,
-                                     bool has_second) {
-  const Fine fine = Fine::of(values.values);
-  const uint32_t *high = fine.high.elements.words, *low = fine.low.elements.words;
-  float* const own = reinterpret_cast<float*>(first) + fresh_thread_number() % 4 * 4;
-  Pack<float, 4>{{high[0], high[2], low[0], low[2]}}.store_if(has_first, own);
-  Pack<float, 4>{{high[1], high[3], low[1], low[3]}}.store_if(has_second, own + 16 * apart);
+/// 16 columns of a matrix are four strips of eight: the upper parts of their numbers, and then the lower. This
+/// stores a warp's 16 rows. `first` is the thread's first, and its second is `down` rows on.
+template <class Offset>
+SUREKERN_DEVICE void store_strips(const float* values, KeptRow* first, Offset strip_rows, int down, bool has_first = true,
+                                  bool has_second = true) {
+  const Fine fine = Fine::of(values);
+  uint32_t* own = first->words + fresh_thread_number() % 4;
+#pragma unroll
+  for (int strip = 0; strip < KeptValues::kStrips; ++strip, own += 4 * strip_rows) {
+    const uint32_t* const words = (strip < 2 ? fine.high : fine.low).elements.words + strip % 2 * 2;
+    if (has_first) own[0] = words[0];
+    if (has_second) own[4 * down] = words[1];
+  }
 }
 
-/// 16 rows in shared memory, as (t, channel).
-SUREKERN_DEVICE Fine load_kept_rows(const KeptRow* first) {
-  const uint32_t own = shared_address(first) + threadIdx.x % 32 * 16;
-  const uint4 upper = load_shared(own), lower = load_shared(own + 8 * sizeof(KeptRow));
-  return {{{{upper.x, lower.x, upper.y, lower.y}}}, {{{upper.z, lower.z, upper.w, lower.w}}}};
-}
+/// Such strips in shared memory.
+template <int kRows>
+struct KeptStrips {
+  KeptRow rows[KeptValues::kStrips][kRows];
+
+  /// From `row` on. As the second operand of `add_outer`, its registers are best loaded in another order.
+  template <bool kIsSecond = false>
+  SUREKERN_DEVICE Fine load(int row) const {
+    const int lane = threadIdx.x % 32, matrix = lane / 8;
+    const KeptRow* const own = &rows[kIsSecond ? matrix % 2 : matrix / 2][row + (kIsSecond ? matrix / 2 : matrix % 2) * 8 + lane % 8];
+    return {part<false, kIsSecond>(own), part<false, kIsSecond>(own + 2 * kRows)};
+  }
+
+  SUREKERN_DEVICE Fine load_transposed(int row) const {
+    const int lane = threadIdx.x % 32;
+    const KeptRow* const own = &rows[lane / 8 % 2][row + lane / 16 * 8 + lane % 8];
+    return {part<true, false>(own), part<true, false>(own + 2 * kRows)};
+  }
+
+ private:
+  template <bool kTransposes, bool kSwaps>
+  static SUREKERN_DEVICE Coarse part(const KeptRow* own) {
+    uint32_t words[4];
+    load_matrices<kTransposes>(words, shared_address(own));
+    return {{{words[0], words[kSwaps ? 2 : 1], words[kSwaps ? 1 : 2], words[3]}}};
+  }
+};
 
 }  // namespace surekern::detail::scan

@@ -193,7 +193,7 @@ class NarrowBlock {
                               advance(steps.z, x.z, cell + 2 * Panel::kPitch),
                               advance(steps.w, x.w, cell + 3 * Panel::kPitch)};
         const float sum =
-            kHasOutputs ? sum_for_own_token<2>(sums) : 0;
+            kHasOutputs ? sum_one_each(sums, 2) : 0;
         y[four] =
             fmaf(skip_, shared_.x.at(channel, token + part), sum) * shared_.gates.at(channel, token + part);
       }

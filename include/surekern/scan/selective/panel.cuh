@@ -44,17 +44,6 @@ SUREKERN_DEVICE QuadPlace quad_of_entries(const Strided<kRank>& array, int64_t o
   return {array.data, array.dtype, offset + 4 * part * stride, stride, entries - 4 * part};
 }
 
-/// Those lanes are `kDistance` apart, and have a term for each of four tokens. Each gets one token's sum.
-template <int kDistance>
-SUREKERN_DEVICE float sum_for_own_token(const float (&terms)[4]) {
-  const auto exchange = [](float first, float second, int distance) {
-    const bool keeps_second = threadIdx.x & distance;
-    return (keeps_second ? second : first) + __shfl_xor_sync(kWholeWarp, keeps_second ? first : second, distance);
-  };
-  const float low = exchange(terms[0], terms[1], kDistance), high = exchange(terms[2], terms[3], kDistance);
-  return exchange(low, high, 2 * kDistance);
-}
-
 /// One thread's eight elements of each panel of such an array. The panel's lines are the columns, or with
 /// `kLinesAreTokens` the tokens. It keeps little, to spare registers.
 template <class T, int kColumns, bool kLinesAreTokens>

@@ -95,25 +95,22 @@ struct DeltaTrailChunk {
       solved.clear(), by_token[half][0].clear();
       add_outer(solved.values, right, solver);
       add_outer(by_token[half][0].values, solver, right);
+      if (!params.finds_transitions) keep(by_token[half][0], half);
       solved = solved * prepared.weights.along_columns(half);
       if (half == 0) first_corrections = Operand::of(solved.values);
       const Block to_end = decays.to_end.along_columns(half);
       added[half][0] = Operand::of(
           block_of([&](int i) { return direction_of(kWalk) * solved.values[i] * to_end.values[i]; }).values);
     }
-    if (!params.finds_transitions) {
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        keep(by_token[half][0], half);
-        by_token[half][0] =
-            by_token[half][0] * (prepared.weights.along_rows(half) * prepared.key_norms.along_rows(half));
-      }
-      if constexpr (kReverses) emit(by_token);
-    }
     if constexpr (kReverses) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half)
+        by_token[half][0] = by_token[half][0] * (prepared.weights.along_rows(half) * prepared.key_norms.along_rows(half));
+      if (!params.finds_transitions) emit(by_token);
       const auto weighted = [&](int half) {
+        const Fragment<T> dy = v.by_channel(half, 0);
         const Block factors = prepared.output_factors.along_columns(half) * decays.to_end.along_columns(half);
-        return Fragment<T>::of(block_of([&](int i) { return values[half][i] * factors.values[i]; }).values);
+        return Fragment<T>::of(block_of([&](int i) { return dy[i] * factors.values[i]; }).values);
       };
       const Fragment<T> changes[] = {weighted(0), weighted(1)};
       slice.advance(decays.total, added, tiles.k, [&](Block& sums, int entry) {

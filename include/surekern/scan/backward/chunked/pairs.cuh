@@ -8,15 +8,16 @@
 //   dq[t]   = exp(c[t]) dy[t] S            + sum over s <= t of G[t, s] k[s]
 //   dk[s]   = exp(c[last] - c[s]) u[s] dS  + sum over t >= s of G[t, s] q[t]
 //
-// The two have one form: a warp owns 16 tokens, and meets the others on one side of them, and the state beyond.
-// The heads of a group share q and k, so their G are added up first, and multiplied once.
+// A warp owns 16 rows of dq or dk. The heads of a group share q and k, so their G are added up first, and multiplied once.
 //
 // A log-decay's gradient is the sum of G[t, s] q[t] . k[s] over the pairs that it lies between. For the last
 // token's successor these are the `crossing` pairs. Each step back adds a token's `balance`: the pairs in which it
 // is the later one, less those in which it is the earlier. A token's pair with itself is in neither.
+// The pairs in which a token is the earlier one, or both, also give its `direct` term: v du, or e du.
 #pragma once
 
 #include "surekern/cuda/accumulator_rows.cuh"
+#include "surekern/cuda/pipeline.cuh"
 #include "surekern/scan/backward/tuning.h"
 #include "surekern/scan/chunked/kept.cuh"
 
@@ -33,6 +34,10 @@ struct PairWork : Span {
   int group, part, first_head, steps;
   /// At the first head. Null for zeros.
   const char *state, *change;
+
+  /// The last token's pairs with the state after it cross no decay of the span. To leave them out of both sums
+  /// spares a cancellation.
+  SUREKERN_DEVICE bool has_successor(int row) const { return row + 1 < tokens; }
 
   SUREKERN_DEVICE bool find(const GradientParams& params, const PairPlan& plan, unsigned block) {
     const GradientProblem& problem = params.problem;
@@ -64,14 +69,16 @@ class PairStages {
   }
 
   /// The next step's stage, once it is full. The last one is then free again.
-  template <class Load>
+  template <bool kForWgmma = false, class Load>
   SUREKERN_DEVICE int next(Load load) {
     if (stages_ == 3) finish_copy_groups<1>();
     if (stages_ == 2) finish_copy_groups<0>();
+    if constexpr (kForWgmma) publish_to_async_units();
     __syncthreads();
     load_next(load);
     if (stages_ == 1) {
       finish_copy_groups<0>();
+      if constexpr (kForWgmma) publish_to_async_units();
       __syncthreads();
     }
     return free_;
@@ -91,17 +98,34 @@ class PairStages {
   int stages_, steps_, loaded_ = 0, free_ = 0;
 };
 
-/// By the block: a span's rows of one head or group, from `column` on. The rest of the tile becomes 0.
+/// By the block: `tokens` rows of an array, from `first` on. The rest of the tile becomes 0.
 template <class T, class Tile>
-SUREKERN_DEVICE void start_span_copy(Tile& tile, const Strided<4>& array, const PairWork& work, int head, int column,
-                                     int columns, bool is_wide) {
-  const TokenRows<T, Walk::scan> source{array, array.at<const T>(work.index, work.first, head, column)};
+SUREKERN_DEVICE void start_span_copy(Tile& tile, const Strided<4>& array, const T* first, int tokens, int columns,
+                                     bool is_wide) {
+  const TokenRows<T, Walk::scan> source{array, first};
   if (is_wide) {
-    start_copying_rows<kPairThreads, true>(tile, source, 0, {0, work.tokens, columns}, fresh_thread_number());
+    start_copying_rows<kPairThreads, true>(tile, source, 0, {0, tokens, columns}, fresh_thread_number());
   } else {
-    gather_rows<kPairThreads, T>(tile, source, 0, {0, work.tokens, columns}, fresh_thread_number());
+    gather_rows<kPairThreads, T>(tile, source, 0, {0, tokens, columns}, fresh_thread_number());
   }
 }
+
+template <class T, class Tile>
+SUREKERN_DEVICE void start_keys_copy(Tile& tile, const ScanProblem& problem, const PairPlan& plan, const PairWork& work,
+                                     bool is_q) {
+  const Strided<4>& keys = is_q ? problem.q : problem.k;
+  start_span_copy(tile, keys, keys.at<const T>(work.index, work.first, work.group), work.tokens, problem.state_size,
+                  plan.copies_wide);
+}
+
+/// A step's head, counted from the block's first, and its panel.
+struct PanelPlace {
+  int head = 0, panel = 0;
+
+  SUREKERN_DEVICE void advance(int panels) {
+    if (++panel == panels) panel = 0, ++head;
+  }
+};
 
 /// By the block: the first `bytes` of an object. The rest becomes 0.
 template <class Object>
@@ -146,10 +170,10 @@ struct InputBlock {
 
 /// sums += first * second^T, with `second` at this place in a tile.
 template <class T, class Tile>
-SUREKERN_DEVICE void add_input_product(Block& sums, const InputBlock<T>& first, Tile& tile, int row, int column) {
+SUREKERN_DEVICE void add_input_product(float* sums, const InputBlock<T>& first, Tile& tile, int row, int column) {
   uint32_t second[4];
   load_right_transposed(second, tile, row, column);
-  add_product<T>(sums.values, first.elements.words, second);
+  add_product<T>(sums, first.elements.words, second);
 }
 
 /// One number for each of a thread's two rows.
@@ -172,63 +196,12 @@ SUREKERN_DEVICE ByRow by_row(Value value) {
   return {{value(0), value(1)}};
 }
 
-/// A warp's 16 tokens, and the side of them that it meets.
-struct Meeting {
-  /// The first of its own.
-  int row;
-  /// 1 if the others are earlier, and -1 if they are later.
-  int sign;
-
-  SUREKERN_DEVICE int others(int distance) const { return row - 16 * sign * distance; }
-  template <int kSpan>
-  SUREKERN_DEVICE bool reaches(int distance) const {
-    return unsigned(others(distance)) < unsigned(kSpan);
-  }
-
-  /// The decay between each own token and the state on that side.
-  template <int kSpan>
-  SUREKERN_DEVICE ByRow to_state(const SpanDecays<kSpan>& decays) const {
-    const ByRow own = ByRow::load(decays.log_sums + row);
-    return by_row([&](int half) { return fast_exp2(sign > 0 ? own.of[half] : decays.log_sums[kSpan - 1] - own.of[half]); });
-  }
-};
-
-/// The pairs of a warp's tokens with 16 others.
-struct Pairs {
-  /// Their q . k, with 0 for a token and itself; and G so far.
-  Block products, sums;
-
-  /// Returns what it leaves out of the products.
-  template <class T, int kEntries, class Tile>
-  SUREKERN_DEVICE ByRow start(Tile& own, Tile& other, Meeting meeting, int distance) {
-    sums.clear(), products.clear();
-#pragma unroll
-    for (int entry = 0; entry < kEntries; entry += 16)
-      add_input_product(products, InputBlock<T>::load(own, meeting.row, entry), other, meeting.others(distance), entry);
-    if (distance > 0) return {};
-    const ByRow diagonal = ByRow::diagonal_of(products);
-    const int place = Block::row(0) - Block::first_column();
-    products = block_of([&](int i) { return place + 8 * Block::half_of(i) == Block::column_of(i) ? 0 : products.values[i]; });
-    return diagonal;
-  }
-
-  /// `dots` are the pairs' dy . v, times the others' weights. Adds their G q . k to `row_sums`, without the own
-  /// tokens' weights.
-  SUREKERN_DEVICE void add(const Block& dots, const float* log_sums, Meeting meeting, int distance, bool meets_itself,
-                           ByRow own_weights, ByRow& row_sums) {
-    const float sign = float(meeting.sign);
-    const ByRow own = ByRow::load(log_sums + meeting.row);
-    const Block others = along_columns(log_sums + meeting.others(distance));
-    const int place = Block::row(0) - Block::first_column();
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const bool is_met = distance > 0 || meeting.sign * (place + 8 * Block::half_of(i) - Block::column_of(i)) >= !meets_itself;
-      const float decayed = is_met ? dots.values[i] * fast_exp2(fmaf(-sign, others.values[i], sign * own.at(i))) : 0;
-      sums.values[i] = fmaf(decayed, own_weights.at(i), sums.values[i]);
-      row_sums.of[Block::half_of(i)] = fmaf(decayed, products.values[i], row_sums.of[Block::half_of(i)]);
-    }
-  }
-};
+/// The decay between each of a warp's tokens and the state before the span, or after it.
+template <int kSpan>
+SUREKERN_DEVICE ByRow decays_to_state(const SpanDecays<kSpan>& decays, int row, bool is_before) {
+  const ByRow own = ByRow::load(decays.log_sums + row);
+  return by_row([&](int half) { return fast_exp2(is_before ? own.of[half] : decays.log_sums[kSpan - 1] - own.of[half]); });
+}
 
 /// The gradient of a warp's 16 rows of q or k.
 template <class T, int kEntries>
@@ -236,42 +209,20 @@ class KeyGradient {
  public:
   SUREKERN_DEVICE KeyGradient() { sums_.clear(); }
 
-  /// Adds `factors` times values * state. Returns this lane's part of that product's dots with the rows' `keys`.
-  template <int kSlices, class Tile>
-  SUREKERN_DEVICE ByRow add_through_state(const Like<T> (&values)[kSlices], const KeptSlice<T, kEntries> (&state)[kSlices],
-                                          ByRow factors, Tile& keys, int row) {
-    ByRow dots{};
-#pragma unroll
-    for (int entry = 0; entry < kEntries; entry += 16) {
-      Block product;
-      product.clear();
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) add_outer(product.values, values[slice], state[slice].load_transposed(entry));
-      const auto own = InputBlock<T>::load(keys, row, entry);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        dots.of[Block::half_of(i)] = fmaf(product.values[i], own.elements[i], dots.of[Block::half_of(i)]);
-        sums_.values[entry / 2 + i] = fmaf(product.values[i], factors.at(i), sums_.values[entry / 2 + i]);
-      }
-    }
-    return dots;
-  }
-
-  /// Adds G times the other tokens' keys, from `row` on. When keys repeat, its terms are large and cancel.
+  /// Adds `factors` times a block of a product with a state. Adds its dots with the rows' `keys` to `dots`.
   template <class Tile>
-  SUREKERN_DEVICE void add_pairs(const Block& sums, Tile& keys, int row) {
-    const Fine weights = Fine::of(sums.values);
+  SUREKERN_DEVICE void add_through_state(const float* product, int entry, ByRow factors, Tile& keys, int row, ByRow& dots) {
+    const auto own = InputBlock<T>::load(keys, row, entry);
 #pragma unroll
-    for (int entry = 0; entry < kEntries; entry += 16) {
-      uint32_t words[4];
-      load_right(words, keys, row, entry);
-      add_outer(sums_.values + entry / 2, weights, InputBlock<T>{{{words[0], words[2], words[1], words[3]}}}.widened());
+    for (int i = 0; i < 8; ++i) {
+      dots.of[Block::half_of(i)] = fmaf(product[i], own.elements[i], dots.of[Block::half_of(i)]);
+      sums_.values[entry / 2 + i] = fmaf(product[i], factors.at(i), sums_.values[entry / 2 + i]);
     }
   }
 
-  /// Multiplies each row by its factor, and takes away its part along its key, if `inverse_squares` is not 0.
+  /// Takes away each row's part along its key.
   template <class Tile>
-  SUREKERN_DEVICE void normalise(ByRow factors, ByRow inverse_squares, Tile& keys, int row) {
+  SUREKERN_DEVICE void project(ByRow inverse_squares, Tile& keys, int row) {
     const auto for_each_value = [&](auto body) {
 #pragma unroll
       for (int entry = 0; entry < kEntries; entry += 16) {
@@ -283,7 +234,18 @@ class KeyGradient {
     ByRow along{};
     for_each_value([&](float sum, float key, int half) { along.of[half] = fmaf(sum, key, along.of[half]); });
     along = by_row([&](int half) { return warp_sum(along.of[half], 4) * inverse_squares.of[half]; });
-    for_each_value([&](float& sum, float key, int half) { sum = fmaf(-along.of[half], key, sum) * factors.of[half]; });
+    for_each_value([&](float& sum, float key, int half) { sum = fmaf(-along.of[half], key, sum); });
+  }
+
+  /// Adds G times the other tokens' keys, from `row` on. When keys repeat, its terms are large and cancel.
+  template <class Tile>
+  SUREKERN_DEVICE void add_pairs(const Fine& weights, Tile& keys, int row) {
+#pragma unroll
+    for (int entry = 0; entry < kEntries; entry += 16) {
+      uint32_t words[4];
+      load_right(words, keys, row, entry);
+      add_outer(sums_.values + entry / 2, weights, InputBlock<T>{{{words[0], words[2], words[1], words[3]}}}.widened());
+    }
   }
 
   SUREKERN_DEVICE void store(const GradientParams& params, const PairPlan& plan, const PairWork& work, bool is_q,
@@ -312,31 +274,17 @@ class KeyGradient {
   Accumulator<kEntries> sums_;
 };
 
-/// This thread's part of the dot product of two states' first `kCount` slices.
-template <int kCount, class Slice>
+/// By the block's first `kThreads`: each one's part of the dot product of two states' first `kCount` slices.
+template <int kCount, int kThreads, class Slice>
 SUREKERN_DEVICE float dot_of_states(const Slice* first, const Slice* second) {
   float sum = 0;
 #pragma unroll
-  for (int start = 0; start < kCount * Slice::kChunksEach; start += kPairThreads) {
+  for (int start = 0; start < kCount * Slice::kChunksEach; start += kThreads) {
     const int chunk = start + fresh_thread_number(), slice = chunk / Slice::kChunksEach;
     sum += first[slice].dot(second[slice], chunk % Slice::kChunksEach);
   }
-  static_assert(kCount * Slice::kChunksEach % kPairThreads == 0);
+  static_assert(kCount * Slice::kChunksEach % kThreads == 0);
   return sum;
-}
-
-/// By a warp, from each lane's part of the sums. `side` is 0 or 1.
-template <int kSpan>
-SUREKERN_DEVICE void store_terms(const GradientParams& params, const PairPlan& plan, const PairWork& work, int step,
-                                 int side, int row, ByRow balance, ByRow direct, BlockTerms block) {
-  auto& terms = static_cast<PairTerms<kSpan>*>(
-      params.terms)[((work.number * params.problem.heads + work.first_head) * plan.panels + step) * 2 + side];
-  const TokenTerms upper{warp_sum(balance.of[0], 4), warp_sum(direct.of[0], 4)},
-      lower{warp_sum(balance.of[1], 4), warp_sum(direct.of[1], 4)};
-  block = {warp_sum(block.crossing), warp_sum(block.skipped)};
-  const int lane = fresh_thread_number() % 32;
-  if (lane % 4 < 2) terms.tokens[row + Block::row(lane % 4)] = lane % 4 == 0 ? upper : lower;
-  if (lane == 0) terms.blocks[row / 16] = block;
 }
 
 /// Also returns the shared memory that a block needs. Only the plan's stages exist.

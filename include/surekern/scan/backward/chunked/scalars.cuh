@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(32 * kScalarWarps) span_decays_kernel(const __
 /// The gradients of dt and the parameters, or of g and beta: see pairs.cuh.
 template <Rule kRule>
 __global__ void __launch_bounds__(32 * kScalarWarps)
-    step_gradients_kernel(const __grid_constant__ GradientParams params, int panels) {
+    step_gradients_kernel(const __grid_constant__ GradientParams params) {
   using Own = HeadInSpan<kRule>;
   const GradientProblem& problem = params.problem;
   const int lane = threadIdx.x % 32;
@@ -93,9 +93,9 @@ __global__ void __launch_bounds__(32 * kScalarWarps)
   Own own;
   if (!own.find(params)) return;
   float log_decays[Own::kEach] = {}, directs[Own::kEach] = {}, crossing = 0, skipped = 0;
-  const auto* terms = static_cast<const PairTerms<Own::kSpan>*>(params.terms) + (own.number * problem.heads + own.head) * panels * 2;
+  const auto* terms = static_cast<const PairTerms<Own::kSpan>*>(params.terms) + (own.number * problem.heads + own.head) * params.terms_each;
 #pragma unroll 2
-  for (int number = 0; number < 2 * panels; ++number, ++terms) {
+  for (int number = 0; number < params.terms_each; ++number, ++terms) {
 #pragma unroll
     for (int i = 0; i < Own::kEach; ++i) {
       const TokenTerms token = terms->tokens[own.token(i)];

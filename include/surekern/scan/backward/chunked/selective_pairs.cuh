@@ -1,16 +1,34 @@
 // The selective scan's pair kernel: see pairs.cuh. Of two neighbouring blocks, one finds a span's dq and the other
-// its dk. They read the same arrays, which come from memory once.
+// its dk. They read the same arrays, which come from memory once. The two have one form: a warp meets the tokens on
+// one side of its own, and the state beyond.
 #pragma once
 
 #include "surekern/scan/backward/chunked/pairs.cuh"
 
 namespace surekern::detail::scan {
 
+/// A warp's 16 tokens, and the side of them that it meets.
+struct Meeting {
+  /// The first of its own.
+  int row;
+  /// 1 if the others are earlier, and -1 if they are later.
+  int sign;
+
+  SUREKERN_DEVICE int others(int distance) const { return row - 16 * sign * distance; }
+
+  /// In a block on the diagonal, by how much a value's row is past its column.
+  static SUREKERN_DEVICE int ahead(int value) {
+    return Accumulator<16>::row(Block::half_of(value)) - Accumulator<16>::first_column() - Block::column_of(value);
+  }
+};
+
 template <class T, int kEntries>
 class SelectivePairs {
  public:
   static constexpr int kSpan = span_of(Rule::selective), kBlocks = kSpan / 16;
   static constexpr int kPanel = pair_panel(dtype_of<T>(), kEntries), kSlices = kPanel / kSliceChannels;
+  /// Registers hold the products of pairs in so many of the nearest blocks.
+  static constexpr int kNear = 5, kFar = kBlocks - kNear;
   using Keys = SwizzledTile<kSpan, kEntries>;
 
   struct Shared {
@@ -25,8 +43,26 @@ class SelectivePairs {
     };
 
     PairWork work;
+    /// At the block's first head: the own values and the others, their states, and the decays.
+    const T* values[2];
+    const char* states[2];
+    const SpanDecays<kSpan>* decays;
+    PairTerms<kSpan>* terms;
+    float4 far_products[kFar * (kFar + 1) / 2][2][32];
     Keys keys;
     Stage stages[PairStages::kMost];
+
+    SUREKERN_DEVICE bool find(const GradientParams& params, const PairPlan& plan) {
+      if (!work.find(params, plan, blockIdx.x / 2)) return false;
+      for (int other = 0; other < 2; ++other) {
+        values[other] = values_of(params, other).template at<const T>(work.index, work.first, work.first_head);
+        states[other] = finds_dq() != other ? work.state : work.change;
+      }
+      const int64_t head = work.number * params.problem.heads + work.first_head;
+      decays = static_cast<const SpanDecays<kSpan>*>(params.decays) + head;
+      terms = static_cast<PairTerms<kSpan>*>(params.terms) + head * params.terms_each + !finds_dq();
+      return true;
+    }
   };
 
   SUREKERN_DEVICE SelectivePairs(const GradientParams& params, const PairPlan& plan, Shared& shared)
@@ -34,17 +70,14 @@ class SelectivePairs {
 
   SUREKERN_DEVICE void run() {
     const auto load = [&](int step, int stage) { start_copies(step - 1, shared_.stages[stage]); };
-    start_keys_copy(shared_.keys, finds_dq());
+    start_keys_copy<T>(shared_.keys, problem_, plan_, work_, finds_dq());
     PairStages stages(plan_.stages, work_.steps + 2, load);
     Keys& others = shared_.stages[stages.next(load)].keys();
-    for_each_pairs([&](int distance) {
-      const ByRow left_out = pairs_[distance].template start<T, kEntries>(shared_.keys, others, meeting(), distance);
-      if (distance == 0) own_products_ = left_out;
-    });
+    for_each_pairs([&](int distance) { start_pairs(others, distance); });
 #pragma unroll 1
     for (int step = 0; step < work_.steps; ++step) add_panel(step, shared_.stages[stages.next(load)]);
     Keys& again = shared_.stages[stages.next(load)].keys();
-    for_each_pairs([&](int distance) { gradient_.add_pairs(pairs_[distance].sums, again, meeting().others(distance)); });
+    for_each_pairs([&](int distance) { gradient_.add_pairs(Fine::of(weights_[distance].values), again, meeting().others(distance)); });
     gradient_.store(params_, plan_, work_, finds_dq(), meeting().row);
   }
 
@@ -67,27 +100,76 @@ class SelectivePairs {
     }
   }
 
-  SUREKERN_DEVICE const char* state_of(bool is_earlier) const { return is_earlier ? work_.state : work_.change; }
-
-  SUREKERN_DEVICE void start_keys_copy(Keys& keys, bool is_q) const {
-    start_span_copy<T>(keys, is_q ? problem_.q : problem_.k, work_, work_.group, 0, problem_.state_size, plan_.copies_wide);
+  static SUREKERN_DEVICE const Strided<4>& values_of(const GradientParams& params, bool is_other) {
+    return finds_dq() != is_other ? params.gated : params.problem.v;
   }
 
-  SUREKERN_DEVICE void start_copies(int step, Stage& stage) const {
-    if (unsigned(step) >= unsigned(work_.steps)) return start_keys_copy(stage.keys(), !finds_dq());
-    const int number = plan_.panels == 1 ? step : step / plan_.panels, head = work_.first_head + number;
-    const int panel = step - number * plan_.panels, column = panel * kPanel;
-    const int columns = lesser(problem_.head_size - column, kPanel);
-    start_span_copy<T>(finds_dq() ? stage.own : stage.other, params_.gated, work_, head, column, columns, plan_.copies_wide);
-    start_span_copy<T>(finds_dq() ? stage.other : stage.own, problem_.v, work_, head, column, columns, plan_.copies_wide);
-    start_object_copy(stage.decays, static_cast<const SpanDecays<kSpan>*>(params_.decays) + (work_.number * problem_.heads + head));
-    const char *state = state_of(finds_dq()), *opposite = state_of(!finds_dq());
-    if (state) start_state_copy(stage.state, state, params_.states.head_bytes, number, panel * kSlices);
-    if (state && opposite)
-      start_state_copy(stage.opposite, opposite, params_.states.head_bytes, number, panel * kSlices + own_half());
+  SUREKERN_DEVICE void start_copies(int step, Stage& stage) {
+    if (unsigned(step) >= unsigned(work_.steps)) return start_keys_copy<T>(stage.keys(), problem_, plan_, work_, !finds_dq());
+    const auto [head, panel] = loaded_;
+    loaded_.advance(plan_.panels);
+    const int column = panel * kPanel, columns = lesser(problem_.head_size - column, kPanel);
+#pragma unroll
+    for (int other = 0; other < 2; ++other) {
+      const Strided<4>& array = values_of(params_, other);
+      start_span_copy(other ? stage.other : stage.own, array, shared_.values[other] + array.offset(0, 0, head, column),
+                      work_.tokens, columns, plan_.copies_wide);
+    }
+    start_object_copy(stage.decays, shared_.decays + head);
+    if (!shared_.states[0]) return;
+    start_state_copy(stage.state, shared_.states[0], params_.states.head_bytes, head, panel * kSlices);
+    if (shared_.states[1])
+      start_state_copy(stage.opposite, shared_.states[1], params_.states.head_bytes, head, panel * kSlices + own_half());
   }
 
   static SUREKERN_DEVICE int own_half() { return finds_dq() ? 0 : kSlices / 2; }
+
+  SUREKERN_DEVICE float4& far_products(int distance, int half) const {
+    const int further = kBlocks - 1 - distance;
+    return shared_.far_products[further * (further + 1) / 2 + reach_ - 1 - distance][half][fresh_thread_number() % 32];
+  }
+
+  SUREKERN_DEVICE Block products_at(int distance) const {
+    if (distance < kNear) return near_products_[distance];
+    const float4 low = far_products(distance, 0), high = far_products(distance, 1);
+    return {{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}};
+  }
+
+  SUREKERN_DEVICE void start_pairs(Keys& others, int distance) {
+    const Meeting meeting = this->meeting();
+    Block products;
+    weights_[distance].clear(), products.clear();
+    float* const values = products.values;
+#pragma unroll
+    for (int entry = 0; entry < kEntries; entry += 16)
+      add_input_product(values, InputBlock<T>::load(shared_.keys, meeting.row, entry), others, meeting.others(distance), entry);
+    if (distance == 0) {
+      own_products_ = ByRow::diagonal_of(products);
+      products = block_of([&](int i) { return Meeting::ahead(i) == 0 ? 0 : values[i]; });
+    }
+    if (distance < kNear) {
+      near_products_[distance] = products;
+    } else {
+      far_products(distance, 0) = {values[0], values[1], values[2], values[3]};
+      far_products(distance, 1) = {values[4], values[5], values[6], values[7]};
+    }
+  }
+
+  /// `dots` are the pairs' dy . x, times the others' weights. Adds their G q . k to `row_sums`, without the own
+  /// tokens' weights.
+  SUREKERN_DEVICE void add_pairs(const Block& dots, const SpanDecays<kSpan>& decays, Meeting meeting, int distance,
+                                 ByRow own_weights, ByRow& row_sums) {
+    const float sign = float(meeting.sign);
+    const ByRow own = ByRow::load(decays.log_sums + meeting.row);
+    const Block others = along_columns(decays.log_sums + meeting.others(distance)), products = products_at(distance);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const bool is_met = distance > 0 || meeting.sign * Meeting::ahead(i) >= 0;
+      const float decayed = is_met ? dots.values[i] * fast_exp2(fmaf(-sign, others.values[i], sign * own.at(i))) : 0;
+      weights_[distance].values[i] = fmaf(decayed, own_weights.at(i), weights_[distance].values[i]);
+      row_sums.of[Block::half_of(i)] = fmaf(decayed, products.values[i], row_sums.of[Block::half_of(i)]);
+    }
+  }
 
   SUREKERN_DEVICE void add_panel(int step, Stage& stage) {
     const Meeting meeting = this->meeting();
@@ -97,38 +179,69 @@ class SelectivePairs {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) own[slice] = InputBlock<T>::load(stage.own, meeting.row, 16 * slice);
 
-    ByRow sums{};
-    BlockTerms block{};
-    if (state_of(finds_dq())) {
-      Like<T> values[kSlices];
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) values[slice] = own[slice].widened();
-      const ByRow to_state = meeting.to_state(decays);
+    // `left_out` is what belongs to the direct term alone.
+    ByRow sums{}, left_out{};
+    float crossing = 0;
+    if (shared_.states[0]) {
+      const ByRow to_state = decays_to_state(decays, meeting.row, finds_dq());
       const ByRow factors = by_row([&](int half) { return to_state.of[half] * weights.of[half]; });
-      const ByRow dots = gradient_.add_through_state(values, stage.state, factors, shared_.keys, meeting.row);
-      sums = by_row([&](int half) { return to_state.of[half] * dots.of[half]; });
-      if (!finds_dq()) block.crossing = factors.of[0] * dots.of[0] + factors.of[1] * dots.of[1];
+      const ByRow dots = through_state(own, stage, factors, meeting.row);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float term = to_state.of[half] * dots.of[half];
+        const bool counts = finds_dq() || work_.has_successor(meeting.row + Block::row(half));
+        sums.of[half] = counts ? term : 0;
+        left_out.of[half] = counts ? 0 : term;
+        if (!finds_dq()) crossing = fmaf(weights.of[half], sums.of[half], crossing);
+      }
       const float total = fast_exp2(decays.log_sums[kSpan - 1]);
-      if (state_of(!finds_dq()) && total != 0)
-        block.crossing += total * dot_of_states<kSlices / 2>(stage.state + own_half(), stage.opposite);
+      if (shared_.states[1] && total != 0)
+        crossing = fmaf(total, dot_of_states<kSlices / 2, kPairThreads>(stage.state + own_half(), stage.opposite), crossing);
     }
-    ByRow with_itself;
+    PairTerms<kSpan>& terms = shared_.terms[2 * step];
     for_each_pairs([&](int distance) {
       Block dots;
       dots.clear();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice)
-        add_input_product(dots, own[slice], stage.other, meeting.others(distance), 16 * slice);
-      if (distance == 0) with_itself = ByRow::diagonal_of(dots);
+        add_input_product(dots.values, own[slice], stage.other, meeting.others(distance), 16 * slice);
+      if (distance == 0) {
+        const ByRow diagonal = ByRow::diagonal_of(dots);
+        left_out = by_row([&](int half) { return fmaf(diagonal.of[half], own_products_.of[half], left_out.of[half]); });
+        store_block_terms(terms.blocks[meeting.row / 16], crossing, finds_dq() ? 0 : diagonal.of[0] + diagonal.of[1]);
+      }
       if (finds_dq()) dots = dots * along_columns(decays.weights + meeting.others(distance));
-      pairs_[distance].add(dots, decays.log_sums, meeting, distance, true, weights, sums);
+      add_pairs(dots, decays, meeting, distance, weights, sums);
     });
-    block.skipped = finds_dq() ? 0 : with_itself.of[0] + with_itself.of[1];
-    store_terms<kSpan>(
-        params_, plan_, work_, step, !finds_dq(), meeting.row,
-        by_row([&](int half) { return meeting.sign * weights.of[half] * sums.of[half]; }),
-        by_row([&](int half) { return finds_dq() ? 0 : fmaf(with_itself.of[half], own_products_.of[half], sums.of[half]); }),
-        block);
+    const auto balance = [&](int half) { return meeting.sign * weights.of[half] * sums.of[half]; };
+    const auto direct = [&](int half) { return finds_dq() ? 0 : sums.of[half] + left_out.of[half]; };
+    const int lane = fresh_thread_number() % 4;
+    TokenTerms& token = terms.tokens[meeting.row + Block::row(lane / 2)];
+    *(lane % 2 ? &token.direct : &token.balance) = sum_one_each({balance(0), direct(0), balance(1), direct(1)}, 1);
+  }
+
+  SUREKERN_DEVICE ByRow through_state(const InputBlock<T> (&own)[kSlices], const Stage& stage, ByRow factors, int row) {
+    Like<T> values[kSlices];
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) values[slice] = own[slice].widened();
+    ByRow dots{};
+    Keys& keys = *held_in_register(&shared_.keys);  // or its addresses would be held through all steps
+#pragma unroll
+    for (int entry = 0; entry < kEntries; entry += 16) {
+      Block product;
+      product.clear();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice)
+        add_outer(product.values, values[slice], stage.state[slice].load_transposed(entry));
+      gradient_.add_through_state(product.values, entry, factors, keys, row, dots);
+    }
+    return dots;
+  }
+
+  static SUREKERN_DEVICE void store_block_terms(BlockTerms& terms, float crossing, float skipped) {
+    const float sum = warp_sum(sum_one_each(crossing, skipped, 16), 16);
+    const int lane = fresh_thread_number() % 32;
+    if (lane % 16 == 0) *(lane ? &terms.skipped : &terms.crossing) = sum;
   }
 
   const GradientParams& params_;
@@ -138,8 +251,10 @@ class SelectivePairs {
   const PairWork& work_;
   /// The blocks that the warp meets. It always meets its own.
   const int reach_ = 1 + uniform(finds_dq() ? meeting().row / 16 : kBlocks - 1 - meeting().row / 16) % unsigned{kBlocks};
-  Pairs pairs_[kBlocks];
+  /// For each, G so far; and q . k, with 0 for a token and itself.
+  Block weights_[kBlocks], near_products_[kNear];
   ByRow own_products_;
+  PanelPlace loaded_;
   KeyGradient<T, kEntries> gradient_;
 };
 
@@ -148,12 +263,12 @@ __global__ void __launch_bounds__(kPairThreads, 1)
     selective_pairs_kernel(const __grid_constant__ GradientParams params, const __grid_constant__ PairPlan plan) {
   auto& shared = aligned_shared<typename SelectivePairs<T, kEntries>::Shared>();
   wait_for_earlier_kernels();
-  if (!__syncthreads_or(threadIdx.x == 0 && shared.work.find(params, plan, blockIdx.x / 2))) return;
+  if (!__syncthreads_or(threadIdx.x == 0 && shared.find(params, plan))) return;
   SelectivePairs<T, kEntries>(params, plan, shared).run();
 }
 
 template <class T, int kEntries>
-Status launch_selective_pairs(const GradientParams& params, PairPlan& plan, const GpuFacts& gpu, Cuda cuda) {
+Status launch_selective_pairs(const GradientParams& params, PairPlan plan, const GpuFacts& gpu, Cuda cuda) {
   const int bytes = choose_stages<typename SelectivePairs<T, kEntries>::Shared>(plan, gpu);
   return launch<selective_pairs_kernel<T, kEntries>>(
       {2 * params.spans * params.problem.groups * params.head_parts, kPairThreads, bytes}, cuda, params, plan);

@@ -14,7 +14,7 @@ Status launch_spans(const GradientParams& params, const GpuFacts& gpu, Cuda cuda
   const auto are_whole = [](const Strided<4>& first, const Strided<4>& second, int size, int bytes) {
     return has_whole_accesses(first, size, bytes) && has_whole_accesses(second, size, bytes);
   };
-  PairPlan plan{0, params.panels,
+  const PairPlan plan{0, params.panels,
                 are_whole(problem.q, problem.k, problem.state_size, 16) &&
                     are_whole(params.gated, kRule == Rule::delta ? params.gated : problem.v, problem.head_size, 16),
                 are_whole(problem.grad_q, problem.grad_k, problem.state_size, 8)};
@@ -27,7 +27,7 @@ Status launch_spans(const GradientParams& params, const GpuFacts& gpu, Cuda cuda
       return launch_selective_pairs<T, decltype(entries)::value>(params, plan, gpu, cuda);
     }
   }));
-  return launch<step_gradients_kernel<kRule>>(by_head, cuda, params, plan.panels);
+  return launch<step_gradients_kernel<kRule>>(by_head, cuda, params);
 }
 
 }  // namespace surekern::detail::scan

@@ -104,24 +104,25 @@ class GeneralSpan {
 
   SUREKERN_DEVICE void walk_back(Entries state, int first, int count) {
     Entries states[kHeldTokens + 1];
-    float values[kHeldTokens];
+    float errors[kHeldTokens];
     states[0] = state;
 #pragma unroll
     for (int token = 0; token < kHeldTokens; ++token) {
-      if (token < count) values[token] = tile_.advance(state, token);
+      if (token < count) errors[token] = tile_.advance(state, token);
       states[token + 1] = state;
     }
 #pragma unroll
     for (int token = kHeldTokens - 1; token >= 0; --token) {
-      if (token < count) step_back(token, states[token], states[token + 1], values[token]);
+      if (token < count) step_back(token, states[token], states[token + 1], errors[token]);
     }
     __syncthreads();
     store_channels(first, count);
   }
 
   /// Leaves the sums for q and k in their place, and those of each channel in its scalars.
-  SUREKERN_DEVICE void step_back(int token, const Entries& old_state, const Entries& new_state, float value) {
+  SUREKERN_DEVICE void step_back(int token, const Entries& old_state, const Entries& new_state, float error) {
     const StagedScalars own = tile_.scalars(token);
+    const float value = kRule == Rule::delta ? error : own.value;
     const Entries query = tile_.q(token), key = tile_.k(token);
     tile_.add_output(change_, own, query);
     const float du = tile_.dot(change_, key), y = kRule != Rule::delta && problem_.gate ? tile_.dot(new_state, query) : 0;
