@@ -13,8 +13,8 @@ from helpers.both_passes import Call, every_function
 from helpers.cases import WITH_GRADIENTS, every_case
 from helpers.checks import assert_same_bits
 from helpers.gradients import gradients, random_like
-from helpers.scans import Scan
 from helpers.relocation import beside_unmapped_page, moved_to
+from helpers.scans import Scan
 
 
 @contextmanager
@@ -103,7 +103,9 @@ def large_calls(device):
         yield "attention", [values(1, 3000, count, size) for count in (8, 1, 1)], {"causal": True}
     for kind, heads, groups in (("mamba2", 48, 2), ("mamba2", 4, 1), ("mamba1", 1000, 1), ("delta", 8, 4)):
         for dtype, length in ((torch.bfloat16, 4000), (torch.float32, 200)):
-            scan = Scan.random(kind, (length,), device, dtype, heads, groups, 128 if kind == "delta" else None)
+            scan = Scan.random(
+                kind, (length,), device, dtype, heads, groups, 128 if kind == "delta" else None
+            )
             packing = {"cu_seqlens": offsets * length // 4000, "state": scan.states(4), "return_state": True}
             yield scan.name, (), scan.arguments | packing
     yield (

@@ -13,7 +13,9 @@ from helpers.checks import reference, run
 
 KINDS = ["mamba2", "mamba1", "delta"]
 every_kind = pytest.mark.parametrize("kind", KINDS)
-every_option = pytest.mark.parametrize("option", ["none", "bias", "softplus", "limit", "gate", "skip by column"])
+every_option = pytest.mark.parametrize(
+    "option", ["none", "bias", "softplus", "limit", "gate", "skip by column"]
+)
 NO_EXTRAS = {"D": None, "gate": None, "dt_bias": None}
 WITH_TOKENS = {"x", "dt", "B", "C", "gate", "q", "k", "v", "g", "beta"}
 
@@ -118,7 +120,13 @@ def with_one_key(scan, beta):
     """A unit key that every type holds exactly, and no decay."""
     key = scan["k"][:, :1].sign() * (torch.arange(128, device=scan.values.device) < 64) / 8
     keys = key.expand_as(scan["k"])
-    return scan | {"q": keys, "k": keys, "beta": torch.full_like(scan["beta"], beta), "g": None, "l2_norm": False}
+    return scan | {
+        "q": keys,
+        "k": keys,
+        "beta": torch.full_like(scan["beta"], beta),
+        "g": None,
+        "l2_norm": False,
+    }
 
 
 def with_one_option(scan, option):

@@ -75,7 +75,9 @@ def test_training_with_checkpoints_repeats_and_never_leaves_attention(make, laye
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
-@pytest.mark.parametrize(("model_type", "scan"), [("mamba2", "selective_scan"), ("qwen3_next", "gated_delta_rule")])
+@pytest.mark.parametrize(
+    ("model_type", "scan"), [("mamba2", "selective_scan"), ("qwen3_next", "gated_delta_rule")]
+)
 def test_a_model_with_scans_learns_as_it_did_and_repeats(model_type, scan, device, recwarn):
     def trained(patches):
         return train(lambda: tiny_model(tiny_config(model_type)).requires_grad_(), device, patches, True)

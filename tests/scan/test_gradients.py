@@ -32,7 +32,9 @@ def with_state(scan, rows, **options):
 
 def found_for(scan, changes):
     """By name, and also into poisoned arrays."""
-    return dict(zip(leaves_of((), scan.arguments), our_gradients(scan.name, (), scan.arguments, changes), strict=True))
+    return dict(
+        zip(leaves_of((), scan.arguments), our_gradients(scan.name, (), scan.arguments, changes), strict=True)
+    )
 
 
 def check(scan, changes=None):
@@ -49,7 +51,9 @@ def of_head(found, head):
 
 
 def with_long_memory(scan):
-    return scan | ({"g": scan["g"] / 100, "beta": scan["beta"] / 30} if scan.kind == "delta" else {"A": scan["A"] / 30})
+    return scan | (
+        {"g": scan["g"] / 100, "beta": scan["beta"] / 30} if scan.kind == "delta" else {"A": scan["A"] / 30}
+    )
 
 
 @pytest.mark.sanitize
@@ -74,17 +78,28 @@ def test_through_one_result_and_from_no_state(kind, used, device, dtype):
 )
 def test_any_sizes_with_nan_after_every_row(kind, size, entries, device, dtype):
     length = 70 if size == 256 else 135
-    scan = with_state(Scan.random(kind, (1, length), device, dtype, heads=3, groups=1, size=size, entries=entries), 1)
+    scan = with_state(
+        Scan.random(kind, (1, length), device, dtype, heads=3, groups=1, size=size, entries=entries), 1
+    )
     changes = random_like(scan())
     moved = scan.map_tokens(padded) | {"state": padded(scan["state"])}
-    assert_same_bits(*(tuple(each.values()) for each in (check(moved, list(map(padded, changes))), found_for(scan, changes))))
+    assert_same_bits(
+        *(
+            tuple(each.values())
+            for each in (check(moved, list(map(padded, changes))), found_for(scan, changes))
+        )
+    )
 
 
 @pytest.mark.parametrize("kind", ["mamba2", "mamba1"])
 @pytest.mark.parametrize("length", [5, 140])
 @every_option
 def test_each_option_of_the_selective_scan(kind, length, option, device, dtype):
-    check(with_one_option(Scan.random(kind, (2, length), device, dtype, heads=40 if kind == "mamba1" else 4), option))
+    check(
+        with_one_option(
+            Scan.random(kind, (2, length), device, dtype, heads=40 if kind == "mamba1" else 4), option
+        )
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"g": None}, {"scale": 0.5}, {"g": None, "l2_norm": True}], ids=str)
@@ -110,7 +125,9 @@ def test_a_head_takes_the_group_of_its_neighbours(kind, device, dtype):
 def test_enough_sequences_for_the_widest_blocks(kind, size, entries, dtype, gpu, cuda, request):
     """All are the first, so that the reference is small."""
     request.getfixturevalue(gpu)
-    alone = with_state(Scan.random(kind, (1, 140), cuda, dtype, heads=6, groups=2, size=size, entries=entries), 1)
+    alone = with_state(
+        Scan.random(kind, (1, 140), cuda, dtype, heads=6, groups=2, size=size, entries=entries), 1
+    )
     changes, batch = random_like(alone()), 40
     many = alone.map_tokens(lambda array: array.expand(batch, *array.shape[1:]))
     many |= {"state": alone["state"].expand(batch, -1, -1, -1)}
@@ -121,7 +138,11 @@ def test_enough_sequences_for_the_widest_blocks(kind, size, entries, dtype, gpu,
 
 @pytest.mark.sanitize
 @every_kind
-@pytest.mark.parametrize("layout", [*LAYOUTS[1:], time_last], ids=["offset", "padded", "odd rows", "spread", "transposed", "time last"])
+@pytest.mark.parametrize(
+    "layout",
+    [*LAYOUTS[1:], time_last],
+    ids=["offset", "padded", "odd rows", "spread", "transposed", "time last"],
+)
 def test_the_layout_changes_no_bit(kind, layout, device, dtype):
     scan = with_state(Scan.random(kind, (2, 136), device, dtype, heads=40 if kind == "mamba1" else 4), 2)
     changes = random_like(scan())
@@ -134,7 +155,9 @@ def test_the_layout_changes_no_bit(kind, layout, device, dtype):
 @pytest.mark.parametrize("lengths", [[5, 12], [0, 140, 0, 1, 128], [4096, 1, 1, 1], [2] * 100], ids=len)
 def test_each_packed_sequence_is_as_if_alone(kind, lengths, device):
     size = None if kind == "mamba1" else 16
-    scan = Scan.random(kind, (sum(lengths) + 3,), device, torch.bfloat16, heads=2, groups=1, size=size, entries=16)
+    scan = Scan.random(
+        kind, (sum(lengths) + 3,), device, torch.bfloat16, heads=2, groups=1, size=size, entries=16
+    )
     scan = with_state(scan, len(lengths), cu_seqlens=offsets_of(lengths, device))
     changes = random_like(scan())
     exact = exact_gradients(scan.name, scan.arguments, changes)
@@ -154,7 +177,9 @@ def test_each_packed_sequence_is_as_if_alone(kind, lengths, device):
 @in_16_bits
 def test_a_long_sequence_with_few_heads(kind, device, dtype):
     """A GPU splits its walks."""
-    scan = Scan.random(kind, (2, 2350), device, dtype, heads=2, groups=1, size=None if kind == "mamba1" else 20, entries=13)
+    scan = Scan.random(
+        kind, (2, 2350), device, dtype, heads=2, groups=1, size=None if kind == "mamba1" else 20, entries=13
+    )
     check(with_state(with_long_memory(scan), 3, slots=[2, -1]))
 
 
@@ -212,12 +237,17 @@ def test_an_outputs_gradient_changes_no_bit_of_a_later_tokens(kind, device, dtyp
 @pytest.mark.parametrize("kind", ["mamba2", "mamba1"])
 def test_a_tiny_step_has_no_floor(kind, device, dtype):
     scan = Scan.random(kind, (2, 50), device, dtype) | NO_EXTRAS
-    check(scan | {"dt": torch.full_like(scan["dt"], -11.5), "x": scan["x"] * 1000}, [300 * random_like(scan())[0]])
+    check(
+        scan | {"dt": torch.full_like(scan["dt"], -11.5), "x": scan["x"] * 1000},
+        [300 * random_like(scan())[0]],
+    )
 
 
 @every_kind
 def test_strong_decays_do_not_overflow(kind, device, dtype):
-    scan = with_state(with_log_decays(Scan.random(kind, (1, 200), device, dtype), [-80.0, -20.0, -1e4, -1e30]), 1)
+    scan = with_state(
+        with_log_decays(Scan.random(kind, (1, 200), device, dtype), [-80.0, -20.0, -1e4, -1e30]), 1
+    )
     changes = random_like(scan())
     found, exact = check(scan, changes), exact_gradients(scan.name, scan.arguments, changes)
     for head in range(4):
@@ -245,7 +275,9 @@ def test_no_drift_over_a_hundred_thousand_tokens(kind, device):
     """With no decay, weak ones and a usual one. All three types hold these inputs exactly."""
     sizes = {"size": 1 if kind == "mamba1" else 4, "entries": 8}
     scan = Scan.random(kind, (1, 100_000), device, torch.float32, groups=1, **sizes)
-    scan = with_log_decays(scan.map_tokens(lambda array: (array * 32).round() / 32), [0.0, -1e-5, -1e-3, -0.05])
+    scan = with_log_decays(
+        scan.map_tokens(lambda array: (array * 32).round() / 32), [0.0, -1e-5, -1e-3, -0.05]
+    )
     change = (random_like(scan())[0] * 32).round() / 4096
     exact = exact_gradients(scan.name, scan.arguments, [change])
     shared = scan.arguments.keys() & {"x", "B", "C", "q", "k", "v"}
@@ -274,7 +306,9 @@ def test_a_state_and_its_gradient_may_be_far_outside_the_range_of_float16(kind, 
 @pytest.mark.sanitize
 @every_kind
 def test_on_a_gpu_a_slot_out_of_range_gives_nan_there_alone(kind, cuda, dtype):
-    scan = with_state(Scan.random(kind, (3, 37), cuda, dtype), 4, slots=torch.tensor([4, 1, 2**40], device=cuda))
+    scan = with_state(
+        Scan.random(kind, (3, 37), cuda, dtype), 4, slots=torch.tensor([4, 1, 2**40], device=cuda)
+    )
     for name, found in found_for(scan, random_like(scan())).items():
         assert is_poison(found[[0, 2]]) if name in WITH_TOKENS else found.isfinite().all()
         assert found[1].isfinite().all()
@@ -285,7 +319,9 @@ def test_on_a_gpu_a_slot_out_of_range_gives_nan_there_alone(kind, cuda, dtype):
 @pytest.mark.parametrize("offsets", [[200, 400, 3000], [0, 2900, 200], [0, 10, 3001]], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_on_a_gpu_bad_offsets_give_nan(kind, offsets, dtype, cuda):
-    scan = with_state(Scan.random(kind, (3000,), cuda, dtype, heads=2), 2, cu_seqlens=torch.tensor(offsets, device=cuda))
+    scan = with_state(
+        Scan.random(kind, (3000,), cuda, dtype, heads=2), 2, cu_seqlens=torch.tensor(offsets, device=cuda)
+    )
     assert all(map(is_poison, found_for(scan, random_like(scan())).values()))
 
 
@@ -299,23 +335,35 @@ def test_on_a_gpu_bad_offsets_give_nan(kind, offsets, dtype, cuda):
     ],
     ids=str,
 )
-def test_rows_past_two_to_the_32_elements_of_scratch_equal_those_rows_alone(kind, dtype, heads, batch, large_gpu):
+def test_rows_past_two_to_the_32_elements_of_scratch_equal_those_rows_alone(
+    kind, dtype, heads, batch, large_gpu
+):
     """The other rows are padding. Narrow heads keep the arrays themselves small."""
     size, entries = (1, 16) if kind == "mamba1" else (2, 128)
     length = 4096 if kind == "mamba1" else 2**17 // (2 if dtype == torch.bfloat16 else 1)
     alone = Scan.random(kind, (1, length), large_gpu, dtype, heads, 1, size, entries)
     (change,) = random_like(alone())
-    many = alone.map_tokens(lambda array: array.expand(batch, *array.shape[1:])) | {"slots": [-1] * (batch - 1) + [0]}
+    many = alone.map_tokens(lambda array: array.expand(batch, *array.shape[1:])) | {
+        "slots": [-1] * (batch - 1) + [0]
+    }
     function, before = getattr(sk, alone.name), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     found = gradients(function, (), many.arguments, [change.expand(batch, -1, -1, -1)])
-    scratch = torch.cuda.max_memory_allocated() - before - sum(each.nbytes for each in found) - batch * change.nbytes
+    scratch = (
+        torch.cuda.max_memory_allocated()
+        - before
+        - sum(each.nbytes for each in found)
+        - batch * change.nbytes
+    )
     assert scratch > 2**32 * (4 if kind == "mamba1" else dtype.itemsize)
     names = leaves_of((), alone.arguments)
     expected = gradients(function, (), alone.arguments, [change])
     assert_close_to(
         {name: each if name in SUMS else each[-1:] for name, each in zip(names, found, strict=True)},
-        {name: (each[None] if name in SUMS else each).cpu().double() for name, each in zip(names, expected, strict=True)},
+        {
+            name: (each[None] if name in SUMS else each).cpu().double()
+            for name, each in zip(names, expected, strict=True)
+        },
         dtype,
     )
 
@@ -324,6 +372,8 @@ def test_rows_past_two_to_the_32_elements_of_scratch_equal_those_rows_alone(kind
 def test_the_forward_pass_keeps_only_its_inputs(kind, device):
     scan, kept = with_state(Scan.random(kind, (1, 300), device, torch.bfloat16), 1), []
     inputs = [each.requires_grad_() for each in leaves_of((), scan.arguments).values()]
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor
+    ):
         scan()
     assert sorted(each.data_ptr() for each in kept) == sorted(each.data_ptr() for each in inputs)

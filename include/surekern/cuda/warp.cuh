@@ -37,12 +37,14 @@ SUREKERN_DEVICE Value warp_sum(Value value, int lanes = 32) {
 /// Two sums over this lane and the one `distance` away, in one shuffle. The lower lane gets the first.
 SUREKERN_DEVICE float sum_one_each(float first, float second, int distance) {
   const bool keeps_second = threadIdx.x & distance;
-  return (keeps_second ? second : first) + __shfl_xor_sync(kWholeWarp, keeps_second ? first : second, distance);
+  return (keeps_second ? second : first) +
+         __shfl_xor_sync(kWholeWarp, keeps_second ? first : second, distance);
 }
 
 /// The same for four sums, over four lanes that are `distance` apart.
 SUREKERN_DEVICE float sum_one_each(const float (&terms)[4], int distance) {
-  const float low = sum_one_each(terms[0], terms[1], distance), high = sum_one_each(terms[2], terms[3], distance);
+  const float low = sum_one_each(terms[0], terms[1], distance),
+              high = sum_one_each(terms[2], terms[3], distance);
   return sum_one_each(low, high, 2 * distance);
 }
 

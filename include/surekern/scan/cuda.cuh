@@ -39,8 +39,8 @@ Status scan_on_gpu(const ScanProblem& problem, void* scratch, Cuda cuda) {
   const ScanKernel kernel = choose_kernel(problem);
   const ScanParams params{problem, schedule_for(problem, kernel, gpu, scratch), true};
   if (problem.packing) SUREKERN_TRY(list_items(params, cuda));
-  return run_schedule<kRule>(params, cuda,
-                             [&](const ScanParams& pass) { return launch_pass<T, kRule>(kernel, pass, cuda); });
+  return run_schedule<kRule>(
+      params, cuda, [&](const ScanParams& pass) { return launch_pass<T, kRule>(kernel, pass, cuda); });
 }
 
 template <class T, class Args, class Which>

@@ -1,12 +1,13 @@
-// The backward pass on a GPU cuts sequences into spans. It walks each sequence in both directions, and what it
-// leaves on the way lets every span find its gradients by itself.
+// The backward pass on a GPU cuts sequences into spans. It walks each sequence in both directions, and what
+// it leaves on the way lets every span find its gradients by itself.
 #pragma once
 
 #include "surekern/scan/problem.h"
 
 namespace surekern::detail::scan {
 
-/// Why a kernel walks the tokens: for the scan itself, for the states again, or in reverse for their gradients.
+/// Why a kernel walks the tokens: for the scan itself, for the states again, or in reverse for their
+/// gradients.
 enum class Walk { scan, states, changes };
 
 SUREKERN_HOST_DEVICE constexpr int direction_of(Walk walk) { return walk == Walk::changes ? -1 : 1; }
@@ -25,10 +26,14 @@ struct Boundaries {
     return at(index * slots_a_row + (token >> span_bits) - 1, head);
   }
   /// Where a walk of the chunked kernel starts, if it is given a state.
-  SUREKERN_HOST_DEVICE char* at_edge(int64_t sequence, int head) const { return at(first_edge + sequence, head); }
+  SUREKERN_HOST_DEVICE char* at_edge(int64_t sequence, int head) const {
+    return at(first_edge + sequence, head);
+  }
 
  private:
-  SUREKERN_HOST_DEVICE char* at(int64_t slot, int head) const { return data + (slot * heads + head) * head_bytes; }
+  SUREKERN_HOST_DEVICE char* at(int64_t slot, int head) const {
+    return data + (slot * heads + head) * head_bytes;
+  }
 };
 
 /// Eight channels of one token.

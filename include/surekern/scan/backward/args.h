@@ -7,9 +7,9 @@
 
 namespace surekern {
 
-/// Each gradient has the shape and type of what it is the gradient of. Of the forward call's arguments, `out`,
-/// `state_out` and `batch_invariant` are not used, and `state` must still be the old one. The workspace is
-/// another size than the forward call's.
+/// Each gradient has the shape and type of what it is the gradient of. Of the forward call's arguments,
+/// `out`, `state_out` and `batch_invariant` are not used, and `state` must still be the old one. The
+/// workspace is another size than the forward call's.
 template <class T>
 struct ScanGradients {
   View<const T> grad_out;

@@ -167,7 +167,8 @@ class GradientTask : TaskChannels {
     for (int token = count_ - 1; token >= 0; --token) step_back(token);
     token_lines(problem_.out).store(first_, count_, own_.values);
     token_lines(shares_.steps).store(first_, count_, own_.steps);
-    token_lines(kRule == Rule::delta ? shares_.betas : gradients_.grad_gate).store(first_, count_, own_.extras);
+    token_lines(kRule == Rule::delta ? shares_.betas : gradients_.grad_gate)
+        .store(first_, count_, own_.extras);
   }
 
   /// Returns dy, and leaves the gate's gradient.
@@ -223,8 +224,8 @@ class GradientTask : TaskChannels {
       taken[i] = kRule == Rule::delta ? -own_.extras[token][i] * du[i] : Floats{};
       decays[i] = decay_of(token, 0, i);
     }
-    float* const shares =
-        shares_.keys_at(gradients_, sequence_.index * problem_.length + sequence_.first + first_ + token, group_, part_);
+    float* const shares = shares_.keys_at(
+        gradients_, sequence_.index * problem_.length + sequence_.first + first_ + token, group_, part_);
     for_each_vector(size_, [&](int64_t first, int count) {
       Floats dq[kLanes], dk[kLanes];
       Row run = {};

@@ -30,19 +30,20 @@ __global__ void __launch_bounds__(kSumThreads)
   const Division place = divide(thread_in_grid() / 32, problem.groups);
   wait_for_earlier_kernels();
   if (place.quotient >= problem.tokens()) return;
-  TokenSums<32>(problem, place.quotient, int(place.remainder), threadIdx.x % 32).finish(shares, [](float sum) {
-    return warp_sum(sum);
-  });
+  TokenSums<32>(problem, place.quotient, int(place.remainder), threadIdx.x % 32)
+      .finish(shares, [](float sum) { return warp_sum(sum); });
 }
 
 template <class Problem>
 __global__ void __launch_bounds__(kSumThreads)
     gather_states_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Shares shares) {
-  const Division entry = divide(thread_in_grid(), problem.state_size), column = divide(entry.quotient, problem.head_size),
+  const Division entry = divide(thread_in_grid(), problem.state_size),
+                 column = divide(entry.quotient, problem.head_size),
                  head = divide(column.quotient, problem.heads);
   wait_for_earlier_kernels();
   if (head.quotient < problem.slots.rows)
-    gather_state(problem, shares, head.quotient, int(head.remainder), int(column.remainder), int(entry.remainder));
+    gather_state(problem, shares, head.quotient, int(head.remainder), int(column.remainder),
+                 int(entry.remainder));
 }
 
 template <class T, Rule kRule>
@@ -73,10 +74,11 @@ Status add_shares(const Params& params, Cuda cuda) {
   // The pair kernels' shares are already those of the given q and k.
   if (params.kernel == ScanKernel::chunked) problem.l2_norm = false;
   if (shares.keys || problem.packing || problem.given.slots || problem.heads == 0) {
-    SUREKERN_TRY(launch<token_sums_kernel<decltype(problem)>>(grid_for(32 * problem.tokens() * problem.groups), cuda,
-                                                               problem, shares));
+    SUREKERN_TRY(launch<token_sums_kernel<decltype(problem)>>(
+        grid_for(32 * problem.tokens() * problem.groups), cuda, problem, shares));
   }
-  for (const ParameterShares* each : {&shares.A, &shares.D, &shares.bias}) SUREKERN_TRY(add_parts(each->sums, cuda));
+  for (const ParameterShares* each : {&shares.A, &shares.D, &shares.bias})
+    SUREKERN_TRY(add_parts(each->sums, cuda));
   if (!problem.gathers_states()) return {};
   if (problem.readers) SUREKERN_TRY(link_readers(problem, cuda));
   return launch<gather_states_kernel<decltype(problem)>>(
@@ -85,14 +87,14 @@ Status add_shares(const Params& params, Cuda cuda) {
 
 template <class T>
 Status spoil_if_bad(const Packing& packing, const SelectiveScanBackwardArgs<T>& args, Cuda cuda) {
-  return detail::spoil_if_bad(packing, {}, cuda, args.grad_x, args.grad_dt, args.grad_A, args.grad_B, args.grad_C,
-                              args.grad_D, args.grad_gate, args.grad_dt_bias, args.grad_state);
+  return detail::spoil_if_bad(packing, {}, cuda, args.grad_x, args.grad_dt, args.grad_A, args.grad_B,
+                              args.grad_C, args.grad_D, args.grad_gate, args.grad_dt_bias, args.grad_state);
 }
 
 template <class T>
 Status spoil_if_bad(const Packing& packing, const DeltaRuleBackwardArgs<T>& args, Cuda cuda) {
-  return detail::spoil_if_bad(packing, {}, cuda, args.grad_q, args.grad_k, args.grad_v, args.grad_g, args.grad_beta,
-                              args.grad_state);
+  return detail::spoil_if_bad(packing, {}, cuda, args.grad_q, args.grad_k, args.grad_v, args.grad_g,
+                              args.grad_beta, args.grad_state);
 }
 
 template <class T, class Args, class Forward>
@@ -101,9 +103,11 @@ Status scan_backward(const Args& args, BackwardFunction<Forward> function, Cuda 
     const GradientParams params(describe_gradients(args), args.workspace.data);
     SUREKERN_TRY(check_workspace(args.workspace, params.bytes));
     const int64_t words = int64_t(params.shares.parameter_bytes / sizeof(uint4));
-    SUREKERN_TRY(launch<clear_shares_kernel<uint4>>(grid_for(words), cuda, static_cast<uint4*>(args.workspace.data), words));
-    SUREKERN_TRY(dispatch_rule(params.problem, function.forward,
-                               [&](auto rule) { return find_shares<T, decltype(rule)::value>(params, cuda); }));
+    SUREKERN_TRY(launch<clear_shares_kernel<uint4>>(grid_for(words), cuda,
+                                                    static_cast<uint4*>(args.workspace.data), words));
+    SUREKERN_TRY(dispatch_rule(params.problem, function.forward, [&](auto rule) {
+      return find_shares<T, decltype(rule)::value>(params, cuda);
+    }));
     SUREKERN_TRY(add_shares(params, cuda));
     return spoil_if_bad(params.problem.packing, args, cuda);
   });

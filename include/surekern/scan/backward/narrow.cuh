@@ -1,7 +1,8 @@
 // The gradients of Mamba-1, after the narrow kernel has kept the state before every 32 tokens: see problem.h.
 //
-// A block takes 32 channels back through those chunks. It finds the states within eight tokens again, and holds
-// them in registers while it walks back through these. The tensor cores add up the channels' shares of B and C.
+// A block takes 32 channels back through those chunks. It finds the states within eight tokens again, and
+// holds them in registers while it walks back through these. The tensor cores add up the channels' shares of
+// B and C.
 #pragma once
 
 #include "surekern/cuda/mma.cuh"
@@ -31,25 +32,29 @@ struct NarrowGradientShared {
 template <class T, class Step>
 class NarrowGradientBlock {
  public:
-  SUREKERN_DEVICE NarrowGradientBlock(const GradientParams& params, const ScanParams& walk, NarrowGradientShared& shared)
+  SUREKERN_DEVICE NarrowGradientBlock(const GradientParams& params, const ScanParams& walk,
+                                      NarrowGradientShared& shared)
       : params_(params), problem_(params.problem), walk_(walk), shared_(shared), piece_(shared.piece) {}
 
   SUREKERN_DEVICE void run() {
     int chunk = int(ceil_div<int64_t>(piece_.length, kChunkTokens)) - 1;
     start_octets(first_of(greater(chunk, 0)));
     load_channel();
-    Inputs inputs = load_inputs(first_of(chunk));
 #pragma unroll 1
     for (; chunk >= 0; --chunk) {
+      Inputs inputs = load_inputs(first_of(chunk));
       __syncthreads();  // the last chunk's gradients have left the panels
       fill_panels(inputs, tokens_from(first_of(chunk)));
       __syncthreads();
       multiply_panels();
       __syncwarp();
-      walk_.finds_transitions ? pass_change_back() : walk_back(inputs.state);
-      inputs = load_inputs(first_of(chunk - 1));
+      if (walk_.finds_transitions) {
+        pass_change_back();
+        continue;
+      }
+      walk_back(inputs.state);
       __syncthreads();
-      if (!walk_.finds_transitions) store_gradients(first_of(chunk));
+      store_gradients(first_of(chunk));
     }
     store_sums();
   }
@@ -83,13 +88,15 @@ class NarrowGradientBlock {
   SUREKERN_DEVICE void start_octets(int64_t token) {
     token += piece_.first;
     const auto start = [&](auto& octet, const auto& array, auto element) {
-      return octet.start(array.template at<decltype(element)>(piece_.index, token, shared_.first_head), by_channel(array),
-                         shared_.channels) ||
+      return octet.start(array.template at<decltype(element)>(piece_.index, token, shared_.first_head),
+                         by_channel(array), shared_.channels) ||
              !array;
     };
-    T* const keys = (threadIdx.x < 64 ? problem_.k : problem_.q).template at<T>(piece_.index, token, shared_.group);
-    reads_wide_ = start(x_, problem_.v, T{}) & start(steps_, problem_.step, Step{}) & start(gates_, problem_.gate, T{}) &
-                  start(changes_, problem_.grad_out, T{}) & keys_.start(keys, key_strides(problem_), problem_.state_size);
+    T* const keys =
+        (threadIdx.x < 64 ? problem_.k : problem_.q).template at<T>(piece_.index, token, shared_.group);
+    reads_wide_ = start(x_, problem_.v, T{}) & start(steps_, problem_.step, Step{}) &
+                  start(gates_, problem_.gate, T{}) & start(changes_, problem_.grad_out, T{}) &
+                  keys_.start(keys, key_strides(problem_), problem_.state_size);
   }
 
   SUREKERN_DEVICE void load_channel() {
@@ -103,25 +110,28 @@ class NarrowGradientBlock {
 
   static SUREKERN_DEVICE int64_t first_of(int chunk) { return int64_t{chunk} * kChunkTokens; }
   SUREKERN_DEVICE int tokens_from(int64_t first) const {
-    return first < 0 ? 0 : int(lesser<int64_t>(piece_.length - first, kChunkTokens));
+    return int(lesser<int64_t>(piece_.length - first, kChunkTokens));
   }
 
   SUREKERN_DEVICE void load_state(int64_t token, float (&state)[4]) const {
-    if (token < 0 || walk_.finds_transitions || !has_channel()) return;
+    if (walk_.finds_transitions || !has_channel()) return;
     if (token > 0 || !piece_.is_last) {
       const char* const kept = params_.states.inside(piece_.index, piece_.first + token, head());
       const float4 own = reinterpret_cast<const float4*>(kept)[part()];
       state[0] = own.x, state[1] = own.y, state[2] = own.z, state[3] = own.w;
       if (token > kChunkTokens) prefetch_to_l2(kept - params_.states.heads * params_.states.head_bytes);
     } else if (problem_.state && problem_.slots.continues(piece_.sequence)) {
-      load_quad(entries_of(problem_.state, problem_.state.offset(problem_.slots.of(piece_.sequence).row, head())), state);
+      load_quad(
+          entries_of(problem_.state, problem_.state.offset(problem_.slots.of(piece_.sequence).row, head())),
+          state);
     }
   }
 
-  /// There are no registers to hold them through a chunk, so the chunk after them is brought into L2.
+  /// There are no registers to hold the next chunk's, so they are only brought into L2.
   SUREKERN_DEVICE Inputs load_inputs(int64_t first) {
-    const PanelStrides x = by_channel(problem_.v), gates = by_channel(problem_.gate), steps = by_channel(problem_.step),
-                       changes = by_channel(problem_.grad_out), keys = key_strides(problem_);
+    const PanelStrides x = by_channel(problem_.v), gates = by_channel(problem_.gate),
+                       steps = by_channel(problem_.step), changes = by_channel(problem_.grad_out),
+                       keys = key_strides(problem_);
     const int tokens = tokens_from(first), channels = shared_.channels;
     Inputs inputs{};
     if (reads_wide_ && tokens == kChunkTokens) {
@@ -133,7 +143,8 @@ class NarrowGradientBlock {
                 steps_.gather(steps, tokens, channels)};
     }
     load_state(first, inputs.state);
-    x_.retreat(x), gates_.retreat(gates), steps_.retreat(steps), changes_.retreat(changes), keys_.retreat(keys);
+    x_.retreat(x), gates_.retreat(gates), steps_.retreat(steps), changes_.retreat(changes),
+        keys_.retreat(keys);
     if (first > 0 && reads_wide_) {
       x_.prefetch(), steps_.prefetch(), changes_.prefetch(), keys_.prefetch();
       if (problem_.gate) gates_.prefetch();
@@ -150,7 +161,8 @@ class NarrowGradientBlock {
     if (problem_.gate) {
       const auto shares = Pack<float, 8>::of([&](int i) { return sigmoid(gates[i]); });
       gates_.fill(shared_.changes, of_gates, [&](int i) { return gates[i] * shares[i]; });
-      gates_.fill(shared_.gate_slopes, of_gates, [&](int i) { return fmaf(gates[i] * shares[i], 1 - shares[i], shares[i]); });
+      gates_.fill(shared_.gate_slopes, of_gates,
+                  [&](int i) { return fmaf(gates[i] * shares[i], 1 - shares[i], shares[i]); });
     }
     float steps[8], slopes[8];
     const float* const biases = shared_.biases + steps_.place(of_steps).column;
@@ -205,10 +217,16 @@ class NarrowGradientBlock {
       return fast_exp2(step * rates_[i]);
     }
   }
-  static SUREKERN_DEVICE float decayed(float decay, float state, float added) { return fmaf(decay, state, added); }
+  static SUREKERN_DEVICE float decayed(float decay, float state, float added) {
+    return fmaf(decay, state, added);
+  }
   static SUREKERN_DEVICE float decayed(float decay, float state) { return decay * state; }
-  static SUREKERN_DEVICE float decayed(Decay<float> decay, float state, float added) { return decay.apply<GpuMath>(state, added); }
-  static SUREKERN_DEVICE float decayed(Decay<float> decay, float state) { return decay.times<GpuMath>(state); }
+  static SUREKERN_DEVICE float decayed(Decay<float> decay, float state, float added) {
+    return decay.apply<GpuMath>(state, added);
+  }
+  static SUREKERN_DEVICE float decayed(Decay<float> decay, float state) {
+    return decay.times<GpuMath>(state);
+  }
 
   /// Through a run. Calls `see(token, entry, decay)` before each step.
   template <class See>
@@ -231,7 +249,9 @@ class NarrowGradientBlock {
 
   SUREKERN_DEVICE void walk_back(float (&state)[4]) {
     // Until its turn, the state before a run waits where the thread will put a share.
-    const auto kept = [&](int first) -> float4& { return key_share(channel_ / 4, first + channel_ % 4, part_); };
+    const auto kept = [&](int first) -> float4& {
+      return key_share(channel_ / 4, first + channel_ % 4, part_);
+    };
 #pragma unroll 1
     for (int first = 0; first < kChunkTokens - kRun; first += kRun) {
       kept(first) = {state[0], state[1], state[2], state[3]};
@@ -255,7 +275,8 @@ class NarrowGradientBlock {
       add_tf32_product<8>(sums, left.words, picks);
     };
     // They read the upper 19 bits.
-    if constexpr (kIsExact) add([](float term) { return term - __uint_as_float(__float_as_uint(term) & 0xffffe000); });
+    if constexpr (kIsExact)
+      add([](float term) { return term - __uint_as_float(__float_as_uint(term) & 0xffffe000); });
     add([](float term) { return term; });
   }
 
@@ -340,10 +361,12 @@ class NarrowGradientBlock {
     const auto store = [&](auto element, const Panel& panel, const auto& array) {
       const PanelStrides strides = by_channel(array);
       Octet<decltype(element), kNarrowChannels, false> octet;
-      const bool is_wide = octet.start(array.template at<decltype(element)>(piece_.index, piece_.first + first, shared_.first_head),
-                                       strides, shared_.channels);
+      const bool is_wide = octet.start(
+          array.template at<decltype(element)>(piece_.index, piece_.first + first, shared_.first_head),
+          strides, shared_.channels);
       const auto values = octet.read(panel, strides);
-      is_wide && tokens == kChunkTokens ? octet.store(values) : octet.scatter(values, strides, tokens, shared_.channels);
+      is_wide&& tokens == kChunkTokens ? octet.store(values)
+                                       : octet.scatter(values, strides, tokens, shared_.channels);
     };
     store(T{}, shared_.x, problem_.out);
     store(Step{}, shared_.slopes, problem_.grad_step);
@@ -359,9 +382,11 @@ class NarrowGradientBlock {
         const float4 more = key_share(four, token, quad);
         sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
       }
-      float* const share = shared_.first_share + (first + token) * shared_.share_stride + (quad / 4 * size + entry);
+      float* const share =
+          shared_.first_share + (first + token) * shared_.share_stride + (quad / 4 * size + entry);
       if (token >= tokens) continue;
-      size == kNarrowEntries ? Quad::store_whole(share, sum) : Quad::store({share, DType::float32, 0, 1, size - int(entry)}, sum);
+      size == kNarrowEntries ? Quad::store_whole(share, sum)
+                             : Quad::store({share, DType::float32, 0, 1, size - int(entry)}, sum);
     }
   }
 
@@ -380,9 +405,12 @@ class NarrowGradientBlock {
       if (part() == 0) schedule.step_sums[int64_t{shared_.item} * problem_.heads + head()] = steps;
       return;
     }
-    // The order of a list of items varies, so they cannot number the owners. A part is over half of the usual length.
+    // The order of a list of items varies, so they cannot number the owners. A part is over half of the usual
+    // length.
     const int64_t token = piece_.index * problem_.length + piece_.first;
-    const int64_t owner = piece_.sequence + (schedule.parts ? divide(token, ceil_div<int64_t>(schedule.part_length, 2)).quotient : 0);
+    const int64_t owner =
+        piece_.sequence +
+        (schedule.parts ? divide(token, ceil_div<int64_t>(schedule.part_length, 2)).quotient : 0);
     const Shares& shares = params_.shares;
     Quad::store(entries_of(shares.A.shares, shares.A.shares.offset(owner, head())),
                 {rate_sums_[0], rate_sums_[1], rate_sums_[2], rate_sums_[3]});
@@ -409,7 +437,8 @@ class NarrowGradientBlock {
 
 template <class T, class Step>
 __global__ void __launch_bounds__(kNarrowThreads, std::is_same_v<T, BFloat16> ? 3 : 2)
-    narrow_gradients_kernel(const __grid_constant__ GradientParams params, const __grid_constant__ ScanParams walk) {
+    narrow_gradients_kernel(const __grid_constant__ GradientParams params,
+                            const __grid_constant__ ScanParams walk) {
   auto& shared = aligned_shared<NarrowGradientShared>();
   const GradientProblem& problem = params.problem;
   const auto find = [&] {
@@ -420,7 +449,8 @@ __global__ void __launch_bounds__(kNarrowThreads, std::is_same_v<T, BFloat16> ? 
     shared.channels = lesser(problem.group_heads - part * kNarrowChannels, kNarrowChannels);
     Piece& piece = shared.piece;
     if (!piece.find(walk, shared.item)) return false;
-    shared.first_share = params.shares.keys_at(problem, piece.index * problem.length + piece.first, shared.group, part);
+    shared.first_share =
+        params.shares.keys_at(problem, piece.index * problem.length + piece.first, shared.group, part);
     shared.share_stride = params.shares.keys_at(problem, 1, 0, 0) - params.shares.keys;
     return !piece.is_blank;
   };
@@ -433,9 +463,8 @@ Status launch_narrow_gradients(const GradientParams& params, const GpuFacts& gpu
   const GradientProblem& problem = params.problem;
   const ScanParams of_states = walk_of_states(params, gpu);
   if (problem.packing) SUREKERN_TRY(list_items(of_states, cuda));
-  SUREKERN_TRY(run_schedule<Rule::selective>(of_states, cuda, [&](const ScanParams& walk) {
-    return launch_narrow<T, Walk::states>(walk, cuda);
-  }));
+  SUREKERN_TRY(run_schedule<Rule::selective>(
+      of_states, cuda, [&](const ScanParams& walk) { return launch_narrow<T, Walk::states>(walk, cuda); }));
   return run_schedule<Rule::selective>(walk_of_changes(params, of_states), cuda, [&](const ScanParams& walk) {
     return dispatch_same_or_float32<T>(problem.step.dtype, [&](auto step) {
       const Grid grid{walk.items() * problem.groups * params.shares.key_parts, kNarrowThreads,

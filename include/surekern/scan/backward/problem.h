@@ -1,13 +1,15 @@
 // What the gradients of the scans are, for every kernel: see ../problem.h.
 //
-// A token adds u k to a channel's state s. u is d v, or beta e with the error e = v - decay s . k. With dy the
-// output's gradient, times silu(gate) or scale, the gradient ds of the state walks back through the tokens:
+// A token adds u k to a channel's state s. u is d v, or beta e with the error e = v - decay s . k. With dy
+// the output's gradient, times silu(gate) or scale, the gradient ds of the state walks back through the
+// tokens:
 //
 //   ds += dy q                    du = ds . k            w = beta du, or 0 in the selective scan
 //   dq += dy s[t]                 dk += u ds - w decay s[t - 1]
 //   ds = decay (ds - w k)         d log(decay) = ds . s[t - 1]
 //
-// Then dv = d du + D dy, or w. And dd = v du + A d log(decay), or dbeta = e du. The states are computed again.
+// Then dv = d du + D dy, or w. And dd = v du + A d log(decay), or dbeta = e du. The states are computed
+// again.
 #pragma once
 
 #include "surekern/core/state_readers.h"

@@ -46,7 +46,12 @@ struct ParameterShares {
   ParameterShares(Arena& arena, const Dims& shape, Kept kept, const Strided<2>& total) {
     const int64_t owners = shape[0], heads = shape[1], columns = shape[2], entries = shape[3];
     const int64_t row = kept == Kept::columns ? columns : kept == Kept::entries ? entries : 1;
-    sums = {arena.take<float>(count_of(shape)), owners * columns * entries / row, heads * row, 1, {}, row,
+    sums = {arena.take<float>(count_of(shape)),
+            owners * columns * entries / row,
+            heads * row,
+            1,
+            {},
+            row,
             total.strides[0]};
     sums.totals[0].data = total.data;
     sums.totals[0].dtype = total.dtype;
@@ -110,12 +115,14 @@ struct Shares {
     entering = problem.gathers_states() ? arena.take_array<4>({problem.sequences, heads, size, entries})
                                         : problem.grad_state;
     if (!problem.gathers_states() || !problem.given.slots) return;
-    if (char* const memory = arena.take<char>(int64_t(StateReaders::bytes(problem.slots.rows, problem.sequences))))
+    if (char* const memory =
+            arena.take<char>(int64_t(StateReaders::bytes(problem.slots.rows, problem.sequences))))
       problem.readers = {memory, problem.slots.rows};
   }
 
   /// `token` counts through the whole batch.
-  SUREKERN_HOST_DEVICE float* keys_at(const GradientProblem& problem, int64_t token, int group, int part) const {
+  SUREKERN_HOST_DEVICE float* keys_at(const GradientProblem& problem, int64_t token, int group,
+                                      int part) const {
     return keys + ((token * problem.groups + group) * key_parts + part) * 2 * problem.state_size;
   }
 };

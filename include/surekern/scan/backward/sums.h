@@ -129,7 +129,8 @@ SUREKERN_HOST_DEVICE void gather_state(const GradientProblem& problem, const Sha
   const bool is_copied = problem.copies_other_rows && problem.state_out && !use.is_written;
   float sum = is_copied ? problem.state_out.real(row, head, column, entry) : 0.0f;
   SUREKERN_KEEP_ROLLED
-  for (int64_t reader = use.first_reader; reader != StateReaders::kNone; reader = problem.readers.after(reader)) {
+  for (int64_t reader = use.first_reader; reader != StateReaders::kNone;
+       reader = problem.readers.after(reader)) {
     if (problem.slots.continues(reader)) sum += *shares.entering.at<const float>(reader, head, column, entry);
   }
   problem.grad_state.set_real(sum, row, head, column, entry);

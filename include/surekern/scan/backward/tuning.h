@@ -13,16 +13,19 @@ inline constexpr int kUsualMultiprocessors = 132;
 inline constexpr int kGeneralThreads = 128, kGeneralEntries = 8, kGeneralSpan = 64;
 inline constexpr int kPairThreads = 256, kPanelChannels = 64;
 
-/// That share a channel in the general kernels.
-SUREKERN_HOST_DEVICE int general_lanes(const ScanProblem& problem) {
-  return 1 << greater(bits_for(ceil_div(problem.state_size, kGeneralEntries)), 1);
+/// Calls `body` with the entries that the general kernels' variant has room for, as a constant.
+template <class Body>
+auto dispatch_general_size(int state_size, Body body) {
+  return dispatch_size<16, 64, 128, kMostSize>(state_size, body);
 }
-SUREKERN_HOST_DEVICE int general_tiles(const GradientProblem& problem) {
-  return ceil_div(problem.group_channels(), kGeneralThreads / general_lanes(problem));
+SUREKERN_HOST_DEVICE int general_tiles(const GradientProblem& problem, int size) {
+  return ceil_div(problem.group_channels(), kGeneralThreads * kGeneralEntries / size);
 }
 
 /// The channels that the pair kernels take at once. float16 keeps states of twice the size.
-constexpr int pair_panel(DType dtype, int entries) { return dtype == DType::float16 && entries > 64 ? kPanelChannels / 2 : kPanelChannels; }
+constexpr int pair_panel(DType dtype) {
+  return dtype == DType::float16 ? kPanelChannels / 2 : kPanelChannels;
+}
 
 /// The tokens between two boundaries, or a sequence's end.
 struct Span {
@@ -31,7 +34,8 @@ struct Span {
   bool is_first, is_last, reads_state;
 
   static SUREKERN_HOST_DEVICE int64_t count(const ScanProblem& problem, int size) {
-    return problem.packing ? problem.packing.tiles(size) : problem.batch * ceil_div<int64_t>(problem.length, size);
+    return problem.packing ? problem.packing.tiles(size)
+                           : problem.batch * ceil_div<int64_t>(problem.length, size);
   }
 
   /// False if that number has no tokens, or only padding.
@@ -45,8 +49,9 @@ struct Span {
     }
     const ScanSequence of = problem.sequence(place.number);
     const int64_t before = place.tile * size, left = of.length - before;
-    *this = {place.number, of.index, of.first + before, of.row, of.row_out, int(lesser<int64_t>(left, size)),
-             before == 0, left <= size, of.reads_state};
+    *this = {place.number, of.index,     of.first + before,
+             of.row,       of.row_out,   int(lesser<int64_t>(left, size)),
+             before == 0,  left <= size, of.reads_state};
     return left > 0 && !of.is_blank;
   }
 };
@@ -100,11 +105,11 @@ struct GradientParams {
   void* walk_scratch = nullptr;
 
   /// The rest is for the chunked kernels. A group's heads are cut into `head_parts`.
-  int head_parts = 1, panels = 0, terms_each = 0;
+  int head_parts = 1;
   KeptValues errors{}, value_changes{};
   /// dy
   Strided<4> gated;
-  /// For each span and head, a SpanDecays and `terms_each` PairTerms.
+  /// For each span and head, a SpanDecays and a few PairTerms.
   void *decays = nullptr, *terms = nullptr;
   size_t bytes;
 
@@ -125,26 +130,40 @@ struct GradientParams {
       shares = {arena, problem, {owners, ceil_div(problem.group_heads, kNarrowChannels), false, true}};
       states = changes = take_boundaries(arena, sizeof(float) * kNarrowEntries, false);
     } else {
-      const int64_t wanted_parts = ceil_div<int64_t>(8 * kUsualMultiprocessors, greater<int64_t>(spans * problem.groups, 1));
-      shares = {arena, problem, {spans, int(lesser<int64_t>(general_tiles(problem), wanted_parts)), true, false}};
-      const int64_t head_bytes = sizeof(float) * problem.head_size * kGeneralEntries * general_lanes(problem);
+      const int size = dispatch_general_size(problem.state_size, [](auto entries) { return entries(); });
+      const int64_t wanted_parts =
+          ceil_div<int64_t>(8 * kUsualMultiprocessors, greater<int64_t>(spans * problem.groups, 1));
+      shares = {arena,
+                problem,
+                {spans, int(lesser<int64_t>(general_tiles(problem, size), wanted_parts)), true, false}};
+      const int64_t head_bytes = sizeof(float) * problem.head_size * size;
       states = take_boundaries(arena, head_bytes, false);
       changes = take_boundaries(arena, head_bytes, false);
     }
-    if (kernel != ScanKernel::recurrent) walk_scratch = arena.take<char>(int64_t(ScratchLayout(problem).bytes));
+    if (kernel != ScanKernel::recurrent)
+      walk_scratch = arena.take<char>(int64_t(ScratchLayout(problem).bytes));
     bytes = arena.bytes();
   }
+
+  /// Of the pair kernels: each is a span and some of a group's heads.
+  SUREKERN_HOST_DEVICE int64_t pair_items() const { return spans * problem.groups * head_parts; }
 
  private:
   Boundaries take_boundaries(Arena& arena, int64_t head_bytes, bool has_edges) const {
     const int64_t each = greater<int64_t>(ceil_div<int64_t>(problem.length, span) - 1, 0),
                   inside = problem.batch * each, slots = inside + (has_edges ? problem.sequences : 0);
-    return {arena.take<char>(slots * problem.heads * head_bytes), bits_for(span), problem.heads, head_bytes, each, inside};
+    return {arena.take<char>(slots * problem.heads * head_bytes),
+            bits_for(span),
+            problem.heads,
+            head_bytes,
+            each,
+            inside};
   }
 
   void lay_out_chunked(Arena& arena) {
     const int entries = dispatch_chunked_size(problem.state_size, [](auto size) { return size(); });
-    const int slices = ceil_div(problem.head_size, kSliceChannels), parts_each = problem.v.dtype == DType::float16 ? 2 : 1;
+    const int slices = ceil_div(problem.head_size, kSliceChannels),
+              parts_each = problem.v.dtype == DType::float16 ? 2 : 1;
     const bool is_delta = problem.rule == Rule::delta;
     head_parts = pair_parts(problem);
     shares = {arena, problem, {spans, head_parts > 1 ? head_parts : 0, false, false}};
@@ -152,14 +171,17 @@ struct GradientParams {
     states = take_boundaries(arena, head_bytes, problem.given.state);
     changes = take_boundaries(arena, head_bytes, problem.given.grad_state_out);
     for (KeptValues* values : {&errors, &value_changes})
-      *values = {arena.take<KeptRow>(is_delta ? problem.tokens() * problem.heads * slices * KeptValues::kStrips : 0), slices, problem.tokens()};
+      *values = {
+          arena.take<KeptRow>(is_delta ? problem.tokens() * problem.heads * slices * KeptValues::kStrips : 0),
+          slices, problem.tokens()};
     gated = problem.grad_out;
     if (problem.given.gate) {
-      gated = arena.take_array<4, BFloat16>({problem.batch, problem.length, problem.heads, problem.head_size});
+      gated =
+          arena.take_array<4, BFloat16>({problem.batch, problem.length, problem.heads, problem.head_size});
       gated.dtype = problem.v.dtype;
     }
-    panels = ceil_div(problem.head_size, pair_panel(problem.v.dtype, entries));
-    terms_each = is_delta ? 1 : 2 * panels;
+    // The selective scan's come from both sides of each panel, which a small GPU halves.
+    const int terms_each = is_delta ? 1 : 2 * ceil_div(problem.head_size, kPanelChannels / 2);
     decays = arena.take<SpanDecays<16>>(spans * problem.heads * (span / 16));
     terms = arena.take<PairTerms<16>>(spans * problem.heads * terms_each * (span / 16));
   }

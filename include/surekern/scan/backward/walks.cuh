@@ -12,7 +12,9 @@ inline ScanParams walk_of_states(const GradientParams& params, const GpuFacts& g
   ScanProblem problem = params.problem;
   problem.state_out = {};
   problem.out = params.kernel == ScanKernel::chunked ? params.problem.grad_gate : Strided<4>{};
-  ScanParams walk{problem, schedule_for(problem, params.kernel, gpu, params.walk_scratch), true,
+  ScanParams walk{problem,
+                  schedule_for(problem, params.kernel, gpu, params.walk_scratch),
+                  true,
                   {params.states, params.errors, params.problem.grad_out}};
   walk.schedule.granule = params.span;
   return walk;

@@ -46,7 +46,9 @@ class ChunkConsumer {
       if (kIsSelective && problem_.gate) apply_gates(y, round, rows.end);
       store_outputs(y, rows);
     };
-    const auto keep = [&](const Block& values, int half) { keep_values(values, round.chunk, half, own_rows()); };
+    const auto keep = [&](const Block& values, int half) {
+      keep_values(values, round.chunk, half, own_rows());
+    };
     Chunk::advance(state_, shared_.prepared[round.chunk & 1], tiles, v,
                    shared_.decays[round.stage][head_in_block()], head_in_block(), params_, emit, keep);
   }
@@ -86,9 +88,11 @@ class ChunkConsumer {
     if (is_edge ? !work_.reads_state : chunks_before % (span_of(Chunk::kRule) / kChunkTokens) != 0) return;
     if (params_.finds_transitions) return;
     const int head = work_.first_head + head_in_block();
-    char* const slot = is_edge ? kept.at_edge(work_.sequence, head)
-                               : kept.inside(work_.index, work_.first + int64_t{chunks_before} * kChunkTokens, head);
-    auto* const slices = reinterpret_cast<KeptSlice<T, Chunk::kEntries>*>(slot) + own_column() / kSliceChannels;
+    char* const slot =
+        is_edge ? kept.at_edge(work_.sequence, head)
+                : kept.inside(work_.index, work_.first + int64_t{chunks_before} * kChunkTokens, head);
+    auto* const slices =
+        reinterpret_cast<KeptSlice<T, Chunk::kEntries>*>(slot) + own_column() / kSliceChannels;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       if (kSliceChannels * slice < columns_) slices[slice].store(state_.entries_from(slice, 0));
@@ -100,7 +104,8 @@ class ChunkConsumer {
     const int64_t token = work_.token_in<kWalk>(int64_t{chunk} * kChunkTokens + 16 * half + Block::row(0));
     KeptRow* const first = params_.trail.values.at(work_.first_head, unsigned(own_column()) / kSliceChannels,
                                                    work_.index * problem_.length + token);
-    store_strips(values.values, first, params_.trail.values.tokens, direction_of(kWalk) * 8, has_token(rows, 16 * half), has_token(rows, 16 * half + 8));
+    store_strips(values.values, first, params_.trail.values.tokens, direction_of(kWalk) * 8,
+                 has_token(rows, 16 * half), has_token(rows, 16 * half + 8));
   }
 
   SUREKERN_DEVICE void add_skips(Outputs& y, ValueColumns<T> v) const {
@@ -131,7 +136,7 @@ class ChunkConsumer {
                                 Factor factor) const {
     const T* row =
         array.at<const T>(work_.index, work_.first + int64_t{round.chunk} * kChunkTokens + Block::row(0),
-                         work_.first_head + head_in_block(), own_column() + Block::first_column());
+                          work_.first_head + head_in_block(), own_column() + Block::first_column());
     const int columns = columns_ - Block::first_column();
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -149,9 +154,10 @@ class ChunkConsumer {
       }
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        y[half][slice] = y[half][slice] * block_of([&](int i) {
-                           return factor(to_float(elements[Block::half_of(i)][4 * slice + i / 4 * 2 + i % 2]));
-                         });
+        y[half][slice] =
+            y[half][slice] * block_of([&](int i) {
+              return factor(to_float(elements[Block::half_of(i)][4 * slice + i / 4 * 2 + i % 2]));
+            });
       }
     }
   }

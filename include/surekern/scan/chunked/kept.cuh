@@ -33,7 +33,8 @@ struct alignas(16) KeptSlice {
       const Fine fine = Fine::of(values + 8 * block);
 #pragma unroll
       for (int i = 0; i < 4 * kTerms; ++i)
-        own[32 * (i / 4 * kEntries / 4 + 4 * block + i % 4)] = (i < 4 ? fine.high : fine.low).elements.words[i % 4];
+        own[32 * (i / 4 * kEntries / 4 + 4 * block + i % 4)] =
+            (i < 4 ? fine.high : fine.low).elements.words[i % 4];
     }
   }
 
@@ -51,28 +52,14 @@ struct alignas(16) KeptSlice {
     }
   }
 
-  /// The dot product of eight numbers with the other's. Both are in shared memory.
-  SUREKERN_DEVICE float dot(const KeptSlice& other, int chunk) const {
-    const Block products = eight(chunk) * other.eight(chunk);
-    return sum_in_pairs<8>([&](int i) { return products.values[i]; });
-  }
-
- private:
-  SUREKERN_DEVICE Block eight(int chunk) const {
-    const auto term = [&](int number) {
-      const uint4 loaded = load_shared(shared_address(words[number]) + 16 * chunk);
-      return Pack<BFloat16, 8>{{loaded.x, loaded.y, loaded.z, loaded.w}};
-    };
-    const auto high = term(0), low = kTerms == 1 ? high : term(kTerms - 1);
-    return block_of([&](int i) { return kTerms == 1 ? high[i] : high[i] + low[i]; });
-  }
+  SUREKERN_DEVICE const uint4* chunks(int term) const { return reinterpret_cast<const uint4*>(words[term]); }
 };
 
-/// 16 columns of a matrix are four strips of eight: the upper parts of their numbers, and then the lower. This
-/// stores a warp's 16 rows. `first` is the thread's first, and its second is `down` rows on.
+/// 16 columns of a matrix are four strips of eight: the upper parts of their numbers, and then the lower.
+/// This stores a warp's 16 rows. `first` is the thread's first, and its second is `down` rows on.
 template <class Offset>
-SUREKERN_DEVICE void store_strips(const float* values, KeptRow* first, Offset strip_rows, int down, bool has_first = true,
-                                  bool has_second = true) {
+SUREKERN_DEVICE void store_strips(const float* values, KeptRow* first, Offset strip_rows, int down,
+                                  bool has_first = true, bool has_second = true) {
   const Fine fine = Fine::of(values);
   uint32_t* own = first->words + fresh_thread_number() % 4;
 #pragma unroll
@@ -92,7 +79,8 @@ struct KeptStrips {
   template <bool kIsSecond = false>
   SUREKERN_DEVICE Fine load(int row) const {
     const int lane = threadIdx.x % 32, matrix = lane / 8;
-    const KeptRow* const own = &rows[kIsSecond ? matrix % 2 : matrix / 2][row + (kIsSecond ? matrix / 2 : matrix % 2) * 8 + lane % 8];
+    const KeptRow* const own = &rows[kIsSecond ? matrix % 2 : matrix / 2]
+                                    [row + (kIsSecond ? matrix / 2 : matrix % 2) * 8 + lane % 8];
     return {part<false, kIsSecond>(own), part<false, kIsSecond>(own + 2 * kRows)};
   }
 

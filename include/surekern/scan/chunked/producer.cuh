@@ -21,7 +21,7 @@ class ChunkProducer {
     q_ = problem_.q.at<const T>(work_.index, first, work_.group);
     k_ = problem_.k.at<const T>(work_.index, first, work_.group);
     v_ = problem_.v.at<const T>(work_.index, first, work_.first_head, work_.first_column);
-    if (warp_ != 0) return;
+    if (warp_ != kDecaysWarp) return;
     load_scalars(0);
     const int head = threadIdx.x % 32;
     if (!kIsSelective || head >= Chunk::kMostHeads) return;
@@ -40,7 +40,7 @@ class ChunkProducer {
     const int newest = round.chunk + plan_.stages - 1;
     if (work_.has(newest)) start_copies(shared_.stages[round.free_stage], work_.rows_of<kWalk>(newest));
     end_copy_group();
-    if (warp_ == 0 && work_.has(newest)) {
+    if (warp_ == kDecaysWarp && work_.has(newest)) {
       find_decays(shared_.decays[round.free_stage], work_.rows_of<kWalk>(newest));
       load_scalars(newest + 1);
     }
@@ -51,7 +51,7 @@ class ChunkProducer {
 
   SUREKERN_DEVICE void store_step_sums() const {
     const int head = threadIdx.x % 32;
-    if (kIsSelective && params_.finds_transitions && warp_ == 0 && work_.first_column == 0 &&
+    if (kIsSelective && params_.finds_transitions && warp_ == kDecaysWarp && work_.first_column == 0 &&
         head < work_.heads)
       params_.schedule.step_sums[int64_t{work_.item} * problem_.heads + head_at(head)] =
           shared_.step_sums[head];
@@ -63,6 +63,8 @@ class ChunkProducer {
   static constexpr Walk kWalk = Chunk::kWalk;
   static constexpr int kThreads = 32 * kProducerWarps;
 
+  /// One that has little else to do.
+  static constexpr int kDecaysWarp = !kIsSelective && kWalk == Walk::states ? 2 : 0;
   using Source = TokenRows<T, kWalk>;
 
   /// A block with one head has it twice.
@@ -76,8 +78,7 @@ class ChunkProducer {
     for (int i = 0; i < 2; ++i) {
       const Strided<3>& array = kIsSelective || i == 0 ? problem_.step : problem_.beta;
       const int64_t offset = array.offset(work_.index, token, head_at(i));
-      scalars_[i] =
-          array && is_token ? Unconverted::load(array.data, array.dtype, offset) : Unconverted{};
+      scalars_[i] = array && is_token ? Unconverted::load(array.data, array.dtype, offset) : Unconverted{};
     }
   }
 
@@ -91,8 +92,8 @@ class ChunkProducer {
       step_sizes<GpuMath>(problem_, steps);
 #pragma unroll
       for (int head = 0; head < Chunk::kMostHeads; ++head) steps[head] = rows.holds(lane) ? steps[head] : 0;
-      ChunkDecays::fill<Chunk::kMostHeads, kWalk>(decays, steps,
-                                           [&](int head) { return steps[head] * shared_.rates[head]; });
+      ChunkDecays::fill<Chunk::kMostHeads, kWalk>(
+          decays, steps, [&](int head) { return steps[head] * shared_.rates[head]; });
       if (!params_.finds_transitions) return;
 #pragma unroll
       for (int head = 0; head < Chunk::kMostHeads; ++head) steps[head] = warp_sum(steps[head]);
@@ -109,7 +110,8 @@ class ChunkProducer {
               columns = lesser(problem_.head_size - work_.first_column, work_.columns);
     const auto fill_all = [&](auto fill) {
       fill(tiles.k, Source{problem_.k, k_}, problem_.state_size);
-      if (finds_outputs<kWalk>(params_) || Chunk::kStateNeedsQ) fill(tiles.q, Source{problem_.q, q_}, problem_.state_size);
+      if (finds_outputs<kWalk>(params_) || Chunk::kStateNeedsQ)
+        fill(tiles.q, Source{problem_.q, q_}, problem_.state_size);
       fill(tiles.v[0], Source{problem_.v, v_}, columns);
       if constexpr (Chunk::kChannels > kPanelColumns) {
         const bool is_a_head = work_.heads == 2;

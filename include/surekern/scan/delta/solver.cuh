@@ -22,7 +22,7 @@ struct alignas(16) Square {
 /// scale over the norm of q[t], for the tokens of a block on the diagonal.
 template <class T, class Tile>
 SUREKERN_DEVICE void find_output_factors(ByToken& factors, Tile& q, const ScanProblem& problem,
-                                                PairBlock pairs) {
+                                         PairBlock pairs) {
   Block squares;
   squares.clear();
   if (problem.l2_norm) squares = pairs.products<T>(q, q);
@@ -37,11 +37,12 @@ SUREKERN_DEVICE void find_output_factors(ByToken& factors, Tile& q, const ScanPr
 }
 
 /// Of (I + diag(w) L)^-1 diag(w), with L the block below its diagonal and w = beta / n^2, each lane finds a
-/// column by forward substitution. It also stores the norms, which are on that diagonal. With `weights`, it stores
-/// w there, and leaves that factor out of the result's rows.
+/// column by forward substitution. It also stores the norms, which are on that diagonal. With `weights`, it
+/// stores w there, and leaves that factor out of the result's rows.
 template <class Weights = std::nullptr_t>
 SUREKERN_DEVICE Block inverse(Block block, Square& square, ByToken& norms, const ChunkDecays& decays,
-                                     const ScanProblem& problem, int half, [[maybe_unused]] Weights weights = nullptr) {
+                              const ScanProblem& problem, int half,
+                              [[maybe_unused]] Weights weights = nullptr) {
   constexpr bool kWeighs = !std::is_pointer_v<Weights>;
   square.for_each_own([&](int i, float& cell) { cell = block.values[i]; });
   __syncwarp();

@@ -41,7 +41,8 @@ class NarrowBlock {
     T* const keys = threadIdx.x < 64 ? problem_.k.at<T>(piece_.index, piece_.first, group)
                                      : problem_.q.at<T>(piece_.index, piece_.first, group);
     reads_wide_ = start(x_, problem_.v, T{}) & start(steps_, problem_.step, Step{}) &
-                  start(gates_, problem_.gate, T{}) & keys_.start(keys, key_strides(problem_), problem_.state_size);
+                  start(gates_, problem_.gate, T{}) &
+                  keys_.start(keys, key_strides(problem_), problem_.state_size);
     writes_wide_ = start(out_, problem_.out, T{});
     const PanelStrides strides = by_channel(problem_.step);
     const int column = steps_.place(strides).column;
@@ -51,7 +52,8 @@ class NarrowBlock {
     };
 #pragma unroll 1
     for (int i = 0; i < 8; ++i) reinterpret_cast<float*>(&shared.biases[i / 4][threadIdx.x])[i % 4] = bias(i);
-    if (kHasOutputs && !problem_.gate) gates_.fill(shared.gates, by_channel(problem_.gate), [](int) { return 1.0f; });
+    if (kHasOutputs && !problem_.gate)
+      gates_.fill(shared.gates, by_channel(problem_.gate), [](int) { return 1.0f; });
   }
 
   SUREKERN_DEVICE void run() {
@@ -134,7 +136,8 @@ class NarrowBlock {
 
   SUREKERN_DEVICE void keep_state(int64_t token) const {
     if (params_.finds_transitions || channel() >= channels_ || (token == 0 && piece_.is_first)) return;
-    auto* const quads = reinterpret_cast<float4*>(params_.trail.states.inside(piece_.index, piece_.first + token, head()));
+    auto* const quads =
+        reinterpret_cast<float4*>(params_.trail.states.inside(piece_.index, piece_.first + token, head()));
     quads[part()] = {state_[0], state_[1], state_[2], state_[3]};
   }
 
@@ -192,8 +195,7 @@ class NarrowBlock {
         const float sums[] = {advance(steps.x, x.x, cell), advance(steps.y, x.y, cell + Panel::kPitch),
                               advance(steps.z, x.z, cell + 2 * Panel::kPitch),
                               advance(steps.w, x.w, cell + 3 * Panel::kPitch)};
-        const float sum =
-            kHasOutputs ? sum_one_each(sums, 2) : 0;
+        const float sum = kHasOutputs ? sum_one_each(sums, 2) : 0;
         y[four] =
             fmaf(skip_, shared_.x.at(channel, token + part), sum) * shared_.gates.at(channel, token + part);
       }
@@ -239,7 +241,8 @@ __global__ void __launch_bounds__(kNarrowThreads, std::is_same_v<T, BFloat16> ? 
   if (threadIdx.x == 0) shared.item = item;
   wait_for_earlier_kernels();
   if (!__syncthreads_or(threadIdx.x == 0 && shared.piece.find(params, item))) return;
-  if (!shared.piece.is_blank) return NarrowBlock<T, Step, kWalk>(params, shared, group, first_head, channels).run();
+  if (!shared.piece.is_blank)
+    return NarrowBlock<T, Step, kWalk>(params, shared, group, first_head, channels).run();
   if (kWalk == Walk::scan) shared.piece.fill_outputs(problem, first_head, channels, kNarrowThreads);
 }
 

@@ -39,7 +39,8 @@ SUREKERN_DEVICE PanelStrides key_strides(const ScanProblem& problem) {
 
 /// Four lanes share a channel, and each has a `part` of its entries, which are an array's last axis.
 template <int kRank>
-SUREKERN_DEVICE QuadPlace quad_of_entries(const Strided<kRank>& array, int64_t offset, int part, int entries) {
+SUREKERN_DEVICE QuadPlace quad_of_entries(const Strided<kRank>& array, int64_t offset, int part,
+                                          int entries) {
   const int64_t stride = array.strides[kRank - 1];
   return {array.data, array.dtype, offset + 4 * part * stride, stride, entries - 4 * part};
 }
@@ -79,7 +80,9 @@ class Octet {
   }
 
   SUREKERN_DEVICE void advance(PanelStrides strides) { at_ += kChunkTokens * strides.token; }
-  SUREKERN_DEVICE void retreat(PanelStrides strides) { at_ -= kChunkTokens * strides.token; }
+  SUREKERN_DEVICE void retreat(PanelStrides strides) {
+    at_ = computed_here(at_ - kChunkTokens * strides.token);
+  }
   SUREKERN_DEVICE void prefetch() const { prefetch_to_l2(at_); }
 
   SUREKERN_DEVICE Elements load() const { return Elements::load(computed_here(at_)); }

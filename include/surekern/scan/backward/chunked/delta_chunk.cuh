@@ -1,7 +1,7 @@
 // A chunk of the delta rule's two walks in the backward pass: see delta/chunk.cuh and ../problem.h.
 //
-// Both solve that chunk's system. With w = beta / n^2, a token's solution x[t] adds w[t] x[t] k[t] to the state,
-// or in reverse takes it away:
+// Both solve that chunk's system. With w = beta / n^2, a token's solution x[t] adds w[t] x[t] k[t] to the
+// state, or in reverse takes it away:
 //
 //   e[t]  = n[t] v[t] - exp(c[t]) S k[t] - sum over s < t of exp(c[t] - c[s]) (k[t] . k[s]) w[s] e[s]
 //   du[t] = m[t]      + exp(c[t]) S k[t] - sum over s < t of exp(c[t] - c[s]) (k[t] . k[s]) w[s] du[s]
@@ -25,7 +25,8 @@ struct DeltaTrailChunk {
   static constexpr Walk kWalk = kItsWalk;
   static constexpr int kEntries = kEntryCount, kChannels = chunked_channels(kRule, dtype_of<T>(), kEntries);
   static constexpr int kMostHeads = 1, kSlices = 1;
-  static constexpr bool kReverses = kWalk == Walk::changes, kStateNeedsQ = kReverses, kSpecialisesWarps = true;
+  static constexpr bool kReverses = kWalk == Walk::changes, kStateNeedsQ = kReverses,
+                        kSpecialisesWarps = true;
   using Tiles = ChunkTiles<kEntries, kChannels>;
 
   struct Prepared {
@@ -36,7 +37,8 @@ struct DeltaTrailChunk {
   };
   using Scratch = Square[kHalves];
 
-  /// Two producers invert a block each. The third has the mixes with the first half's q, and the fourth the rest.
+  /// Two producers invert a block each. The third has the mixes with the first half's q, and the fourth the
+  /// rest.
   static SUREKERN_DEVICE void prepare(Prepared& prepared, Scratch& scratch, Tiles& tiles,
                                       const ChunkDecays* decays, const ScanParams& params, int producer) {
 #pragma unroll 1
@@ -60,8 +62,8 @@ struct DeltaTrailChunk {
   }
 
   template <class Emit, class Keep>
-  static SUREKERN_DEVICE void advance(WarpState<T, kEntries, 1>& slice, const Prepared& prepared, Tiles& tiles,
-                                      ValueColumns<T> v, const ChunkDecays& decays, int,
+  static SUREKERN_DEVICE void advance(WarpState<T, kEntries, 1>& slice, const Prepared& prepared,
+                                      Tiles& tiles, ValueColumns<T> v, const ChunkDecays& decays, int,
                                       const ScanParams& params, [[maybe_unused]] Emit emit, Keep keep) {
     // S k[t], as (channel, t).
     Block recalled[kHalves];
@@ -83,12 +85,14 @@ struct DeltaTrailChunk {
       if constexpr (kReverses) {
 #pragma unroll
         for (int earlier = 0; earlier <= half; ++earlier)
-          add_outer(sides.values, values[earlier], prepared.mixes[PairBlock::number_of(half, earlier)].load());
+          add_outer(sides.values, values[earlier],
+                    prepared.mixes[PairBlock::number_of(half, earlier)].load());
       } else {
         const Block norms = prepared.key_norms.along_columns(half);
         sides = block_of([&](int i) { return fmaf(values[half][i], norms.values[i], -sides.values[i]); });
       }
-      if (half == 1) add_outer(sides.values, first_corrections, prepared.solvers[PairBlock::number_of(1, 0)].load());
+      if (half == 1)
+        add_outer(sides.values, first_corrections, prepared.solvers[PairBlock::number_of(1, 0)].load());
       const Operand right = Operand::of(sides.values),
                     solver = prepared.solvers[PairBlock::number_of(half, half)].load();
       Block solved;
@@ -105,7 +109,8 @@ struct DeltaTrailChunk {
     if constexpr (kReverses) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half)
-        by_token[half][0] = by_token[half][0] * (prepared.weights.along_rows(half) * prepared.key_norms.along_rows(half));
+        by_token[half][0] =
+            by_token[half][0] * (prepared.weights.along_rows(half) * prepared.key_norms.along_rows(half));
       if (!params.finds_transitions) emit(by_token);
       const auto weighted = [&](int half) {
         const Fragment<T> dy = v.by_channel(half, 0);

@@ -1,5 +1,5 @@
-// Products of a warpgroup's 64 rows with what the walks have kept. With `kOnHopper` they are wgmma, and otherwise
-// each warp finds its own 16 rows.
+// Products of a warpgroup's 64 rows with what the walks have kept. With `kOnHopper` they are wgmma, and
+// otherwise each warp finds its own 16 rows.
 #pragma once
 
 #include "surekern/cuda/wgmma.cuh"
@@ -16,11 +16,10 @@ struct PanelRows {
 
 template <bool kOnHopper>
 struct KeptProducts {
-  using Sums = Accumulator<64>;
-
   /// sums += left * right^T. A warp needs only the columns up to its own rows, which begin at `row`.
   template <int kSlices>
-  static SUREKERN_DEVICE void add_with_values(Sums& sums, PanelRows<kSlices>& left, const KeptStrips<64> (&right)[kSlices],
+  static SUREKERN_DEVICE void add_with_values(Accumulator<64>& sums, PanelRows<kSlices>& left,
+                                              const KeptStrips<64> (&right)[kSlices],
                                               [[maybe_unused]] int row) {
     if constexpr (kOnHopper) {
       multiply<true, 2>(sums, left, [&](int slice, int part) {
@@ -29,15 +28,18 @@ struct KeptProducts {
     } else {
 #pragma unroll
       for (int column = 0; column < 64; column += 16) {
-        if (column <= row) add_block(sums.values + column / 2, left, [&](int slice) { return right[slice].template load<true>(column); });
+        if (column <= row)
+          add_block(sums.values + column / 2, left,
+                    [&](int slice) { return right[slice].template load<true>(column); });
       }
     }
   }
 
-  /// left * right, for the 64 entries from `first` on.
-  template <class Slice, int kSlices>
-  static SUREKERN_DEVICE Sums with_state(PanelRows<kSlices>& left, const Slice* right, int first) {
-    Sums sums;
+  /// left * right, for `kCount` entries from `first` on.
+  template <int kCount, class Slice, int kSlices>
+  static SUREKERN_DEVICE Accumulator<kCount> with_state(PanelRows<kSlices>& left, const Slice* right,
+                                                        int first) {
+    Accumulator<kCount> sums;
     sums.clear();
     if constexpr (kOnHopper) {
       multiply<false, Slice::kTerms>(sums, left, [&](int slice, int part) {
@@ -45,15 +47,24 @@ struct KeptProducts {
       });
     } else {
 #pragma unroll
-      for (int entry = 0; entry < 64; entry += 16)
-        add_block(sums.values + entry / 2, left, [&](int slice) { return right[slice].load_transposed(first + entry); });
+      for (int entry = 0; entry < kCount; entry += 16)
+        add_block(sums.values + entry / 2, left,
+                  [&](int slice) { return right[slice].load_transposed(first + entry); });
     }
     return sums;
   }
 
+  /// sums += left * right, on Hopper only.
+  template <int kSlices, int kColumns>
+  static SUREKERN_DEVICE void add_with_tile(Accumulator<kColumns>& sums, PanelRows<kSlices>& left,
+                                            const SwizzledTile<16 * kSlices, kColumns>& right) {
+    multiply<false, 1>(sums, left, [&](int slice, int) { return wgmma::rows_of(right, 16 * slice); });
+  }
+
  private:
-  template <bool kFlips, int kRightParts, int kSlices, class Describe>
-  static SUREKERN_DEVICE void multiply(Sums& sums, PanelRows<kSlices>& left, Describe describe) {
+  template <bool kFlips, int kRightParts, int kColumns, int kSlices, class Describe>
+  static SUREKERN_DEVICE void multiply(Accumulator<kColumns>& sums, PanelRows<kSlices>& left,
+                                       Describe describe) {
     const auto add = [&](Coarse& operand, int slice, int part) {
       wgmma::multiply<BFloat16, kFlips>(sums.values, operand.elements.words, describe(slice, part), true);
     };

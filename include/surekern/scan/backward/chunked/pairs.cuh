@@ -1,18 +1,19 @@
 // What both rules' pair kernels share. They find the gradients of q, k and the decays within a span, from the
 // trail of the two walks.
 //
-// A later token t reads what an earlier one s has added. With c the cumulative log-decay in the span, S the state
-// before it, and dS the gradient of the state after it:
+// A later token t reads what an earlier one s has added. With c the cumulative log-decay in the span, S the
+// state before it, and dS the gradient of the state after it:
 //
 //   G[t, s] = exp(c[t] - c[s]) dy[t] . u[s]
 //   dq[t]   = exp(c[t]) dy[t] S            + sum over s <= t of G[t, s] k[s]
 //   dk[s]   = exp(c[last] - c[s]) u[s] dS  + sum over t >= s of G[t, s] q[t]
 //
-// A warp owns 16 rows of dq or dk. The heads of a group share q and k, so their G are added up first, and multiplied once.
+// A warp owns 16 rows of dq or dk. The heads of a group share q and k, so their G are added up first, and
+// multiplied once.
 //
 // A log-decay's gradient is the sum of G[t, s] q[t] . k[s] over the pairs that it lies between. For the last
-// token's successor these are the `crossing` pairs. Each step back adds a token's `balance`: the pairs in which it
-// is the later one, less those in which it is the earlier. A token's pair with itself is in neither.
+// token's successor these are the `crossing` pairs. Each step back adds a token's `balance`: the pairs in
+// which it is the later one, less those in which it is the earlier. A token's pair with itself is in neither.
 // The pairs in which a token is the earlier one, or both, also give its `direct` term: v du, or e du.
 #pragma once
 
@@ -35,17 +36,19 @@ struct PairWork : Span {
   /// At the first head. Null for zeros.
   const char *state, *change;
 
-  /// The last token's pairs with the state after it cross no decay of the span. To leave them out of both sums
-  /// spares a cancellation.
+  /// The last token's pairs with the state after it cross no decay of the span. To leave them out of both
+  /// sums spares a cancellation.
   SUREKERN_DEVICE bool has_successor(int row) const { return row + 1 < tokens; }
 
-  SUREKERN_DEVICE bool find(const GradientParams& params, const PairPlan& plan, unsigned block) {
+  SUREKERN_DEVICE bool find(const GradientParams& params, const PairPlan& plan, int64_t item) {
     const GradientProblem& problem = params.problem;
-    part = block % params.head_parts;
-    group = block / params.head_parts % problem.groups;
-    number = block / params.head_parts / problem.groups;
+    const Division by_parts = divide(item, params.head_parts),
+                   by_groups = divide(by_parts.quotient, problem.groups);
+    part = int(by_parts.remainder), group = int(by_groups.remainder), number = by_groups.quotient;
     if (!Span::find(problem, number, params.span)) return false;
-    const auto start = [&](int of) { return group * problem.group_heads + problem.group_heads * of / params.head_parts; };
+    const auto start = [&](int of) {
+      return group * problem.group_heads + problem.group_heads * of / params.head_parts;
+    };
     first_head = start(part);
     steps = (start(part + 1) - first_head) * plan.panels;
     state = !is_first     ? params.states.inside(index, first, first_head)
@@ -100,8 +103,8 @@ class PairStages {
 
 /// By the block: `tokens` rows of an array, from `first` on. The rest of the tile becomes 0.
 template <class T, class Tile>
-SUREKERN_DEVICE void start_span_copy(Tile& tile, const Strided<4>& array, const T* first, int tokens, int columns,
-                                     bool is_wide) {
+SUREKERN_DEVICE void start_span_copy(Tile& tile, const Strided<4>& array, const T* first, int tokens,
+                                     int columns, bool is_wide) {
   const TokenRows<T, Walk::scan> source{array, first};
   if (is_wide) {
     start_copying_rows<kPairThreads, true>(tile, source, 0, {0, tokens, columns}, fresh_thread_number());
@@ -111,11 +114,11 @@ SUREKERN_DEVICE void start_span_copy(Tile& tile, const Strided<4>& array, const 
 }
 
 template <class T, class Tile>
-SUREKERN_DEVICE void start_keys_copy(Tile& tile, const ScanProblem& problem, const PairPlan& plan, const PairWork& work,
-                                     bool is_q) {
+SUREKERN_DEVICE void start_keys_copy(Tile& tile, const ScanProblem& problem, const PairPlan& plan,
+                                     const PairWork& work, bool is_q) {
   const Strided<4>& keys = is_q ? problem.q : problem.k;
-  start_span_copy(tile, keys, keys.at<const T>(work.index, work.first, work.group), work.tokens, problem.state_size,
-                  plan.copies_wide);
+  start_span_copy(tile, keys, keys.at<const T>(work.index, work.first, work.group), work.tokens,
+                  problem.state_size, plan.copies_wide);
 }
 
 /// A step's head, counted from the block's first, and its panel.
@@ -134,14 +137,15 @@ SUREKERN_DEVICE void start_object_copy(Object& to, const void* from, int bytes =
 #pragma unroll
   for (int first = 0; first < int(sizeof to); first += 16 * kPairThreads) {
     if (first + 16 * kPairThreads <= int(sizeof to) || first + own < int(sizeof to))
-      start_copy(shared_address(&to) + own + first, static_cast<const char*>(from) + own + first, first + own < bytes);
+      start_copy(shared_address(&to) + own + first, static_cast<const char*>(from) + own + first,
+                 first + own < bytes);
   }
 }
 
 /// Some slices of one head's state, from number `first` on. `kept` is a PairWork's, and not null.
 template <class Slice, int kCount>
-SUREKERN_DEVICE void start_state_copy(Slice (&to)[kCount], const char* kept, int64_t head_bytes, int head_in_block,
-                                      int first) {
+SUREKERN_DEVICE void start_state_copy(Slice (&to)[kCount], const char* kept, int64_t head_bytes,
+                                      int head_in_block, int first) {
   const int skipped = first * int(sizeof(Slice));
   start_object_copy(to, kept + head_in_block * head_bytes + skipped, int(head_bytes) - skipped);
 }
@@ -170,7 +174,8 @@ struct InputBlock {
 
 /// sums += first * second^T, with `second` at this place in a tile.
 template <class T, class Tile>
-SUREKERN_DEVICE void add_input_product(float* sums, const InputBlock<T>& first, Tile& tile, int row, int column) {
+SUREKERN_DEVICE void add_input_product(float* sums, const InputBlock<T>& first, Tile& tile, int row,
+                                       int column) {
   uint32_t second[4];
   load_right_transposed(second, tile, row, column);
   add_product<T>(sums, first.elements.words, second);
@@ -180,13 +185,17 @@ SUREKERN_DEVICE void add_input_product(float* sums, const InputBlock<T>& first, 
 struct ByRow {
   float of[2];
 
-  static SUREKERN_DEVICE ByRow load(const float* sixteen) { return {{sixteen[Block::row(0)], sixteen[Block::row(1)]}}; }
+  static SUREKERN_DEVICE ByRow load(const float* sixteen) {
+    return {{sixteen[Block::row(0)], sixteen[Block::row(1)]}};
+  }
   SUREKERN_DEVICE float at(int value) const { return of[Block::half_of(value)]; }
 
   /// The diagonal's element in the lane that has it, and 0 in the others.
   static SUREKERN_DEVICE ByRow diagonal_of(const Block& block) {
     const int place = Block::row(0) - Block::first_column();
-    const auto own = [&](int first) { return place == 0 ? block.values[first] : place == 1 ? block.values[first + 1] : 0; };
+    const auto own = [&](int first) {
+      return place == 0 ? block.values[first] : place == 1 ? block.values[first + 1] : 0;
+    };
     return {{own(0), own(6)}};
   }
 };
@@ -200,7 +209,9 @@ SUREKERN_DEVICE ByRow by_row(Value value) {
 template <int kSpan>
 SUREKERN_DEVICE ByRow decays_to_state(const SpanDecays<kSpan>& decays, int row, bool is_before) {
   const ByRow own = ByRow::load(decays.log_sums + row);
-  return by_row([&](int half) { return fast_exp2(is_before ? own.of[half] : decays.log_sums[kSpan - 1] - own.of[half]); });
+  return by_row([&](int half) {
+    return fast_exp2(is_before ? own.of[half] : decays.log_sums[kSpan - 1] - own.of[half]);
+  });
 }
 
 /// The gradient of a warp's 16 rows of q or k.
@@ -211,7 +222,8 @@ class KeyGradient {
 
   /// Adds `factors` times a block of a product with a state. Adds its dots with the rows' `keys` to `dots`.
   template <class Tile>
-  SUREKERN_DEVICE void add_through_state(const float* product, int entry, ByRow factors, Tile& keys, int row, ByRow& dots) {
+  SUREKERN_DEVICE void add_through_state(const float* product, int entry, ByRow factors, Tile& keys, int row,
+                                         ByRow& dots) {
     const auto own = InputBlock<T>::load(keys, row, entry);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -244,23 +256,27 @@ class KeyGradient {
     for (int entry = 0; entry < kEntries; entry += 16) {
       uint32_t words[4];
       load_right(words, keys, row, entry);
-      add_outer(sums_.values + entry / 2, weights, InputBlock<T>{{{words[0], words[2], words[1], words[3]}}}.widened());
+      add_outer(sums_.values + entry / 2, weights,
+                InputBlock<T>{{{words[0], words[2], words[1], words[3]}}}.widened());
     }
   }
 
-  SUREKERN_DEVICE void store(const GradientParams& params, const PairPlan& plan, const PairWork& work, bool is_q,
-                             int first_row) const {
+  SUREKERN_DEVICE Accumulator<kEntries>& sums() { return sums_; }
+
+  SUREKERN_DEVICE void store(const GradientParams& params, const PairPlan& plan, const PairWork& work,
+                             bool is_q, int first_row) const {
     const GradientProblem& problem = params.problem;
     const Strided<4>& total = is_q ? problem.grad_q : problem.grad_k;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = first_row + Block::row(half), size = problem.state_size, count = row < work.tokens ? size : 0;
+      const int row = first_row + Block::row(half), size = problem.state_size,
+                count = row < work.tokens ? size : 0;
       const auto value = [&](int eight, int i) { return sums_.values[4 * eight + 2 * half + i]; };
       const auto word = [&](int eight) { return pack_pair<T>(value(eight, 0), value(eight, 1)); };
       T* const to = total.at<T>(work.index, work.first + row, work.group);
       if (params.shares.keys) {
-        float* const share =
-            params.shares.keys_at(problem, work.index * problem.length + work.first + row, work.group, work.part);
+        float* const share = params.shares.keys_at(problem, work.index * problem.length + work.first + row,
+                                                   work.group, work.part);
         store_row_of_floats<kEntries>(share + (is_q ? 0 : size), 1, size % 2 == 0, count, value);
       } else if (plan.stores_wide) {
         store_row_wide<kEntries>(to, count, word);
@@ -274,26 +290,52 @@ class KeyGradient {
   Accumulator<kEntries> sums_;
 };
 
-/// By the block's first `kThreads`: each one's part of the dot product of two states' first `kCount` slices.
-template <int kCount, int kThreads, class Slice>
-SUREKERN_DEVICE float dot_of_states(const Slice* first, const Slice* second) {
-  float sum = 0;
+/// A thread's part of `kCount` slices of a state, which the block's first `kThreads` share.
+template <class Slice, int kCount, int kThreads>
+class StatePart {
+ public:
+  /// From the first `count`, and otherwise zeros.
+  SUREKERN_DEVICE StatePart(const Slice* slices, int count = kCount) {
+    const int thread = fresh_thread_number();
 #pragma unroll
-  for (int start = 0; start < kCount * Slice::kChunksEach; start += kThreads) {
-    const int chunk = start + fresh_thread_number(), slice = chunk / Slice::kChunksEach;
-    sum += first[slice].dot(second[slice], chunk % Slice::kChunksEach);
+    for (int i = 0; i < kEach * Slice::kTerms; ++i) {
+      const int chunk = i / Slice::kTerms * kThreads + thread, slice = chunk / Slice::kChunksEach;
+      const bool is_there =
+          (count == kCount && kCount * Slice::kChunksEach % kThreads == 0) || slice < lesser(count, kCount);
+      chunks_[i] = is_there ? slices[slice].chunks(i % Slice::kTerms)[chunk % Slice::kChunksEach] : uint4{};
+    }
   }
-  static_assert(kCount * Slice::kChunksEach % kThreads == 0);
-  return sum;
-}
+
+  SUREKERN_DEVICE float dot(const Slice* others) const {
+    const StatePart other(others);
+    float sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < 8 * kEach; ++i) sums[i % 2] = fmaf(number(i), other.number(i), sums[i % 2]);
+    return sums[0] + sums[1];
+  }
+
+ private:
+  static constexpr int kEach = ceil_div(kCount * Slice::kChunksEach, kThreads);
+
+  SUREKERN_DEVICE float number(int i) const {
+    const auto term = [&](int which) {
+      const uint4 words = chunks_[i / 8 * Slice::kTerms + which];
+      return Pack<BFloat16, 8>{{words.x, words.y, words.z, words.w}}[i % 8];
+    };
+    return Slice::kTerms == 1 ? term(0) : term(0) + term(Slice::kTerms - 1);
+  }
+
+  uint4 chunks_[kEach * Slice::kTerms];
+};
 
 /// Also returns the shared memory that a block needs. Only the plan's stages exist.
 template <class Shared>
 int choose_stages(PairPlan& plan, const GpuFacts& gpu) {
+  constexpr int kMost = std::extent_v<decltype(Shared::stages)>;
   const auto bytes = [](int stages) {
-    return aligned_shared_bytes<Shared>() - (PairStages::kMost - stages) * int(sizeof(typename Shared::Stage));
+    return aligned_shared_bytes<Shared>() - (kMost - stages) * int(sizeof(typename Shared::Stage));
   };
-  plan.stages = PairStages::kMost;
+  plan.stages = kMost;
   while (plan.stages > 1 && bytes(plan.stages) > gpu.shared_bytes_per_block) --plan.stages;
   return bytes(plan.stages);
 }

@@ -1,4 +1,5 @@
-// The small kernels around the pair kernels: what those read for each token, and what follows from their terms.
+// The small kernels around the pair kernels: what those read for each token, and what follows from their
+// terms.
 #pragma once
 
 #include "surekern/cuda/quad.cuh"
@@ -17,7 +18,8 @@ struct HeadInSpan : Span {
   int head;
 
   SUREKERN_DEVICE bool find(const GradientParams& params) {
-    const Division place = divide(int64_t{blockIdx.x} * kScalarWarps + threadIdx.x / 32, params.problem.heads);
+    const Division place =
+        divide(int64_t{blockIdx.x} * kScalarWarps + threadIdx.x / 32, params.problem.heads);
     number = place.quotient, head = int(place.remainder);
     return number < params.spans && Span::find(params.problem, number, kSpan);
   }
@@ -29,7 +31,8 @@ struct HeadInSpan : Span {
     Unconverted loaded[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (array && token(i) < tokens) loaded[i] = Unconverted::load(array.data, array.dtype, array.offset(index, first + token(i), head));
+      if (array && token(i) < tokens)
+        loaded[i] = Unconverted::load(array.data, array.dtype, array.offset(index, first + token(i), head));
     }
 #pragma unroll
     for (int i = 0; i < kEach; ++i) values[i] = loaded[i].value(array.dtype);
@@ -43,7 +46,8 @@ struct HeadInSpan : Span {
   }
 
   /// The selective scan's d and its derivative. Both are 0 for padding.
-  SUREKERN_DEVICE void load_steps(const ScanProblem& problem, float (&steps)[kEach], float (&slopes)[kEach]) const {
+  SUREKERN_DEVICE void load_steps(const ScanProblem& problem, float (&steps)[kEach],
+                                  float (&slopes)[kEach]) const {
     load(problem.step, steps);
     const float bias = problem.dt_bias ? problem.dt_bias.real(head) : 0;
 #pragma unroll
@@ -57,7 +61,8 @@ struct HeadInSpan : Span {
 };
 
 template <Rule kRule>
-__global__ void __launch_bounds__(32 * kScalarWarps) span_decays_kernel(const __grid_constant__ GradientParams params) {
+__global__ void __launch_bounds__(32 * kScalarWarps)
+    span_decays_kernel(const __grid_constant__ GradientParams params) {
   using Own = HeadInSpan<kRule>;
   const GradientProblem& problem = params.problem;
   wait_for_earlier_kernels();
@@ -78,14 +83,16 @@ __global__ void __launch_bounds__(32 * kScalarWarps) span_decays_kernel(const __
   const int lane = threadIdx.x % 32;
   const float before = __shfl_up_sync(kWholeWarp, warp_inclusive_sum(total, lane), 1);
   auto& decays = static_cast<SpanDecays<Own::kSpan>*>(params.decays)[own.number * problem.heads + own.head];
-  Pack<float, Own::kEach>::of([&](int i) { return sums[i] + (lane > 0 ? before : 0); }).store(decays.log_sums + own.token(0));
+  Pack<float, Own::kEach>::of([&](int i) {
+    return sums[i] + (lane > 0 ? before : 0);
+  }).store(decays.log_sums + own.token(0));
   Pack<float, Own::kEach>::of([&](int i) { return weights[i]; }).store(decays.weights + own.token(0));
 }
 
 /// The gradients of dt and the parameters, or of g and beta: see pairs.cuh.
 template <Rule kRule>
 __global__ void __launch_bounds__(32 * kScalarWarps)
-    step_gradients_kernel(const __grid_constant__ GradientParams params) {
+    step_gradients_kernel(const __grid_constant__ GradientParams params, int terms_each) {
   using Own = HeadInSpan<kRule>;
   const GradientProblem& problem = params.problem;
   const int lane = threadIdx.x % 32;
@@ -93,9 +100,10 @@ __global__ void __launch_bounds__(32 * kScalarWarps)
   Own own;
   if (!own.find(params)) return;
   float log_decays[Own::kEach] = {}, directs[Own::kEach] = {}, crossing = 0, skipped = 0;
-  const auto* terms = static_cast<const PairTerms<Own::kSpan>*>(params.terms) + (own.number * problem.heads + own.head) * params.terms_each;
+  const auto* terms = static_cast<const PairTerms<Own::kSpan>*>(params.terms) +
+                      (own.number * problem.heads + own.head) * terms_each;
 #pragma unroll 2
-  for (int number = 0; number < params.terms_each; ++number, ++terms) {
+  for (int number = 0; number < terms_each; ++number, ++terms) {
 #pragma unroll
     for (int i = 0; i < Own::kEach; ++i) {
       const TokenTerms token = terms->tokens[own.token(i)];
@@ -109,7 +117,8 @@ __global__ void __launch_bounds__(32 * kScalarWarps)
   for (int i = Own::kEach - 1; i >= 0; --i) log_decays[i] = total += log_decays[i];
   // Lane 31 - l gets the sum over the lanes from l on.
   const float mirrored = warp_inclusive_sum(__shfl_sync(kWholeWarp, total, 31 - lane), lane);
-  const float later = __shfl_sync(kWholeWarp, mirrored, (30 - lane) & 31), from_end = warp_sum(crossing) + (lane < 31 ? later : 0);
+  const float later = __shfl_sync(kWholeWarp, mirrored, (30 - lane) & 31),
+              from_end = warp_sum(crossing) + (lane < 31 ? later : 0);
 #pragma unroll
   for (int i = 0; i < Own::kEach; ++i) log_decays[i] += from_end;
   // Nothing is before a first token without a state, so its sum is only rounding.
@@ -143,18 +152,20 @@ inline constexpr int kGatingThreads = 128;
 
 /// A thread takes four columns through a span. It finds dy under a gate, and the shares of a D with columns.
 template <class T>
-__global__ void __launch_bounds__(kGatingThreads) gating_kernel(const __grid_constant__ GradientParams params) {
+__global__ void __launch_bounds__(kGatingThreads)
+    gating_kernel(const __grid_constant__ GradientParams params) {
   constexpr int kInFlight = 4;
   const GradientProblem& problem = params.problem;
-  const Division quad = divide(int64_t{blockIdx.x} * kGatingThreads + threadIdx.x, ceil_div(problem.head_size, 4)),
+  const Division quad = divide(int64_t{blockIdx.x} * kGatingThreads + threadIdx.x,
+                               ceil_div(problem.head_size, 4)),
                  place = divide(quad.quotient, problem.heads);
   const int head = int(place.remainder), column = 4 * int(quad.remainder);
   wait_for_earlier_kernels();
   Span span;
   if (place.quotient >= params.spans || !span.find(problem, place.quotient, params.span)) return;
   const auto at = [&](const Strided<4>& array, int token, bool is_needed = true) {
-    return QuadPlace{array.data, dtype_of<T>(), array.offset(span.index, span.first + token, head, column), array.strides[3],
-                     is_needed && token < span.tokens ? problem.head_size - column : 0};
+    return QuadPlace{array.data, dtype_of<T>(), array.offset(span.index, span.first + token, head, column),
+                     array.strides[3], is_needed && token < span.tokens ? problem.head_size - column : 0};
   };
   const auto load = [](const QuadPlace& from) { return bit_cast<Pack<T, 8>>(Quad::load(from).words); };
   float sums[4] = {};
@@ -180,7 +191,8 @@ __global__ void __launch_bounds__(kGatingThreads) gating_kernel(const __grid_con
   }
   const Strided<4>& shares = params.shares.D.shares;
   if (problem.given.column_skips)
-    Quad::store({shares.data, DType::float32, shares.offset(place.quotient, head, column), 1, problem.head_size - column},
+    Quad::store({shares.data, DType::float32, shares.offset(place.quotient, head, column), 1,
+                 problem.head_size - column},
                 {sums[0], sums[1], sums[2], sums[3]});
 }
 

@@ -1,11 +1,20 @@
-// The selective scan's pair kernel: see pairs.cuh. Of two neighbouring blocks, one finds a span's dq and the other
-// its dk. They read the same arrays, which come from memory once. The two have one form: a warp meets the tokens on
-// one side of its own, and the state beyond.
+// The selective scan's pair kernel: see pairs.cuh. Of two neighbouring blocks, one finds a span's dq and the
+// other its dk. They read the same arrays, which come from memory once. The two have one form: a warp meets
+// the tokens on one side of its own, and the state beyond.
 #pragma once
 
 #include "surekern/scan/backward/chunked/pairs.cuh"
 
 namespace surekern::detail::scan {
+
+/// For a block on the diagonal: by how much each value's row is past its column.
+struct Ahead {
+  int first = Block::row(0) - Block::first_column();
+
+  SUREKERN_DEVICE int operator()(int value) const {
+    return first + 8 * Block::half_of(value) - Block::column_of(value);
+  }
+};
 
 /// A warp's 16 tokens, and the side of them that it meets.
 struct Meeting {
@@ -15,52 +24,50 @@ struct Meeting {
   int sign;
 
   SUREKERN_DEVICE int others(int distance) const { return row - 16 * sign * distance; }
-
-  /// In a block on the diagonal, by how much a value's row is past its column.
-  static SUREKERN_DEVICE int ahead(int value) {
-    return Accumulator<16>::row(Block::half_of(value)) - Accumulator<16>::first_column() - Block::column_of(value);
-  }
 };
 
-template <class T, int kEntries>
+template <class T, int kEntries, int kPanel>
 class SelectivePairs {
  public:
-  static constexpr int kSpan = span_of(Rule::selective), kBlocks = kSpan / 16;
-  static constexpr int kPanel = pair_panel(dtype_of<T>(), kEntries), kSlices = kPanel / kSliceChannels;
-  /// Registers hold the products of pairs in so many of the nearest blocks.
-  static constexpr int kNear = 5, kFar = kBlocks - kNear;
+  static constexpr int kSpan = span_of(Rule::selective), kBlocks = kSpan / 16,
+                       kSlices = kPanel / kSliceChannels;
   using Keys = SwizzledTile<kSpan, kEntries>;
+  using Slice = KeptSlice<T, kEntries>;
 
   struct Shared {
-    struct Stage {
-      /// dy and x, or the reverse. In the first and the last step, the other tokens' keys lie here.
-      SwizzledTile<kSpan, kPanelColumns> own, other;
-      /// Each block takes half of the dot product of the two states.
-      KeptSlice<T, kEntries> state[kSlices], opposite[kSlices / 2];
+    struct Panel {
+      /// The own tokens' values, and then the others': dy and x, or the reverse.
+      SwizzledTile<kSpan, 2 * kPanel> values;
+      Slice state[kSlices];
       SpanDecays<kSpan> decays;
-
-      SUREKERN_DEVICE Keys& keys() { return reinterpret_cast<Keys&>(own); }
+    };
+    union Stage {
+      Panel panel;
+      /// The other tokens', in the first and the last step.
+      Keys keys;
     };
 
     PairWork work;
     /// At the block's first head: the own values and the others, their states, and the decays.
-    const T* values[2];
+    Strided<4> values[2];
     const char* states[2];
     const SpanDecays<kSpan>* decays;
     PairTerms<kSpan>* terms;
-    float4 far_products[kFar * (kFar + 1) / 2][2][32];
+    /// q . k, for the blocks off the diagonal. Each lane reads what it wrote.
+    float4 products[kBlocks * (kBlocks - 1) / 2][2][32];
     Keys keys;
     Stage stages[PairStages::kMost];
 
     SUREKERN_DEVICE bool find(const GradientParams& params, const PairPlan& plan) {
       if (!work.find(params, plan, blockIdx.x / 2)) return false;
       for (int other = 0; other < 2; ++other) {
-        values[other] = values_of(params, other).template at<const T>(work.index, work.first, work.first_head);
+        values[other] = finds_dq() != other ? params.gated : params.problem.v;
+        values[other].data = values[other].template at<T>(work.index, work.first, work.first_head);
         states[other] = finds_dq() != other ? work.state : work.change;
       }
       const int64_t head = work.number * params.problem.heads + work.first_head;
       decays = static_cast<const SpanDecays<kSpan>*>(params.decays) + head;
-      terms = static_cast<PairTerms<kSpan>*>(params.terms) + head * params.terms_each + !finds_dq();
+      terms = static_cast<PairTerms<kSpan>*>(params.terms) + head * 2 * plan.panels + !finds_dq();
       return true;
     }
   };
@@ -72,17 +79,20 @@ class SelectivePairs {
     const auto load = [&](int step, int stage) { start_copies(step - 1, shared_.stages[stage]); };
     start_keys_copy<T>(shared_.keys, problem_, plan_, work_, finds_dq());
     PairStages stages(plan_.stages, work_.steps + 2, load);
-    Keys& others = shared_.stages[stages.next(load)].keys();
+    Keys& others = shared_.stages[stages.next(load)].keys;
     for_each_pairs([&](int distance) { start_pairs(others, distance); });
 #pragma unroll 1
-    for (int step = 0; step < work_.steps; ++step) add_panel(step, shared_.stages[stages.next(load)]);
-    Keys& again = shared_.stages[stages.next(load)].keys();
-    for_each_pairs([&](int distance) { gradient_.add_pairs(Fine::of(weights_[distance].values), again, meeting().others(distance)); });
+    for (int step = 0; step < work_.steps; ++step) add_panel(step, shared_.stages[stages.next(load)].panel);
+    Keys& again = shared_.stages[stages.next(load)].keys;
+    for_each_pairs([&](int distance) {
+      gradient_.add_pairs(Fine::of(weights_[distance].values), again, meeting().others(distance));
+    });
     gradient_.store(params_, plan_, work_, finds_dq(), meeting().row);
   }
 
  private:
   using Stage = typename Shared::Stage;
+  using Panel = typename Shared::Panel;
 
   static SUREKERN_DEVICE bool finds_dq() { return blockIdx.x % 2 == 0; }
 
@@ -100,37 +110,42 @@ class SelectivePairs {
     }
   }
 
-  static SUREKERN_DEVICE const Strided<4>& values_of(const GradientParams& params, bool is_other) {
-    return finds_dq() != is_other ? params.gated : params.problem.v;
-  }
-
   SUREKERN_DEVICE void start_copies(int step, Stage& stage) {
-    if (unsigned(step) >= unsigned(work_.steps)) return start_keys_copy<T>(stage.keys(), problem_, plan_, work_, !finds_dq());
-    const auto [head, panel] = loaded_;
+    if (unsigned(step) >= unsigned(work_.steps))
+      return start_keys_copy<T>(stage.keys, problem_, plan_, work_, !finds_dq());
+    const int head = loaded_.head, panel = loaded_.panel;
     loaded_.advance(plan_.panels);
     const int column = panel * kPanel, columns = lesser(problem_.head_size - column, kPanel);
-#pragma unroll
-    for (int other = 0; other < 2; ++other) {
-      const Strided<4>& array = values_of(params_, other);
-      start_span_copy(other ? stage.other : stage.own, array, shared_.values[other] + array.offset(0, 0, head, column),
-                      work_.tokens, columns, plan_.copies_wide);
+    const auto start = [&](auto& tile, bool is_other, int skipped) {
+      const Strided<4>& array = shared_.values[is_other];
+      start_span_copy(tile, array, array.at<const T>(0, 0, head, column - skipped), work_.tokens,
+                      skipped + columns, plan_.copies_wide);
+    };
+    auto& values = stage.panel.values;
+    if constexpr (kPanel == kPanelColumns) {
+      start(values.template columns<kPanel>(0), false, 0);
+      start(values.template columns<kPanel>(kPanel), true, 0);
+    } else {
+      // A thread keeps to one chunk of the rows, and so to one array.
+      const bool is_other = fresh_thread_number() % 8 >= 4;
+      start(values, is_other, is_other ? kPanel : 0);
     }
-    start_object_copy(stage.decays, shared_.decays + head);
-    if (!shared_.states[0]) return;
-    start_state_copy(stage.state, shared_.states[0], params_.states.head_bytes, head, panel * kSlices);
-    if (shared_.states[1])
-      start_state_copy(stage.opposite, shared_.states[1], params_.states.head_bytes, head, panel * kSlices + own_half());
+    start_object_copy(stage.panel.decays, shared_.decays + head);
+    if (shared_.states[0])
+      start_state_copy(stage.panel.state, shared_.states[0], params_.states.head_bytes, head,
+                       panel * kSlices);
   }
 
   static SUREKERN_DEVICE int own_half() { return finds_dq() ? 0 : kSlices / 2; }
 
   SUREKERN_DEVICE float4& far_products(int distance, int half) const {
     const int further = kBlocks - 1 - distance;
-    return shared_.far_products[further * (further + 1) / 2 + reach_ - 1 - distance][half][fresh_thread_number() % 32];
+    return shared_
+        .products[further * (further + 1) / 2 + (reach_ - 1 - distance)][half][fresh_thread_number() % 32];
   }
 
   SUREKERN_DEVICE Block products_at(int distance) const {
-    if (distance < kNear) return near_products_[distance];
+    if (distance == 0) return near_products_;
     const float4 low = far_products(distance, 0), high = far_products(distance, 1);
     return {{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}};
   }
@@ -142,50 +157,56 @@ class SelectivePairs {
     float* const values = products.values;
 #pragma unroll
     for (int entry = 0; entry < kEntries; entry += 16)
-      add_input_product(values, InputBlock<T>::load(shared_.keys, meeting.row, entry), others, meeting.others(distance), entry);
+      add_input_product(values, InputBlock<T>::load(shared_.keys, meeting.row, entry), others,
+                        meeting.others(distance), entry);
     if (distance == 0) {
       own_products_ = ByRow::diagonal_of(products);
-      products = block_of([&](int i) { return Meeting::ahead(i) == 0 ? 0 : values[i]; });
-    }
-    if (distance < kNear) {
-      near_products_[distance] = products;
+      const Ahead ahead;
+      near_products_ = block_of([&](int i) { return ahead(i) == 0 ? 0 : values[i]; });
     } else {
       far_products(distance, 0) = {values[0], values[1], values[2], values[3]};
       far_products(distance, 1) = {values[4], values[5], values[6], values[7]};
     }
   }
 
-  /// `dots` are the pairs' dy . x, times the others' weights. Adds their G q . k to `row_sums`, without the own
-  /// tokens' weights.
-  SUREKERN_DEVICE void add_pairs(const Block& dots, const SpanDecays<kSpan>& decays, Meeting meeting, int distance,
-                                 ByRow own_weights, ByRow& row_sums) {
+  /// `dots` are the pairs' dy . x, times the others' weights. Adds their G q . k to `row_sums`, without the
+  /// own tokens' weights.
+  SUREKERN_DEVICE void add_pairs(const Block& dots, const SpanDecays<kSpan>& decays, Meeting meeting,
+                                 int distance, ByRow own_weights, ByRow& row_sums) {
     const float sign = float(meeting.sign);
+    const Ahead ahead = distance == 0 ? Ahead{} : Ahead{0};
     const ByRow own = ByRow::load(decays.log_sums + meeting.row);
-    const Block others = along_columns(decays.log_sums + meeting.others(distance)), products = products_at(distance);
+    const Block others = along_columns(decays.log_sums + meeting.others(distance)),
+                products = products_at(distance);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const bool is_met = distance > 0 || meeting.sign * Meeting::ahead(i) >= 0;
-      const float decayed = is_met ? dots.values[i] * fast_exp2(fmaf(-sign, others.values[i], sign * own.at(i))) : 0;
+      const bool is_met = distance > 0 || meeting.sign * ahead(i) >= 0;
+      const float decayed =
+          is_met ? dots.values[i] * fast_exp2(fmaf(-sign, others.values[i], sign * own.at(i))) : 0;
       weights_[distance].values[i] = fmaf(decayed, own_weights.at(i), weights_[distance].values[i]);
       row_sums.of[Block::half_of(i)] = fmaf(decayed, products.values[i], row_sums.of[Block::half_of(i)]);
     }
   }
 
-  SUREKERN_DEVICE void add_panel(int step, Stage& stage) {
+  SUREKERN_DEVICE void add_panel(int step, Panel& stage) {
     const Meeting meeting = this->meeting();
     const SpanDecays<kSpan>& decays = stage.decays;
     const ByRow weights = finds_dq() ? ByRow{{1, 1}} : ByRow::load(decays.weights + meeting.row);
-    InputBlock<T> own[kSlices];
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) own[slice] = InputBlock<T>::load(stage.own, meeting.row, 16 * slice);
 
     // `left_out` is what belongs to the direct term alone.
     ByRow sums{}, left_out{};
     float crossing = 0;
     if (shared_.states[0]) {
+      // Each block takes half of the dot product of the two states.
+      const float total = fast_exp2(decays.log_sums[kSpan - 1]);
+      const bool meets_opposite = shared_.states[1] && total != 0;
+      const int first = used_.panel * kSlices + own_half();
+      const StatePart<Slice, kSlices / 2, kPairThreads> opposite(
+          reinterpret_cast<const Slice*>(shared_.states[1] + used_.head * params_.states.head_bytes) + first,
+          meets_opposite ? ceil_div(problem_.head_size, kSliceChannels) - first : 0);
       const ByRow to_state = decays_to_state(decays, meeting.row, finds_dq());
       const ByRow factors = by_row([&](int half) { return to_state.of[half] * weights.of[half]; });
-      const ByRow dots = through_state(own, stage, factors, meeting.row);
+      const ByRow dots = through_state(stage, factors, meeting.row);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float term = to_state.of[half] * dots.of[half];
@@ -194,21 +215,27 @@ class SelectivePairs {
         left_out.of[half] = counts ? 0 : term;
         if (!finds_dq()) crossing = fmaf(weights.of[half], sums.of[half], crossing);
       }
-      const float total = fast_exp2(decays.log_sums[kSpan - 1]);
-      if (shared_.states[1] && total != 0)
-        crossing = fmaf(total, dot_of_states<kSlices / 2, kPairThreads>(stage.state + own_half(), stage.opposite), crossing);
+      if (meets_opposite) crossing = fmaf(total, opposite.dot(stage.state + own_half()), crossing);
     }
+    InputBlock<T> own[kSlices];
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice)
+      own[slice] = InputBlock<T>::load(stage.values, meeting.row, 16 * slice);
+    used_.advance(plan_.panels);
     PairTerms<kSpan>& terms = shared_.terms[2 * step];
     for_each_pairs([&](int distance) {
       Block dots;
       dots.clear();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice)
-        add_input_product(dots.values, own[slice], stage.other, meeting.others(distance), 16 * slice);
+        add_input_product(dots.values, own[slice], stage.values, meeting.others(distance),
+                          kPanel + 16 * slice);
       if (distance == 0) {
         const ByRow diagonal = ByRow::diagonal_of(dots);
-        left_out = by_row([&](int half) { return fmaf(diagonal.of[half], own_products_.of[half], left_out.of[half]); });
-        store_block_terms(terms.blocks[meeting.row / 16], crossing, finds_dq() ? 0 : diagonal.of[0] + diagonal.of[1]);
+        left_out = by_row(
+            [&](int half) { return fmaf(diagonal.of[half], own_products_.of[half], left_out.of[half]); });
+        store_block_terms(terms.blocks[meeting.row / 16], crossing,
+                          finds_dq() ? 0 : diagonal.of[0] + diagonal.of[1]);
       }
       if (finds_dq()) dots = dots * along_columns(decays.weights + meeting.others(distance));
       add_pairs(dots, decays, meeting, distance, weights, sums);
@@ -217,23 +244,27 @@ class SelectivePairs {
     const auto direct = [&](int half) { return finds_dq() ? 0 : sums.of[half] + left_out.of[half]; };
     const int lane = fresh_thread_number() % 4;
     TokenTerms& token = terms.tokens[meeting.row + Block::row(lane / 2)];
-    *(lane % 2 ? &token.direct : &token.balance) = sum_one_each({balance(0), direct(0), balance(1), direct(1)}, 1);
+    *(lane % 2 ? &token.direct : &token.balance) =
+        sum_one_each({balance(0), direct(0), balance(1), direct(1)}, 1);
   }
 
-  SUREKERN_DEVICE ByRow through_state(const InputBlock<T> (&own)[kSlices], const Stage& stage, ByRow factors, int row) {
+  SUREKERN_DEVICE ByRow through_state(Panel& stage, ByRow factors, int row) {
     Like<T> values[kSlices];
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) values[slice] = own[slice].widened();
+    for (int slice = 0; slice < kSlices; ++slice)
+      values[slice] = InputBlock<T>::load(stage.values, row, 16 * slice).widened();
     ByRow dots{};
-    Keys& keys = *held_in_register(&shared_.keys);  // or its addresses would be held through all steps
 #pragma unroll
     for (int entry = 0; entry < kEntries; entry += 16) {
+      // The branch also keeps the compiler from starting more products than registers hold.
+      if (entry > 0 && entry % (std::is_same_v<T, Float16> ? 32 : 64) == 0 && entry >= problem_.state_size)
+        break;
       Block product;
       product.clear();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice)
         add_outer(product.values, values[slice], stage.state[slice].load_transposed(entry));
-      gradient_.add_through_state(product.values, entry, factors, keys, row, dots);
+      gradient_.add_through_state(product.values, entry, factors, shared_.keys, row, dots);
     }
     return dots;
   }
@@ -250,28 +281,38 @@ class SelectivePairs {
   Shared& shared_;
   const PairWork& work_;
   /// The blocks that the warp meets. It always meets its own.
-  const int reach_ = 1 + uniform(finds_dq() ? meeting().row / 16 : kBlocks - 1 - meeting().row / 16) % unsigned{kBlocks};
-  /// For each, G so far; and q . k, with 0 for a token and itself.
-  Block weights_[kBlocks], near_products_[kNear];
+  const int reach_ =
+      1 + uniform(finds_dq() ? meeting().row / 16 : kBlocks - 1 - meeting().row / 16) % unsigned{kBlocks};
+  /// For each, G so far.
+  Block weights_[kBlocks];
+  /// q . k in the own block, and apart from it that of each token with itself.
+  Block near_products_;
   ByRow own_products_;
-  PanelPlace loaded_;
+  PanelPlace loaded_, used_;
   KeyGradient<T, kEntries> gradient_;
 };
 
-template <class T, int kEntries>
+template <class T, int kEntries, int kPanel>
 __global__ void __launch_bounds__(kPairThreads, 1)
-    selective_pairs_kernel(const __grid_constant__ GradientParams params, const __grid_constant__ PairPlan plan) {
-  auto& shared = aligned_shared<typename SelectivePairs<T, kEntries>::Shared>();
+    selective_pairs_kernel(const __grid_constant__ GradientParams params,
+                           const __grid_constant__ PairPlan plan) {
+  using Pairs = SelectivePairs<T, kEntries, kPanel>;
+  auto& shared = *held_in_register(&aligned_shared<typename Pairs::Shared>());
   wait_for_earlier_kernels();
-  if (!__syncthreads_or(threadIdx.x == 0 && shared.find(params, plan))) return;
-  SelectivePairs<T, kEntries>(params, plan, shared).run();
+  if (__syncthreads_or(threadIdx.x == 0 && shared.find(params, plan))) Pairs(params, plan, shared).run();
 }
 
-template <class T, int kEntries>
-Status launch_selective_pairs(const GradientParams& params, PairPlan plan, const GpuFacts& gpu, Cuda cuda) {
-  const int bytes = choose_stages<typename SelectivePairs<T, kEntries>::Shared>(plan, gpu);
-  return launch<selective_pairs_kernel<T, kEntries>>(
-      {2 * params.spans * params.problem.groups * params.head_parts, kPairThreads, bytes}, cuda, params, plan);
+/// Sets the plan's panels.
+template <class T, int kEntries, int kPanel = pair_panel(dtype_of<T>())>
+Status launch_selective_pairs(const GradientParams& params, PairPlan& plan, const GpuFacts& gpu, Cuda cuda) {
+  const int bytes = choose_stages<typename SelectivePairs<T, kEntries, kPanel>::Shared>(plan, gpu);
+  if constexpr (kEntries > 64 && kPanel == kPanelChannels) {
+    if (bytes > gpu.shared_bytes_per_block)
+      return launch_selective_pairs<T, kEntries, kPanel / 2>(params, plan, gpu, cuda);
+  }
+  plan.panels = ceil_div(params.problem.head_size, kPanel);
+  return launch<selective_pairs_kernel<T, kEntries, kPanel>>({2 * params.pair_items(), kPairThreads, bytes},
+                                                             cuda, params, plan);
 }
 
 }  // namespace surekern::detail::scan

@@ -1,6 +1,6 @@
-// The first half of the backward pass on the tensor cores. The chunked kernel walks forward, and keeps the state
-// before each span. Then it walks back, which gives dv, and keeps the state's gradient after each span. In the delta
-// rule the walks also keep e and du.
+// The first half of the backward pass on the tensor cores. The chunked kernel walks forward, and keeps the
+// state before each span. Then it walks back, which gives dv, and keeps the state's gradient after each span.
+// In the delta rule the walks also keep e and du.
 #pragma once
 
 #include "surekern/scan/backward/chunked/delta_chunk.cuh"
@@ -30,7 +30,8 @@ Status launch_walks(const GradientParams& params, const GpuFacts& gpu, Cuda cuda
   if constexpr (kRule == Rule::selective) {
     const int64_t threads = params.spans * problem.heads * ceil_div(problem.head_size, 4);
     if (problem.given.gate || problem.given.column_skips)
-      SUREKERN_TRY(launch<gating_kernel<T>>({ceil_div<int64_t>(threads, kGatingThreads), kGatingThreads}, cuda, params));
+      SUREKERN_TRY(launch<gating_kernel<T>>({ceil_div<int64_t>(threads, kGatingThreads), kGatingThreads},
+                                            cuda, params));
   }
   ScanParams of_changes = walk_of_changes(params, of_states);
   of_changes.problem.v = params.gated;
