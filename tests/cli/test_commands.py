@@ -115,6 +115,7 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
         "decode",
         "scan",
         "backward",
+        "scan-training",
         "scaling",
         *["model"] * bool(find_spec("transformers")),
     }

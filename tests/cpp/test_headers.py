@@ -16,6 +16,7 @@ USER_PROGRAM_PRINTS = [
     f"causal_conv1d {2 * (197 + 198 + 199 + 200)}",
     f"causal_conv1d_backward {2 * (1 + 2 + 3 + 4)}",
     "gated_delta_rule 100",
+    "gated_delta_rule_backward 1",
     "sample 77777",
     "sample_slots 77777 at step 1 with top_p 0.25",
     "process_logits 5",

@@ -105,6 +105,17 @@ int main() {
   finish(surekern::gated_delta_rule(delta, device));
   std::printf("gated_delta_rule %g\n", last());
 
+  surekern::DeltaRuleBackwardArgs<Half> delta_backward(delta);
+  Half* unread = filled<Half>(3 * kRows, [](int) { return narrow(0); });
+  delta_backward.grad_out = delta.v;
+  delta_backward.grad_v = delta.out;
+  delta_backward.grad_q = {unread, delta.q.shape};
+  delta_backward.grad_k = {unread + kRows, delta.k.shape};
+  delta_backward.grad_beta = {unread + 2 * kRows, delta.beta.shape};
+  add_workspace(delta_backward);
+  finish(surekern::gated_delta_rule_backward(delta_backward, device));
+  std::printf("gated_delta_rule_backward %g\n", widen(y[kWidth]));
+
   constexpr int kVocabulary = 100000;
   int64_t* token = filled<int64_t>(1, [](int) { return -1; });
   surekern::SampleArgs<float> sampling;

@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.utils.checkpoint import CheckpointError
 
 from helpers.patched_models import (
     assert_agree,
@@ -117,18 +119,36 @@ def test_the_gradients_are_the_sum_of_each_documents(model_type, checkpoints, de
     if checkpoints:
         patched.gradient_checkpointing_enable(checkpoints)
     batches = [packed(lengths, device, return_flash_attn_kwargs=True) for lengths in ([5, 1, 8], [9, 5])]
-    sum(patched(**batch, use_cache=False).logits.square().sum() for _, batch in batches).backward()
+    sum(patched(**batch, use_cache=False).logits.square().sum() for _, batch in batches).div(100).backward()
     documents = [each for documents, _ in batches for each in documents]
-    sum(model(each, use_cache=False).logits.square().sum() for each in documents).backward()
+    sum(model(each, use_cache=False).logits.square().sum() for each in documents).div(100).backward()
     assert_same_gradients(patched, model)
 
 
-def test_marks_that_a_checkpoint_would_lose_are_refused():
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_another_checkpoint_does_not_lose_the_marks_in_silence(training, reentrant):
     _, patched, _ = trainable_pair("mamba", "cpu")
-    layers = patched.backbone.layers
-    layers[0].register_forward_pre_hook(lambda *_: torch.set_grad_enabled(False) and None)
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match="cannot keep packed documents apart"):
-        patched(**packed([5, 8], "cpu")[1], use_cache=False)
+    layers, kind = (
+        patched.backbone.layers,
+        CheckpointImpl.REENTRANT if reentrant else CheckpointImpl.NO_REENTRANT,
+    )
+    layers[0] = checkpoint_wrapper(layers[0], kind)
+    with pytest.raises(
+        (NotImplementedError, CheckpointError), match=r"cannot keep packed documents apart|[Rr]ecomput"
+    ):
+        patched.train(training)(**packed([5, 8], "cpu")[1], use_cache=False).logits.sum().backward()
+
+
+@pytest.mark.parametrize("with_offsets", [False, True])
+def test_a_compiled_hybrid_trains_on_packed_documents(with_offsets, device):
+    model, patched, _ = trainable_pair("bamba", device)
+    documents, batch = packed([5, 1, 8], device, return_flash_attn_kwargs=with_offsets)
+    torch.compiler.reset()
+    compiled = torch.compile(patched, backend="aot_eager", fullgraph=with_offsets)
+    compiled(**batch, use_cache=False).logits.square().mean().backward()
+    torch.cat([model(each, use_cache=False).logits for each in documents], 1).square().mean().backward()
+    assert_same_gradients(patched, model)
 
 
 @pytest.mark.parametrize("model_type", ["mamba", "mamba2", "qwen3_5_text"])

@@ -258,7 +258,10 @@ def test_strong_decays_do_not_overflow(kind, device, dtype):
 def test_a_log_decay_of_minus_infinity_passes_nothing_back(kind, device, dtype):
     scan = with_state(Scan.random(kind, (1, 140), device, dtype), 1)
     changes = random_like(scan())
-    infinite, finite = (found_for(with_log_decays(scan, [each] * 4), changes) for each in (-torch.inf, -1e4))
+    bias = {} if kind == "delta" else {"dt_bias": torch.zeros(4, device=device)}
+    infinite, finite = (
+        found_for(with_log_decays(scan, [each] * 4) | bias, changes) for each in (-torch.inf, -1e4)
+    )
     assert not infinite["state"].any()
     assert all(torch.equal(infinite[name], finite[name]) for name in finite)
 
@@ -305,11 +308,13 @@ def test_a_state_and_its_gradient_may_be_far_outside_the_range_of_float16(kind, 
 
 @pytest.mark.sanitize
 @every_kind
-def test_on_a_gpu_a_slot_out_of_range_gives_nan_there_alone(kind, cuda, dtype):
+@pytest.mark.parametrize("which", ["slots", "slots_out"])
+def test_on_a_gpu_a_slot_out_of_range_gives_nan_there_alone(kind, which, cuda, dtype):
     scan = with_state(
-        Scan.random(kind, (3, 37), cuda, dtype), 4, slots=torch.tensor([4, 1, 2**40], device=cuda)
+        Scan.random(kind, (3, 37), cuda, dtype), 3, **{which: torch.tensor([3, 1, 2**40], device=cuda)}
     )
-    for name, found in found_for(scan, random_like(scan())).items():
+    of_outputs, of_state = random_like(scan())
+    for name, found in found_for(scan, [of_outputs, of_state if which == "slots" else None]).items():
         assert is_poison(found[[0, 2]]) if name in WITH_TOKENS else found.isfinite().all()
         assert found[1].isfinite().all()
 
@@ -326,37 +331,30 @@ def test_on_a_gpu_bad_offsets_give_nan(kind, offsets, dtype, cuda):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype", "heads", "batch"),
+    ("kind", "dtype", "heads", "entries", "batch"),
     [
-        ("mamba2", torch.bfloat16, 256, 9),
-        ("mamba2", torch.float32, 256, 5),
-        ("delta", torch.bfloat16, 256, 5),
-        ("mamba1", torch.bfloat16, 8, 33000),
+        ("mamba2", torch.bfloat16, 256, 128, 270),
+        ("delta", torch.bfloat16, 256, 128, 70),
+        ("mamba2", torch.float32, 256, 256, 770),
+        ("mamba1", torch.bfloat16, 1, 16, 33000),
     ],
     ids=str,
 )
 def test_rows_past_two_to_the_32_elements_of_scratch_equal_those_rows_alone(
-    kind, dtype, heads, batch, large_gpu
+    kind, dtype, heads, entries, batch, large_gpu
 ):
-    """The other rows are padding. Narrow heads keep the arrays themselves small."""
-    size, entries = (1, 16) if kind == "mamba1" else (2, 128)
-    length = 4096 if kind == "mamba1" else 2**17 // (2 if dtype == torch.bfloat16 else 1)
-    alone = Scan.random(kind, (1, length), large_gpu, dtype, heads, 1, size, entries)
+    """The other rows are padding. Heads of one column keep the arrays themselves small."""
+    alone = Scan.random(
+        kind, (1, 4096 if dtype == torch.bfloat16 else 2048), large_gpu, dtype, heads, 1, 1, entries
+    )
     (change,) = random_like(alone())
     many = alone.map_tokens(lambda array: array.expand(batch, *array.shape[1:])) | {
         "slots": [-1] * (batch - 1) + [0]
     }
-    function, before = getattr(sk, alone.name), torch.cuda.memory_allocated()
+    function, names = getattr(sk, alone.name), leaves_of((), alone.arguments)
     torch.cuda.reset_peak_memory_stats()
     found = gradients(function, (), many.arguments, [change.expand(batch, -1, -1, -1)])
-    scratch = (
-        torch.cuda.max_memory_allocated()
-        - before
-        - sum(each.nbytes for each in found)
-        - batch * change.nbytes
-    )
-    assert scratch > 2**32 * (4 if kind == "mamba1" else dtype.itemsize)
-    names = leaves_of((), alone.arguments)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() > 2**34
     expected = gradients(function, (), alone.arguments, [change])
     assert_close_to(
         {name: each if name in SUMS else each[-1:] for name, each in zip(names, found, strict=True)},

@@ -16,6 +16,7 @@ from surekern._bench import (
     norm,
     scaling,
     scan,
+    scan_training,
     topp,
 )
 
@@ -29,6 +30,7 @@ FAMILIES: dict[str, ModuleType] = {
     "decode": decode,
     "scan": scan,
     "backward": backward,
+    "scan-training": scan_training,
     "model": model,
     "scaling": scaling,
 }

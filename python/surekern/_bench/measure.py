@@ -58,6 +58,7 @@ class Measurement:
     work_growth: float | None
     # The most that a call takes: results and scratch.
     peak_bytes: int | None
+    peers_peak_bytes: dict[str, int | None]
     # Of its GPU time, outside matrix multiplies and surekern.
     share_left_over: float | None = None
 
@@ -103,7 +104,8 @@ def _prepare(workload: Workload, device: torch.device) -> _Prepared:
     if not error <= TOLERANCE[dtype]:
         raise WrongResultError(f"{workload.operation} at {workload.shape} is wrong: its error is {error:.3g}")
     set_bytes = workload.moved_bytes if workload.changes else _bytes_of(sets[0], workload.ours(*sets[0]))
-    peak = peak_bytes(workload, sets[0]) if workload.work_growth else None
+    has_peak = workload.work_growth or workload.compares_memory
+    peak = peak_bytes(workload, workload.ours, sets[0]) if has_peak else None
     set_count = _set_count(set_bytes, workload.rotated_bytes)
     sets += [workload.make_inputs() for _ in range(set_count - 1)]
 
@@ -124,6 +126,7 @@ def _prepare(workload: Workload, device: torch.device) -> _Prepared:
         except Exception as failure:  # a peer that cannot run this shape must not end the benchmark
             failed[name] = str(failure).strip().partition("\n")[0]
     peers = [name for name in workload.peers if name not in failed]
+    peaks = {name: peak_bytes(workload, workload.peers[name], sets[0]) for name in peers if has_peak}
     for name, variant in workload.variants.items():
         timers[name] = make_timer(variant.call, [variant.prepare(*inputs) for inputs in sets])
     twice = peers[0] if peers else "surekern"
@@ -154,6 +157,7 @@ def _prepare(workload: Workload, device: torch.device) -> _Prepared:
             swept=workload.swept,
             work_growth=workload.work_growth,
             peak_bytes=peak,
+            peers_peak_bytes=peaks,
             share_left_over=share_left_over(lambda: workload.ours(*sets[0]))
             if workload.is_profiled
             else None,

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from surekern._bench.workload import Inputs, Workload, backward, recorded
+from surekern._bench.workload import Contender, Inputs, Workload, backward, recorded
 
 
-def peak_bytes(workload: Workload, inputs: Inputs) -> int | None:
+def peak_bytes(workload: Workload, contender: Contender, inputs: Inputs) -> int | None:
     """None where the system cannot tell."""
-    call = partial(workload.ours, *inputs)
+    call = partial(contender, *inputs)
     if workload.changes:
-        call = partial(backward, *recorded(workload.ours, workload.changes, *inputs))
+        call = partial(backward, *recorded(contender, workload.changes, *inputs))
     return _peak_on_gpu(call) if inputs[0].is_cuda else _peak_on_cpu(call)
 
 

@@ -91,7 +91,7 @@ KINDS = {
 
 def workloads(device: torch.device) -> list[Workload]:
     shapes = SHAPES[device.type]
-    scans = [_scan(name, *shape, device) for name in KINDS for shape in shapes[name]]
+    scans = [of_sequences(name, *shape, device) for name in KINDS for shape in shapes[name]]
     updates = [
         _update(name, batch, *shapes[name][0][2:], device)
         for name in KINDS
@@ -104,7 +104,7 @@ def workloads(device: torch.device) -> list[Workload]:
 
 
 def demo(device: torch.device) -> list[Workload]:
-    scan = _scan("Mamba-2", 1, 2048, 80 if device.type == "cuda" else 8, 1, device)
+    scan = of_sequences("Mamba-2", 1, 2048, 80 if device.type == "cuda" else 8, 1, device)
     return [
         replace(scan, peers={"eager": scan_peers.chunked_mamba2}),
         _update("delta rule", 8, 32, 32, device),
@@ -141,7 +141,9 @@ def _in_type(dtype: torch.dtype, *inputs: torch.Tensor) -> Inputs:
     return tuple(array.to(dtype) if array.dtype == inputs[0].dtype else array for array in inputs)
 
 
-def _scan(name: str, batch: int, length: int, heads: int, groups: int, device: torch.device) -> Workload:
+def of_sequences(
+    name: str, batch: int, length: int, heads: int, groups: int, device: torch.device
+) -> Workload:
     kind = KINDS[name]
     ours = partial(kind.scan, surekern)
 

@@ -18,7 +18,10 @@ def _family_table(family: str, rows: list[Measurement]) -> Table:
     peers = list(dict.fromkeys(peer for row in rows for peer in (*row.peers_us, *row.failed_peers)))
     has_flops = any(row.flops for row in rows) and not any(row.floor_us for row in rows)
     has_tokens = any(row.tokens for row in rows)
+    has_memory = any(row.peak_bytes for row in rows)
     yardstick = ["tokens/s"] if has_tokens else ["TFLOP/s"] if has_flops else ["floor", "x floor"]
+    if has_memory:
+        yardstick = ["MB", "a peer's least MB"]
     if rows[0].limit_us:
         yardstick += ["limit", "x limit"]
     variants = list(dict.fromkeys(name for row in rows for name in row.variants_us))
@@ -28,7 +31,10 @@ def _family_table(family: str, rows: list[Measurement]) -> Table:
     )
     table.title = f"{family}: microseconds a call; speed-up is over the fastest peer"
     for row in rows:
-        if has_tokens:
+        if has_memory:
+            least = min(filter(None, row.peers_peak_bytes.values()), default=None)
+            against = [_figure(each and each / 1e6) for each in (row.peak_bytes, least)]
+        elif has_tokens:
             against = [_figure(row.tokens / row.surekern_us * 1e6)]
         elif has_flops:
             against = [_figure(row.flops / row.surekern_us / 1e6)]

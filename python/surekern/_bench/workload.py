@@ -53,6 +53,8 @@ class Workload:
     swept: tuple[str, int] | None = None
     # Its work over that of its operation at the usual size, if the two are to be compared.
     work_growth: float | None = None
+    # Also finds the most memory that it and each peer take.
+    compares_memory: bool = False
     # Also finds the share of its GPU time outside matrix multiplies and surekern.
     is_profiled: bool = False
     rotated_bytes: float = ROTATED_BYTES

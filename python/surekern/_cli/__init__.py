@@ -20,6 +20,7 @@ FAMILIES = (
     "decode",
     "scan",
     "backward",
+    "scan-training",
     "model",
     "scaling",
 )

@@ -167,6 +167,7 @@ GradientProblem describe_common_gradients(const Args& args, Forward function, co
   problem.given.slots = args.slots || args.slots_out;
   problem.given.has_state = bool(args.has_state);
   problem.copies_other_rows = args.copies_other_rows;
+  if (args.copies_other_rows && args.state) problem.slots.rows_out = problem.slots.rows;
   return problem;
 }
 

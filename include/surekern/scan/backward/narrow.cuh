@@ -332,7 +332,9 @@ class NarrowGradientBlock {
   SUREKERN_DEVICE void finish_token(int token, float y, float du, float through_decays) {
     const int cell = Panel::place(channel_, token);
     const float x = shared_.x.cells[cell], dy = shared_.changes.cells[cell], step = shared_.steps.cells[cell];
-    const float dt = fmaf(x, du, through_decays * (kIsExact ? 1 : kLn2)) * shared_.slopes.cells[cell];
+    // Padding has no slope, and with an infinite A an infinite term.
+    const float slope = shared_.slopes.cells[cell],
+                dt = slope == 0 ? 0 : fmaf(x, du, through_decays * (kIsExact ? 1 : kLn2)) * slope;
     if (problem_.gate) shared_.gate_slopes.cells[cell] *= fmaf(skip_, x, y);
     shared_.x.cells[cell] = fmaf(step, du, skip_ * dy);
     shared_.slopes.cells[cell] = dt;

@@ -42,12 +42,11 @@ class HandsDownMarks(Served):
         uncompiled = torch.compiler.disable(_call_with)
 
         @wraps(rebound)
-        def forward(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Any:
             marks = {name: kwargs[name] for name in KEYWORDS if kwargs.get(name) is not None}
             if not marks:
-                return rebound(model, *args, **kwargs)
-            handed = _Handed(marks, model.training and torch.is_grad_enabled())
-            return uncompiled(handed, rebound, model, *args, **kwargs)
+                return rebound(*args, **kwargs)
+            return uncompiled(_Handed(marks, torch.is_grad_enabled()), rebound, *args, **kwargs)
 
         return forward
 
@@ -80,7 +79,7 @@ def handed_down() -> dict[str, Any]:
         return {}
     if handed.records and not torch.is_grad_enabled():
         raise NotImplementedError(
-            "surekern cannot keep packed documents apart in a layer that trains without recording gradients, "
+            "surekern cannot keep packed documents apart in a layer that stops recording gradients, "
             "as under another library's reentrant checkpoint; use model.gradient_checkpointing_enable()"
         )
     return handed.marks
@@ -99,6 +98,10 @@ def offsets_of(numbers: torch.Tensor, after_a_wait: bool = False) -> torch.Tenso
     # There are at most as many documents as tokens. The spare ones are empty.
     every = torch.arange(begins.shape[0] + 1, device=begins.device)
     return torch.searchsorted(begins.cumsum(0), every, right=True)
+
+
+# The backward pass of a scan takes scratch memory for each spare document.
+exact_offsets_of = torch.compiler.disable(offsets_of)
 
 
 def numbers_of(offsets: torch.Tensor, batch: int, length: int) -> torch.Tensor:

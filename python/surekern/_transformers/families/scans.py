@@ -79,7 +79,8 @@ def _scan(
             return f"it needs a `seq_idx` with a number for each token; {documents.NOT_APART}"
         if (wants_state or state is not None) and is_tracing(numbers):
             return f"with a cache it needs `cu_seq_lens_q` to count the documents; {documents.NOT_APART}"
-        offsets = documents.offsets_of(numbers, after_a_wait=True)
+        find = documents.exact_offsets_of if needs_gradient(*tokens.values()) else documents.offsets_of
+        offsets = find(numbers, after_a_wait=True)
     offsets = offsets.to(first.device)
     packed = {name: None if array is None else array.flatten(0, 1) for name, array in tokens.items()}
     if state is not None:  # a row's first document continues it

@@ -125,7 +125,8 @@ class DeltaLoader {
   const GradientParams& params_;
   const PairPlan& plan_;
   Shared& shared_;
-  unsigned item_ = 0;
+  /// Only its lowest bits count.
+  uint8_t item_ = 0;
   PanelPlace next_;
 };
 
