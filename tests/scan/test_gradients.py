@@ -74,7 +74,7 @@ def test_through_one_result_and_from_no_state(kind, used, device, dtype):
 @pytest.mark.sanitize
 @every_kind
 @pytest.mark.parametrize(
-    ("size", "entries"), [(1, 2), (1, 13), (1, 40), (3, 16), (48, 100), (100, 48), (64, 128), (256, 256)]
+    ("size", "entries"), [(1, 1), (1, 13), (1, 40), (3, 16), (48, 100), (100, 48), (64, 128), (256, 256)]
 )
 def test_any_sizes_with_nan_after_every_row(kind, size, entries, device, dtype):
     length = 70 if size == 256 else 135

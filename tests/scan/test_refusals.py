@@ -82,8 +82,8 @@ def test_an_update_checks_the_rows_of_its_steps(slots_out, message, device):
     assert_same_bits(pool, before)
 
 
-def test_a_gradient_is_refused(device):
+def test_an_update_refuses_a_gradient(device):
     scan = Scan.random("mamba2", (1, 9), device, torch.float32)
     scan["x"].requires_grad_()
-    with pytest.raises(NotImplementedError, match="selective_scan: a gradient is needed"):
-        scan().sum().backward()
+    with pytest.raises(NotImplementedError, match="selective_state_update: a gradient is needed"):
+        scan.update(scan.states(1))

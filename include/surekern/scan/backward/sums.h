@@ -97,7 +97,11 @@ class TokenSums {
     SUREKERN_KEEP_ROLLED
     for (int cell = lane_; cell < 2 * size; cell += kLanes) {
       const bool is_q = cell < size;
-      store_key(cell, (first[cell] - key(cell) * (is_q ? along_q : along_k)) * (is_q ? q_factor : k_factor));
+      const float factor = is_q ? q_factor : k_factor;
+      // With one entry the difference would cancel, all but this.
+      const float across = size == 1 ? first[cell] * kNormEpsilon * factor * factor
+                                     : first[cell] - key(cell) * (is_q ? along_q : along_k);
+      store_key(cell, across * factor);
     }
   }
 

@@ -56,6 +56,19 @@ struct Span {
   }
 };
 
+/// An item of the pair kernels: a span, and some of one group's heads. A step takes a panel of a head's
+/// channels.
+struct alignas(16) PairWork : Span {
+  int64_t number;
+  int group, part, first_head, heads;
+  /// At the first head. Null for zeros.
+  const char *state, *change;
+
+  /// The last token's pairs with the state after it cross no decay of the span. To leave them out of both
+  /// sums spares a cancellation.
+  SUREKERN_HOST_DEVICE bool has_successor(int row) const { return row + 1 < tokens; }
+};
+
 /// Of the pair kernels' blocks, which each take some of a group's heads, in the fewest waves.
 inline int pair_parts(const GradientProblem& problem) {
   // In panels: what a block takes to start and end, and to write a share that is read again.
@@ -94,6 +107,13 @@ struct alignas(16) SpanDecays {
   float log_sums[kSpan], weights[kSpan];
 };
 
+/// `recurrent` stands for the general kernels. Only they have the precision to normalise keys of one entry.
+inline ScanKernel choose_gradient_kernel(const GradientProblem& problem) {
+  const bool is_general =
+      problem.tokens() == 0 || problem.heads == 0 || (problem.l2_norm && problem.state_size == 1);
+  return is_general ? ScanKernel::recurrent : kernel_for_sequences(problem);
+}
+
 struct GradientParams {
   GradientProblem problem;
   ScanKernel kernel;
@@ -111,11 +131,12 @@ struct GradientParams {
   Strided<4> gated;
   /// For each span and head, a SpanDecays and a few PairTerms.
   void *decays = nullptr, *terms = nullptr;
+  PairWork* works = nullptr;
   size_t bytes;
 
   GradientParams(const GradientProblem& given, void* scratch)
       : problem(given),
-        kernel(given.tokens() > 0 && given.heads > 0 ? kernel_for_sequences(given) : ScanKernel::recurrent),
+        kernel(choose_gradient_kernel(given)),
         span(kernel == ScanKernel::chunked  ? span_of(given.rule)
              : kernel == ScanKernel::narrow ? kChunkTokens
                                             : kGeneralSpan),
@@ -145,7 +166,6 @@ struct GradientParams {
     bytes = arena.bytes();
   }
 
-  /// Of the pair kernels: each is a span and some of a group's heads.
   SUREKERN_HOST_DEVICE int64_t pair_items() const { return spans * problem.groups * head_parts; }
 
  private:
@@ -182,6 +202,7 @@ struct GradientParams {
     }
     // The selective scan's come from both sides of each panel, which a small GPU halves.
     const int terms_each = is_delta ? 1 : 2 * ceil_div(problem.head_size, kPanelChannels / 2);
+    works = arena.take<PairWork>(pair_items());
     decays = arena.take<SpanDecays<16>>(spans * problem.heads * (span / 16));
     terms = arena.take<PairTerms<16>>(spans * problem.heads * terms_each * (span / 16));
   }

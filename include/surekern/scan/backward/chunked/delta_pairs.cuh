@@ -37,7 +37,7 @@ class DeltaPairs {
     Stage* stage;
     weights_.clear();
 #pragma unroll 1
-    for (int head = 0; head * plan_.panels < work_.steps; ++head) {
+    for (int head = 0; head < work_.heads; ++head) {
       HeadSums sums;
       sums.dots.clear();
 #pragma unroll 1
@@ -141,8 +141,8 @@ class DeltaPairs {
     if (side_ != kQ || !work_.state || !work_.change) return;
 #pragma unroll 2
     for (int slice = 0; slice < kSlices; ++slice)
-      sums.of_states += StatePart<KeptSlice<T, kEntries>, 1, kPairThreads / 2>(stage.states[0] + slice)
-                            .dot(stage.states[1] + slice);
+      sums.of_states +=
+          StatePart<KeptSlice<T, kEntries>, 1>(stage.states[0] + slice).dot(stage.states[1] + slice);
   }
 
   SUREKERN_DEVICE void add_pairs(const SpanDecays<kSpan>& decays, const HeadSums& sums) {
@@ -263,18 +263,18 @@ __global__ void __launch_bounds__(kPairThreads, 1)
     using Shared = DeltaPairShared<T, kEntries, kOnHopper>;
     Shared& shared = *held_in_register(&aligned_shared<Shared>());
     wait_for_earlier_kernels();
-    if (threadIdx.x == 0) shared.find_first_items(params, plan);
+    if (threadIdx.x == 0) shared.find_first_items(params);
     __syncthreads();
     DeltaLoader<T, Shared> loader(params, plan, shared);
     const auto load = [&](int, int stage) { loader.start_copies(shared.stages[stage]); };
     PairStages stages(plan.stages, INT_MAX, load);
 #pragma unroll 1
-    for (unsigned item = 0; shared.work_of(item).steps > 0; ++item) {
+    for (unsigned item = 0; shared.work_of(item).heads > 0; ++item) {
       DeltaPairs<T, kEntries, kOnHopper>(params, plan, shared, item).run([&]() -> auto& {
         return shared.stages[stages.template next<kOnHopper>(load)];
       });
       // The first warp has the least to do at an item's end.
-      if (threadIdx.x == 0) shared.find_item(params, plan, item + 2);
+      if (threadIdx.x == 0) shared.find_item(params, item + 2);
     }
   }
 }

@@ -45,7 +45,7 @@ struct DeltaPairShared {
     float through_span[2 * kBlocks];
   };
 
-  /// Items are found two ahead. One without steps is the end.
+  /// Items are found two ahead. One without heads is the end.
   PairWork works[4];
   int64_t next_candidate;
   /// For q and k: f and 1 / n^2; and the inverse of the sum of squares.
@@ -58,19 +58,18 @@ struct DeltaPairShared {
   SUREKERN_DEVICE Keys& keys_of(unsigned item) { return keys[item % (1 + kOnHopper)]; }
 
   /// Both by one thread.
-  SUREKERN_DEVICE void find_item(const GradientParams& params, const PairPlan& plan, unsigned item) {
-    PairWork found;
-    bool is_found = false;
+  SUREKERN_DEVICE void find_item(const GradientParams& params, unsigned item) {
+    PairWork found{};
 #pragma unroll 1
-    for (; !is_found && next_candidate < params.pair_items(); next_candidate += gridDim.x)
-      is_found = found.find(params, plan, next_candidate);
-    work_of(item) = is_found ? found : PairWork{};
+    for (; found.heads == 0 && next_candidate < params.pair_items(); next_candidate += gridDim.x)
+      found = params.works[next_candidate];
+    work_of(item) = found;
   }
 
-  SUREKERN_DEVICE void find_first_items(const GradientParams& params, const PairPlan& plan) {
+  SUREKERN_DEVICE void find_first_items(const GradientParams& params) {
     next_candidate = blockIdx.x;
 #pragma unroll 1
-    for (unsigned item = 0; item < 2; ++item) find_item(params, plan, item);
+    for (unsigned item = 0; item < 2; ++item) find_item(params, item);
   }
 };
 
@@ -83,13 +82,13 @@ class DeltaLoader {
 
   SUREKERN_DEVICE void start_copies(typename Shared::Stage& stage) {
     const PairWork& work = shared_.work_of(item_);
-    if (work.steps == 0) return;
+    if (work.heads == 0) return;
 #pragma unroll 1
     for (int which = kQ; which <= kK && next_.head + next_.panel == 0; ++which)
       start_keys_copy<T>(shared_.keys_of(item_)[which], params_.problem, plan_, work, which == kQ);
     start_panel(stage, work, next_);
     next_.advance(plan_.panels);
-    if (next_.head * plan_.panels == work.steps) next_ = {}, ++item_;
+    if (next_.head == work.heads) next_ = {}, ++item_;
   }
 
  private:
@@ -102,17 +101,19 @@ class DeltaLoader {
               column = place.panel * Shared::kPanel;
     start_span_copy(stage.dy, params_.gated, params_.gated.at<const T>(work.index, work.first, head, column),
                     work.tokens, lesser(problem.head_size - column, Shared::kPanel), plan_.copies_wide);
-    static_assert(sizeof stage.e[0] == kPairThreads * sizeof(KeptRow));
     const KeptValues& errors = params_.errors;
     const unsigned thread = fresh_thread_number(), token = thread % kSpan;
     const KeptRow* from = errors.at(head, first, work.index * problem.length + work.first + token) +
                           thread / kSpan * errors.tokens;
-    const int slices = int(token) < work.tokens ? errors.slices - first : 0;
+    const int strips = int(token) < work.tokens ? (errors.slices - first) * KeptValues::kStrips : 0;
+    constexpr int kAtOnce = kCopyThreads / kSpan;
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice, from += KeptValues::kStrips * errors.tokens) {
-      start_copy(shared_address(stage.e + slice) + 16 * thread, from, slice < slices);
-      start_copy(shared_address(stage.du + slice) + 16 * thread,
-                 from + (params_.value_changes.rows - errors.rows), slice < slices);
+    for (int strip = 0; strip < kSlices * KeptValues::kStrips;
+         strip += kAtOnce, from += kAtOnce * errors.tokens) {
+      const int own = sizeof(KeptRow) * (strip * kSpan + thread);
+      start_copy(shared_address(stage.e) + own, from, strip < strips);
+      start_copy(shared_address(stage.du) + own, from + (params_.value_changes.rows - errors.rows),
+                 strip < strips);
     }
     start_object_copy(stage.decays, static_cast<const SpanDecays<kSpan>*>(params_.decays) +
                                         (work.number * problem.heads + head));

@@ -29,39 +29,41 @@ struct PairPlan {
   bool copies_wide, stores_wide;
 };
 
-/// A block's span, and some of one group's heads. Each step takes a panel of one head's channels.
-struct PairWork : Span {
-  int64_t number;
-  int group, part, first_head, steps;
-  /// At the first head. Null for zeros.
-  const char *state, *change;
+/// Of one item. Unless it has heads, it has nothing else either.
+SUREKERN_DEVICE PairWork find_pair_work(const GradientParams& params, int64_t item) {
+  const GradientProblem& problem = params.problem;
+  const Division by_parts = divide(item, params.head_parts),
+                 by_groups = divide(by_parts.quotient, problem.groups);
+  PairWork work{};
+  if (!work.find(problem, by_groups.quotient, params.span)) return {};
+  work.number = by_groups.quotient, work.group = int(by_groups.remainder),
+  work.part = int(by_parts.remainder);
+  const auto start = [&](int part) {
+    return work.group * problem.group_heads + problem.group_heads * part / params.head_parts;
+  };
+  const int head = work.first_head = start(work.part);
+  work.heads = start(work.part + 1) - head;
+  work.state = !work.is_first     ? params.states.inside(work.index, work.first, head)
+               : work.reads_state ? params.states.at_edge(work.sequence, head)
+                                  : nullptr;
+  work.change = !work.is_last       ? params.changes.inside(work.index, work.first + work.tokens, head)
+                : problem.state_out ? params.changes.at_edge(work.sequence, head)
+                                    : nullptr;
+  return work;
+}
 
-  /// The last token's pairs with the state after it cross no decay of the span. To leave them out of both
-  /// sums spares a cancellation.
-  SUREKERN_DEVICE bool has_successor(int row) const { return row + 1 < tokens; }
+/// Ahead of the pair kernels, whose blocks would all wait while one thread does this.
+template <class Params>
+__global__ void __launch_bounds__(kPairThreads) pair_works_kernel(const __grid_constant__ Params params) {
+  const int64_t item = int64_t{blockIdx.x} * kPairThreads + threadIdx.x;
+  wait_for_earlier_kernels();
+  if (item < params.pair_items()) params.works[item] = find_pair_work(params, item);
+}
 
-  SUREKERN_DEVICE bool find(const GradientParams& params, const PairPlan& plan, int64_t item) {
-    const GradientProblem& problem = params.problem;
-    const Division by_parts = divide(item, params.head_parts),
-                   by_groups = divide(by_parts.quotient, problem.groups);
-    part = int(by_parts.remainder), group = int(by_groups.remainder), number = by_groups.quotient;
-    if (!Span::find(problem, number, params.span)) return false;
-    const auto start = [&](int of) {
-      return group * problem.group_heads + problem.group_heads * of / params.head_parts;
-    };
-    first_head = start(part);
-    steps = (start(part + 1) - first_head) * plan.panels;
-    state = !is_first     ? params.states.inside(index, first, first_head)
-            : reads_state ? params.states.at_edge(sequence, first_head)
-                          : nullptr;
-    change = !is_last            ? params.changes.inside(index, first + tokens, first_head)
-             : problem.state_out ? params.changes.at_edge(sequence, first_head)
-                                 : nullptr;
-    return true;
-  }
-};
+/// The first warps of a block have the least arithmetic, so they also do all the copies.
+inline constexpr int kCopyThreads = kPairThreads / 2;
 
-/// A ring of stages that the whole block fills, some steps ahead of the one that it uses.
+/// A ring of stages that is filled some steps ahead of the one in use.
 class PairStages {
  public:
   /// `load(step, stage)` starts a step's copies.
@@ -92,7 +94,7 @@ class PairStages {
  private:
   template <class Load>
   SUREKERN_DEVICE void load_next(Load load) {
-    if (loaded_ < steps_) load(loaded_, free_);
+    if (loaded_ < steps_ && threadIdx.x < kCopyThreads) load(loaded_, free_);
     end_copy_group();
     ++loaded_;
     free_ = free_ + 1 == stages_ ? 0 : free_ + 1;
@@ -101,15 +103,16 @@ class PairStages {
   int stages_, steps_, loaded_ = 0, free_ = 0;
 };
 
-/// By the block: `tokens` rows of an array, from `first` on. The rest of the tile becomes 0.
+/// These are called by the copying threads. This takes `tokens` rows of an array, from `first` on. The rest
+/// of the tile becomes 0.
 template <class T, class Tile>
 SUREKERN_DEVICE void start_span_copy(Tile& tile, const Strided<4>& array, const T* first, int tokens,
                                      int columns, bool is_wide) {
   const TokenRows<T, Walk::scan> source{array, first};
   if (is_wide) {
-    start_copying_rows<kPairThreads, true>(tile, source, 0, {0, tokens, columns}, fresh_thread_number());
+    start_copying_rows<kCopyThreads, true>(tile, source, 0, {0, tokens, columns}, fresh_thread_number());
   } else {
-    gather_rows<kPairThreads, T>(tile, source, 0, {0, tokens, columns}, fresh_thread_number());
+    gather_rows<kCopyThreads, T>(tile, source, 0, {0, tokens, columns}, fresh_thread_number());
   }
 }
 
@@ -130,13 +133,13 @@ struct PanelPlace {
   }
 };
 
-/// By the block: the first `bytes` of an object. The rest becomes 0.
+/// The first `bytes` of an object. The rest becomes 0.
 template <class Object>
 SUREKERN_DEVICE void start_object_copy(Object& to, const void* from, int bytes = sizeof(Object)) {
   const int own = 16 * fresh_thread_number();
 #pragma unroll
-  for (int first = 0; first < int(sizeof to); first += 16 * kPairThreads) {
-    if (first + 16 * kPairThreads <= int(sizeof to) || first + own < int(sizeof to))
+  for (int first = 0; first < int(sizeof to); first += 16 * kCopyThreads) {
+    if (first + 16 * kCopyThreads <= int(sizeof to) || first + own < int(sizeof to))
       start_copy(shared_address(&to) + own + first, static_cast<const char*>(from) + own + first,
                  first + own < bytes);
   }
@@ -290,9 +293,11 @@ class KeyGradient {
   Accumulator<kEntries> sums_;
 };
 
-/// A thread's part of `kCount` slices of a state, which the block's first `kThreads` share.
-template <class Slice, int kCount, int kThreads>
+/// A thread's part of `kCount` slices of a state, which the copying threads share.
+template <class Slice, int kCount>
 class StatePart {
+  static constexpr int kThreads = kCopyThreads;
+
  public:
   /// From the first `count`, and otherwise zeros.
   SUREKERN_DEVICE StatePart(const Slice* slices, int count = kCount) {

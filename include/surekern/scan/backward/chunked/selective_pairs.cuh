@@ -48,6 +48,7 @@ class SelectivePairs {
     };
 
     PairWork work;
+    int steps;
     /// At the block's first head: the own values and the others, their states, and the decays.
     Strided<4> values[2];
     const char* states[2];
@@ -59,7 +60,8 @@ class SelectivePairs {
     Stage stages[PairStages::kMost];
 
     SUREKERN_DEVICE bool find(const GradientParams& params, const PairPlan& plan) {
-      if (!work.find(params, plan, blockIdx.x / 2)) return false;
+      work = params.works[blockIdx.x / 2];
+      steps = work.heads * plan.panels;
       for (int other = 0; other < 2; ++other) {
         values[other] = finds_dq() != other ? params.gated : params.problem.v;
         values[other].data = values[other].template at<T>(work.index, work.first, work.first_head);
@@ -68,7 +70,7 @@ class SelectivePairs {
       const int64_t head = work.number * params.problem.heads + work.first_head;
       decays = static_cast<const SpanDecays<kSpan>*>(params.decays) + head;
       terms = static_cast<PairTerms<kSpan>*>(params.terms) + head * 2 * plan.panels + !finds_dq();
-      return true;
+      return steps > 0;
     }
   };
 
@@ -77,12 +79,12 @@ class SelectivePairs {
 
   SUREKERN_DEVICE void run() {
     const auto load = [&](int step, int stage) { start_copies(step - 1, shared_.stages[stage]); };
-    start_keys_copy<T>(shared_.keys, problem_, plan_, work_, finds_dq());
-    PairStages stages(plan_.stages, work_.steps + 2, load);
+    if (threadIdx.x < kCopyThreads) start_keys_copy<T>(shared_.keys, problem_, plan_, work_, finds_dq());
+    PairStages stages(plan_.stages, shared_.steps + 2, load);
     Keys& others = shared_.stages[stages.next(load)].keys;
     for_each_pairs([&](int distance) { start_pairs(others, distance); });
 #pragma unroll 1
-    for (int step = 0; step < work_.steps; ++step) add_panel(step, shared_.stages[stages.next(load)].panel);
+    for (int step = 0; step < shared_.steps; ++step) add_panel(step, shared_.stages[stages.next(load)].panel);
     Keys& again = shared_.stages[stages.next(load)].keys;
     for_each_pairs([&](int distance) {
       gradient_.add_pairs(Fine::of(weights_[distance].values), again, meeting().others(distance));
@@ -96,10 +98,14 @@ class SelectivePairs {
 
   static SUREKERN_DEVICE bool finds_dq() { return blockIdx.x % 2 == 0; }
 
-  /// Warps w and w + 4 share a scheduler, and together meet nine blocks.
-  static SUREKERN_DEVICE Meeting meeting() {
+  /// The blocks that a warp meets besides its own. Warps w and w + 4 share a scheduler, and together have
+  /// seven.
+  static SUREKERN_DEVICE int other_blocks() {
     const int warp = fresh_thread_number() / 32;
-    return {16 * (warp < 4 ? warp : 11 - warp), finds_dq() ? 1 : -1};
+    return warp < 4 ? warp : 11 - warp;
+  }
+  static SUREKERN_DEVICE Meeting meeting() {
+    return {16 * (finds_dq() ? other_blocks() : kBlocks - 1 - other_blocks()), finds_dq() ? 1 : -1};
   }
 
   template <class Body>
@@ -111,7 +117,7 @@ class SelectivePairs {
   }
 
   SUREKERN_DEVICE void start_copies(int step, Stage& stage) {
-    if (unsigned(step) >= unsigned(work_.steps))
+    if (unsigned(step) >= unsigned(shared_.steps))
       return start_keys_copy<T>(stage.keys, problem_, plan_, work_, !finds_dq());
     const int head = loaded_.head, panel = loaded_.panel;
     loaded_.advance(plan_.panels);
@@ -199,9 +205,9 @@ class SelectivePairs {
     if (shared_.states[0]) {
       // Each block takes half of the dot product of the two states.
       const float total = fast_exp2(decays.log_sums[kSpan - 1]);
-      const bool meets_opposite = shared_.states[1] && total != 0;
+      const bool meets_opposite = threadIdx.x < kCopyThreads && shared_.states[1] && total != 0;
       const int first = used_.panel * kSlices + own_half();
-      const StatePart<Slice, kSlices / 2, kPairThreads> opposite(
+      const StatePart<Slice, kSlices / 2> opposite(
           reinterpret_cast<const Slice*>(shared_.states[1] + used_.head * params_.states.head_bytes) + first,
           meets_opposite ? ceil_div(problem_.head_size, kSliceChannels) - first : 0);
       const ByRow to_state = decays_to_state(decays, meeting.row, finds_dq());
@@ -257,8 +263,7 @@ class SelectivePairs {
 #pragma unroll
     for (int entry = 0; entry < kEntries; entry += 16) {
       // The branch also keeps the compiler from starting more products than registers hold.
-      if (entry > 0 && entry % (std::is_same_v<T, Float16> ? 32 : 64) == 0 && entry >= problem_.state_size)
-        break;
+      if (entry > 0 && entry % 32 == 0 && entry >= problem_.state_size) break;
       Block product;
       product.clear();
 #pragma unroll
@@ -281,8 +286,7 @@ class SelectivePairs {
   Shared& shared_;
   const PairWork& work_;
   /// The blocks that the warp meets. It always meets its own.
-  const int reach_ =
-      1 + uniform(finds_dq() ? meeting().row / 16 : kBlocks - 1 - meeting().row / 16) % unsigned{kBlocks};
+  const int reach_ = 1 + uniform(other_blocks()) % unsigned{kBlocks};
   /// For each, G so far.
   Block weights_[kBlocks];
   /// q . k in the own block, and apart from it that of each token with itself.
