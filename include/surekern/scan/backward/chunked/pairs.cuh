@@ -29,37 +29,6 @@ struct PairPlan {
   bool copies_wide, stores_wide;
 };
 
-/// Of one item. Unless it has heads, it has nothing else either.
-SUREKERN_DEVICE PairWork find_pair_work(const GradientParams& params, int64_t item) {
-  const GradientProblem& problem = params.problem;
-  const Division by_parts = divide(item, params.head_parts),
-                 by_groups = divide(by_parts.quotient, problem.groups);
-  PairWork work{};
-  if (!work.find(problem, by_groups.quotient, params.span)) return {};
-  work.number = by_groups.quotient, work.group = int(by_groups.remainder),
-  work.part = int(by_parts.remainder);
-  const auto start = [&](int part) {
-    return work.group * problem.group_heads + problem.group_heads * part / params.head_parts;
-  };
-  const int head = work.first_head = start(work.part);
-  work.heads = start(work.part + 1) - head;
-  work.state = !work.is_first     ? params.states.inside(work.index, work.first, head)
-               : work.reads_state ? params.states.at_edge(work.sequence, head)
-                                  : nullptr;
-  work.change = !work.is_last       ? params.changes.inside(work.index, work.first + work.tokens, head)
-                : problem.state_out ? params.changes.at_edge(work.sequence, head)
-                                    : nullptr;
-  return work;
-}
-
-/// Ahead of the pair kernels, whose blocks would all wait while one thread does this.
-template <class Params>
-__global__ void __launch_bounds__(kPairThreads) pair_works_kernel(const __grid_constant__ Params params) {
-  const int64_t item = int64_t{blockIdx.x} * kPairThreads + threadIdx.x;
-  wait_for_earlier_kernels();
-  if (item < params.pair_items()) params.works[item] = find_pair_work(params, item);
-}
-
 /// The first warps of a block have the least arithmetic, so they also do all the copies.
 inline constexpr int kCopyThreads = kPairThreads / 2;
 

@@ -60,12 +60,33 @@ struct HeadInSpan : Span {
   }
 };
 
+/// Of one item. Unless it has heads, it has nothing else either.
+SUREKERN_DEVICE PairWork find_pair_work(const GradientParams& params, int64_t item) {
+  const GradientProblem& problem = params.problem;
+  const Division by_parts = divide(item, params.head_parts),
+                 by_groups = divide(by_parts.quotient, problem.groups);
+  PairWork work{};
+  if (!work.find(problem, by_groups.quotient, params.span)) return {};
+  work.number = by_groups.quotient, work.group = int(by_groups.remainder),
+  work.part = int(by_parts.remainder);
+  const auto start = [&](int part) {
+    return work.group * problem.group_heads + problem.group_heads * part / params.head_parts;
+  };
+  const int head = work.first_head = start(work.part);
+  work.heads = start(work.part + 1) - head;
+  work.state = !work.is_first     ? params.states.inside(work.index, work.first, head)
+               : work.reads_state ? params.states.at_edge(work.sequence, head)
+                                  : nullptr;
+  work.change = !work.is_last       ? params.changes.inside(work.index, work.first + work.tokens, head)
+                : problem.state_out ? params.changes.at_edge(work.sequence, head)
+                                    : nullptr;
+  return work;
+}
+
 template <Rule kRule>
-__global__ void __launch_bounds__(32 * kScalarWarps)
-    span_decays_kernel(const __grid_constant__ GradientParams params) {
+SUREKERN_DEVICE void find_span_decays(const GradientParams& params) {
   using Own = HeadInSpan<kRule>;
   const GradientProblem& problem = params.problem;
-  wait_for_earlier_kernels();
   Own own;
   if (!own.find(params)) return;
   float sums[Own::kEach], weights[Own::kEach], rate = 1;
@@ -87,6 +108,18 @@ __global__ void __launch_bounds__(32 * kScalarWarps)
     return sums[i] + (lane > 0 ? before : 0);
   }).store(decays.log_sums + own.token(0));
   Pack<float, Own::kEach>::of([&](int i) { return weights[i]; }).store(decays.weights + own.token(0));
+}
+
+/// It follows the walk back, and needs nothing of it. A warp takes a head, and there are no more items than
+/// those.
+template <Rule kRule>
+__global__ void __launch_bounds__(32 * kScalarWarps)
+    prepare_spans_kernel(const __grid_constant__ GradientParams params) {
+  start_beside_previous_kernel();
+  const int64_t item = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (item < params.pair_items()) params.works[item] = find_pair_work(params, item);
+  find_span_decays<kRule>(params);
+  if (blockIdx.x + 1 == gridDim.x) wait_for_earlier_kernels();
 }
 
 /// The gradients of dt and the parameters, or of g and beta: see pairs.cuh.

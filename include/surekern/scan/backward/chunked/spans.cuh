@@ -20,9 +20,7 @@ Status launch_spans(const GradientParams& params, const GpuFacts& gpu, Cuda cuda
           are_whole(params.gated, kRule == Rule::delta ? params.gated : problem.v, problem.head_size, 16),
       are_whole(problem.grad_q, problem.grad_k, problem.state_size, 8)};
   const Grid by_head{ceil_div<int64_t>(params.spans * problem.heads, kScalarWarps), 32 * kScalarWarps};
-  const Grid by_item{ceil_div<int64_t>(params.pair_items(), kPairThreads), kPairThreads};
-  SUREKERN_TRY(launch<pair_works_kernel<GradientParams>>(by_item, cuda, params));
-  SUREKERN_TRY(launch<span_decays_kernel<kRule>>(by_head, cuda, params));
+  SUREKERN_TRY(launch<prepare_spans_kernel<kRule>>(by_head, cuda, params));
   SUREKERN_TRY(dispatch_chunked_size(problem.state_size, [&](auto entries) {
     if constexpr (kRule == Rule::delta) {
       return launch_delta_pairs<T, decltype(entries)::value>(params, plan, gpu, cuda);
