@@ -2,11 +2,12 @@
 // every plan fits. It needs no GPU.
 #include "cards.h"
 
+#include <tuple>
+
 #include "surekern/fmha/backward/choice.h"
 #include "surekern/fmha/choice.h"
 #include "surekern/norm/backward/args.h"
-#include "surekern/scan/selective/args.h"
-#include "surekern/scan/tuning.h"
+#include "surekern/scan/backward/args.h"
 #include "surekern/topp/tuning.h"
 
 using namespace surekern;
@@ -178,7 +179,28 @@ static void test_scans(const GpuFacts& gpu) {
   }
 }
 
+/// The sizes that docs/scan.md gives, which grow with the tokens and no faster.
+static void test_scans_backward() {
+  const auto scratch_over_outputs = [](const scan::ScanProblem& forward, scan::Rule rule, int groups) {
+    scan::GradientProblem problem{};
+    static_cast<scan::ScanProblem&>(problem) = forward;
+    problem.rule = rule, problem.groups = groups, problem.group_heads = problem.heads / groups;
+    return double(scan::GradientParams(problem, nullptr).bytes) /
+           double(problem.tokens() * problem.channels() * size_of(problem.v.dtype));
+  };
+  for (int64_t length : {4096, 65536}) {
+    for (const auto& [type, of_mamba2, of_delta] :
+         {std::tuple(DType::bfloat16, 2.35, 8.1), {DType::float16, 4.35, 12.1}, {DType::float32, 5.5, 8.1}}) {
+      EXPECT(scratch_over_outputs(mamba(4, length, 128, 64, 128, type), scan::Rule::selective, 8) <
+             of_mamba2);
+      EXPECT(scratch_over_outputs(mamba(4, length, 32, 128, 128, type), scan::Rule::delta, 32) < of_delta);
+    }
+    EXPECT(scratch_over_outputs(mamba(4, length, 5120, 1, 16), scan::Rule::by_entry, 1) < 3.1);
+  }
+}
+
 int main() {
+  test_scans_backward();
   for (const Card& card : kCards) {
     const int before = failures;
     test_attention(card.gpu);

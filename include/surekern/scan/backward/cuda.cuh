@@ -7,7 +7,7 @@
 #include "surekern/scan/backward/chunked/spans.cuh"
 #include "surekern/scan/backward/chunked/walks.cuh"
 #include "surekern/scan/backward/general/kernels.cuh"
-#include "surekern/scan/backward/narrow.cuh"
+#include "surekern/scan/backward/narrow/kernel.cuh"
 #include "surekern/scan/backward/sums.h"
 
 namespace surekern::detail::scan {

@@ -145,7 +145,7 @@ struct GradientParams {
     if (kernel == ScanKernel::chunked) {
       lay_out_chunked(arena);
     } else if (kernel == ScanKernel::narrow) {
-      // A part's number follows from its first token: see narrow.cuh.
+      // A part's number follows from its first token: see narrow/kernel.cuh.
       const int64_t parts = ScratchLayout(problem).most_parts;
       const int64_t owners = problem.sequences + (parts > 0 ? 2 * (parts + problem.batch) : 0);
       shares = {arena, problem, {owners, ceil_div(problem.group_heads, kNarrowChannels), false, true}};
