@@ -1,6 +1,7 @@
 """The scans' measure of accuracy for gradients, against float64 autograd of the recurrence."""
 
 import inspect
+from functools import partial
 
 import torch
 
@@ -11,7 +12,32 @@ SCANS = ("selective_scan", "gated_delta_rule")
 SUMS = ("A", "D", "dt_bias")
 
 
-def exact_gradients(name, arguments, of_results):
+def in_segments(name, segments, **arguments):
+    """The recurrence over one long sequence, in few steps: its segments run side by side, as further heads."""
+    function, is_delta = getattr(torch_definitions, name), name == "gated_delta_rule"
+    beside = {
+        key: value[0].unflatten(0, (segments, -1)).transpose(0, 1).flatten(1, 2)[None]
+        if torch.is_tensor(value)
+        else value
+        for key, value in arguments.items()
+    }
+    _, (added,) = function(**beside, return_state=True)
+    # What a segment without values does to the state that it is given.
+    if is_delta:
+        identity = torch.eye(added.shape[1], dtype=added.dtype).expand(1, len(added), -1, -1)
+        probe = {"v": added.new_zeros(*beside["v"].shape[:-1], added.shape[1]), "state": identity}
+    else:
+        probe = {"x": torch.zeros_like(beside["x"]), "state": torch.ones_like(added)[None]}
+    _, (transitions,) = function(**(beside | probe), return_state=True)
+    state, starts = torch.zeros_like(added.chunk(segments)[0]), []
+    for transition, more in zip(transitions.chunk(segments), added.chunk(segments), strict=True):
+        starts.append(state)
+        state = (transition @ state if is_delta else transition * state) + more
+    y = function(**beside, state=torch.cat(starts)[None])
+    return y[0].unflatten(1, (segments, -1)).transpose(0, 1).flatten(0, 1)[None]
+
+
+def exact_gradients(name, arguments, of_results, segments=None):
     """By name. Those of the `SUMS` have a first axis for their terms: each token has its own copy."""
     leaves = {
         key: value.detach().cpu().double().requires_grad_()
@@ -24,7 +50,8 @@ def exact_gradients(name, arguments, of_results):
         leaves[key] = leaves[key].detach().expand(tokens.numel(), *leaves[key].shape).requires_grad_()
         given[key] = leaves[key].unflatten(0, tokens)
         given["token_axes"] = len(tokens)
-    results = getattr(torch_definitions, name)(**(arguments | given))
+    function = partial(in_segments, name, segments) if segments else getattr(torch_definitions, name)
+    results = function(**(arguments | given))
     pairs = zip(results if isinstance(results, tuple) else [results], of_results, strict=True)
     terms = [(result * change.cpu()).sum() for result, change in pairs if change is not None]
     loss = sum(terms) + sum(leaf[:0].sum() for leaf in leaves.values())

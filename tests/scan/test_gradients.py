@@ -274,6 +274,15 @@ def test_a_g_of_minus_infinity_among_others_and_a_beta_of_zero(device, dtype):
 
 
 @every_kind
+def test_the_reference_in_segments_is_the_recurrence(kind):
+    scan = with_long_memory(Scan.random(kind, (1, 40), "cpu", torch.float32))
+    changes = random_like(scan())
+    torch.testing.assert_close(
+        *(exact_gradients(scan.name, scan.arguments, changes, count) for count in (5, None))
+    )
+
+
+@every_kind
 def test_no_drift_over_a_hundred_thousand_tokens(kind, device):
     """With no decay, weak ones and a usual one. All three types hold these inputs exactly."""
     sizes = {"size": 1 if kind == "mamba1" else 4, "entries": 8}
@@ -282,7 +291,7 @@ def test_no_drift_over_a_hundred_thousand_tokens(kind, device):
         scan.map_tokens(lambda array: (array * 32).round() / 32), [0.0, -1e-5, -1e-3, -0.05]
     )
     change = (random_like(scan())[0] * 32).round() / 4096
-    exact = exact_gradients(scan.name, scan.arguments, [change])
+    exact = exact_gradients(scan.name, scan.arguments, [change], segments=400)
     shared = scan.arguments.keys() & {"x", "B", "C", "q", "k", "v"}
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         found = found_for(scan | {name: scan[name].to(dtype) for name in shared}, [change.to(dtype)])
