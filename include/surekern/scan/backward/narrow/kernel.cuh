@@ -276,8 +276,13 @@ Status launch_narrow_gradients(const GradientParams& params, const GpuFacts& gpu
       of_states, cuda, [&](const ScanParams& walk) { return launch_narrow<T, Walk::states>(walk, cuda); }));
   return run_schedule<Rule::selective>(walk_of_changes(params, of_states), cuda, [&](const ScanParams& walk) {
     return dispatch_same_or_float32<T>(problem.step.dtype, [&](auto step) {
-      const Grid grid{walk.items() * problem.groups * params.shares.key_parts, kNarrowThreads,
-                      aligned_shared_bytes<NarrowGradientShared>()};
+      const int64_t blocks = walk.items() * problem.groups * params.shares.key_parts;
+      // The multiprocessors that are free first would otherwise take more than their share of a few blocks.
+      const int crowding_bytes =
+          int(gpu.shared_bytes_per_block /
+              (ceil_div<int64_t>(greater<int64_t>(blocks, 1), gpu.multiprocessors) + 1));
+      const Grid grid{blocks, kNarrowThreads,
+                      greater(aligned_shared_bytes<NarrowGradientShared>(), crowding_bytes + 1)};
       return launch<narrow_gradients_kernel<T, typename decltype(step)::type>>(grid, cuda, params, walk);
     });
   });
