@@ -14,7 +14,8 @@ struct StateReaders {
 
   struct Row {
     int64_t first_reader = kNone;
-    bool is_written = false;
+    /// A bool would leave padding, which a wider load might read unwritten.
+    int64_t is_written = false;
   };
 
   Row* rows = nullptr;
