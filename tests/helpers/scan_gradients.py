@@ -13,7 +13,7 @@ SUMS = ("A", "D", "dt_bias")
 
 
 def in_segments(name, segments, **arguments):
-    """The recurrence over one long sequence, in few steps: its segments run side by side, as further heads."""
+    """The recurrence over a long sequence, in few steps: its segments run side by side, as further heads."""
     function, is_delta = getattr(torch_definitions, name), name == "gated_delta_rule"
     beside = {
         key: value[0].unflatten(0, (segments, -1)).transpose(0, 1).flatten(1, 2)[None]

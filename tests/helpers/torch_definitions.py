@@ -115,7 +115,7 @@ def causal_conv1d(
 
 
 def _scan(step, values, state_shape, cu_seqlens=None, state=None, return_state=False, **rows):
-    """`step(S, token)` gives the new states and the outputs. A state has the wider of its type and float32."""
+    """`step(S, token)` gives the new states and the outputs. A state is float32 at least."""
     offsets = _listed(cu_seqlens, [])
     sequences = [range(*bounds) for bounds in pairwise(offsets)]
     if not offsets:
