@@ -21,7 +21,7 @@ def peak_of(workload_code):
         from surekern._bench.workload import Workload
 
         workload = {workload_code}
-        print(memory.peak_bytes(workload, workload.make_inputs()))
+        print(memory.peak_bytes(workload, workload.ours, workload.make_inputs()))
     """)
     if printed == "None":
         pytest.skip("this system cannot reset a process's peak memory")

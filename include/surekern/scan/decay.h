@@ -42,7 +42,7 @@ SUREKERN_HOST_DEVICE void step_sizes(const ScanProblem& problem, Number (&steps)
   SUREKERN_UNROLLED
   for (int i = 0; i < kCount; ++i) {
     if constexpr (kFindsSlopes)
-      slopes[i] = (steps[i] < problem.dt_min) | (steps[i] > problem.dt_max) ? Number{} : slopes[i];
+      slopes[i] = ((steps[i] < problem.dt_min) | (steps[i] > problem.dt_max)) ? Number{} : slopes[i];
     steps[i] = steps[i] < problem.dt_min ? Number{} + problem.dt_min : steps[i];
     steps[i] = steps[i] > problem.dt_max ? Number{} + problem.dt_max : steps[i];
   }
