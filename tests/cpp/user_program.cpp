@@ -63,7 +63,7 @@ int main() {
   finish(surekern::rms_norm(norm, device));
   std::printf("rms_norm %g\n", last());
 
-  constexpr size_t kScratchBytes = 1 << 16;
+  constexpr size_t kScratchBytes = 1 << 20;
   char* scratch = filled<char>(kScratchBytes, [](int) { return 'x'; });
   const auto add_workspace = [&](auto& args) {
     args.workspace = {scratch, std::min(surekern::workspace_bytes(args, device), kScratchBytes)};
@@ -108,13 +108,13 @@ int main() {
   surekern::DeltaRuleBackwardArgs<Half> delta_backward(delta);
   Half* unread = filled<Half>(3 * kRows, [](int) { return narrow(0); });
   delta_backward.grad_out = delta.v;
-  delta_backward.grad_v = delta.out;
+  delta_backward.grad_v = {spare, delta.v.shape};
   delta_backward.grad_q = {unread, delta.q.shape};
   delta_backward.grad_k = {unread + kRows, delta.k.shape};
   delta_backward.grad_beta = {unread + 2 * kRows, delta.beta.shape};
   add_workspace(delta_backward);
   finish(surekern::gated_delta_rule_backward(delta_backward, device));
-  std::printf("gated_delta_rule_backward %g\n", widen(y[kWidth]));
+  std::printf("gated_delta_rule_backward %g\n", widen(spare[kWidth]));
 
   constexpr int kVocabulary = 100000;
   int64_t* token = filled<int64_t>(1, [](int) { return -1; });
