@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import surekern as sk
-from helpers.arrays import Poisoned, as_tuple, randn
+from helpers.arrays import LAYOUTS, Poisoned, as_tuple, randn
 from helpers.checks import reference, run
 
 KINDS = ["mamba2", "mamba1", "delta"]
@@ -149,6 +149,13 @@ def offsets_of(lengths, device):
 
 def time_last(array):
     return array.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+every_other_layout = pytest.mark.parametrize(
+    "layout",
+    [*LAYOUTS[1:], time_last],
+    ids=["offset", "padded", "odd rows", "spread", "transposed", "time last"],
+)
 
 
 def bound_for(dtype):

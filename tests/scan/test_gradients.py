@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import surekern as sk
-from helpers.arrays import LAYOUTS, is_poison, padded
+from helpers.arrays import is_poison, padded
 from helpers.checks import assert_same_bits
 from helpers.gradients import gradients, leaves_of, our_gradients, random_like
 from helpers.scan_gradients import SUMS, assert_close_to, exact_gradients
@@ -16,8 +16,8 @@ from helpers.scans import (
     Scan,
     every_kind,
     every_option,
+    every_other_layout,
     offsets_of,
-    time_last,
     with_log_decays,
     with_one_key,
     with_one_option,
@@ -138,11 +138,7 @@ def test_enough_sequences_for_the_widest_blocks(kind, size, entries, dtype, gpu,
 
 @pytest.mark.sanitize
 @every_kind
-@pytest.mark.parametrize(
-    "layout",
-    [*LAYOUTS[1:], time_last],
-    ids=["offset", "padded", "odd rows", "spread", "transposed", "time last"],
-)
+@every_other_layout
 def test_the_layout_changes_no_bit(kind, layout, device, dtype):
     scan = with_state(Scan.random(kind, (2, 136), device, dtype, heads=40 if kind == "mamba1" else 4), 2)
     changes = random_like(scan())

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from helpers.arrays import LAYOUTS, padded, transposed
+from helpers.arrays import padded, transposed
 from helpers.checks import assert_same_bits
-from helpers.scans import Scan, every_kind, every_option, time_last, with_one_option
+from helpers.scans import Scan, every_kind, every_option, every_other_layout, time_last, with_one_option
 
 
 @pytest.mark.sanitize
@@ -73,11 +73,7 @@ def test_each_option_of_the_delta_rule(options, device, dtype):
 
 @pytest.mark.sanitize
 @every_kind
-@pytest.mark.parametrize(
-    "layout",
-    [*LAYOUTS[1:], time_last],
-    ids=["offset", "padded", "odd rows", "spread", "transposed", "time last"],
-)
+@every_other_layout
 def test_the_layout_changes_no_bit(kind, layout, device, dtype):
     scan = Scan.random(kind, (2, 44), device, dtype, heads=40 if kind == "mamba1" else 4)
     state = scan.states(2, dtype)
