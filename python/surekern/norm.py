@@ -1,6 +1,8 @@
 """Normalisation over the last axis."""
 
 from surekern._frameworks import run as _run
+from surekern._frameworks.negative_zeros import negative_zeros as _negative_zeros
+from surekern._operation import Arguments as _Arguments
 from surekern._operation import Array
 from surekern._operation import Operation as _Operation
 from surekern._operation import Output as _Output
@@ -79,7 +81,7 @@ def layer_norm(
 
 def add_rms_norm(
     x: Array,
-    residual: Array,
+    residual: Array | None,
     weight: Array | None = None,
     bias: Array | None = None,
     *,
@@ -92,6 +94,9 @@ def add_rms_norm(
     """Return `(rms_norm(total), total)`, where `total` is `x + residual` rounded to `residual`'s type.
 
     `residual` has the type of `x`, or is float32. `out` may be `x`, and `residual_out` may be `residual`.
+
+    In a first layer, `residual` is None. The total is then `x` itself, or a copy of it if there is an `out`
+    or a `residual_out`, which may be float32.
 
     >>> y, residual = sk.add_rms_norm(x, residual, weight)
     """
@@ -106,13 +111,15 @@ def add_rms_norm(
         "out": out,
         "residual_out": residual_out,
     }
+    if residual is None:
+        return _without_residual(_ADD_RMS_NORM, _RMS_NORM, arguments)
     results = _run(_ADD_RMS_NORM, arguments)
     return results["out"], results["residual_out"]
 
 
 def add_layer_norm(
     x: Array,
-    residual: Array,
+    residual: Array | None,
     weight: Array | None = None,
     bias: Array | None = None,
     *,
@@ -137,7 +144,21 @@ def add_layer_norm(
         "out": out,
         "residual_out": residual_out,
     }
+    if residual is None:
+        return _without_residual(_ADD_LAYER_NORM, _LAYER_NORM, arguments)
     results = _run(_ADD_LAYER_NORM, arguments)
+    return results["out"], results["residual_out"]
+
+
+def _without_residual(adding: _Operation, plain: _Operation, arguments: _Arguments) -> tuple[Array, Array]:
+    x, residual_out = arguments["x"], arguments["residual_out"]
+    if residual_out is None and arguments["out"] is None:
+        del arguments["residual"], arguments["residual_out"]
+        return _run(plain, arguments)["out"], x
+    # `out` may overwrite x. Adding -0 makes the copy, to the bit, under all the checks of one call.
+    zeros = _negative_zeros(adding, arguments)
+    arguments["x"], arguments["residual"] = (zeros, x) if residual_out is x else (x, zeros)
+    results = _run(adding, arguments)
     return results["out"], results["residual_out"]
 
 

@@ -200,8 +200,6 @@ def test_refusals_name_the_cause(device):
         sk.layer_norm(x[0, 0])
     with pytest.raises(TypeError, match="residual is bfloat16, but must be float32 or x's type, float16"):
         sk.add_rms_norm(x, x.bfloat16())
-    with pytest.raises(TypeError, match="residual is missing"):
-        sk.add_rms_norm(x, None)
     with pytest.raises(ValueError, match="residual_out shares memory with x"):
         sk.add_rms_norm(x, x.clone(), residual_out=x)
     with pytest.raises(TypeError, match="eps is of type str, but must be a number"):

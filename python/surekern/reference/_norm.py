@@ -82,6 +82,8 @@ def gated_rms_norm(
 
 
 def _rounded_sum(x: Any, residual: Any) -> Doubles:
+    if residual is None:
+        return doubles(x)
     return doubles((doubles(x) + doubles(residual)).astype(np.asarray(residual).dtype))
 
 
