@@ -48,9 +48,9 @@ def process_logits(
     tokens: Integers | None = None,
     token_lens: Integers | None = None,
     prompt_lens: Integers | None = None,
-    repetition_penalty: Reals = 1.0,
-    presence_penalty: Reals = 0.0,
-    frequency_penalty: Reals = 0.0,
+    repetition_penalty: Reals | None = 1.0,
+    presence_penalty: Reals | None = 0.0,
+    frequency_penalty: Reals | None = 0.0,
     bias_ids: Integers | None = None,
     bias_values: Reals | None = None,
     allowed: Array | None = None,
@@ -61,7 +61,7 @@ def process_logits(
     `tokens`, (rows, T), holds each row's prompt and then what was generated. `token_lens` is by default T,
     and `prompt_lens` 0. For each token in it, a positive logit is divided by `repetition_penalty` and a
     negative one multiplied. For each token after the prompt, `presence_penalty` is subtracted once, and
-    `frequency_penalty` for each occurrence. Each setting is one number, or one a row.
+    `frequency_penalty` for each occurrence. Each setting is one number, or one a row. None is its default.
 
     `bias_ids` and `bias_values` are (rows, n). A negative id, there or in `tokens`, is padding. `allowed` is
     int32, (rows, words): id j becomes -inf unless bit `j % 32` of word `j // 32` is set. `out` may be
@@ -74,9 +74,9 @@ def process_logits(
         "tokens": tokens,
         "token_lens": token_lens,
         "prompt_lens": prompt_lens,
-        "repetition_penalty": repetition_penalty,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
+        "repetition_penalty": 1.0 if repetition_penalty is None else repetition_penalty,
+        "presence_penalty": 0.0 if presence_penalty is None else presence_penalty,
+        "frequency_penalty": 0.0 if frequency_penalty is None else frequency_penalty,
         "bias_ids": bias_ids,
         "bias_values": bias_values,
         "allowed": allowed,

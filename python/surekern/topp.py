@@ -28,12 +28,12 @@ _VERIFY_DRAFT = _Operation(
 def sample(
     logits: Array,
     *,
-    temperature: Reals = 1.0,
-    top_k: Integers = 0,
-    top_p: Reals = 1.0,
-    min_p: Reals = 0.0,
+    temperature: Reals | None = 1.0,
+    top_k: Integers | None = 0,
+    top_p: Reals | None = 1.0,
+    min_p: Reals | None = 0.0,
     seed: Integers | None = None,
-    step: Integers = 0,
+    step: Integers | None = 0,
     logprobs: str | None = None,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -41,7 +41,8 @@ def sample(
 
     Randomness is a function of `seed` and `step`, so in a loop change one of them. With one seed a row, a
     token depends only on its own row, settings, seed and step; one seed for all rows gives each row its own
-    stream. `seed=None` takes a fresh seed from the framework's generator.
+    stream. `seed=None` takes a fresh seed from the framework's generator. For any other setting, None is the
+    default, also within a list.
 
     Tokens are int64 (int32 in JAX; `out` may be either). A row with a NaN, or with only -inf, gives -1.
 
@@ -53,12 +54,12 @@ def sample(
     """
     arguments = {
         "logits": logits,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
+        "temperature": 1.0 if temperature is None else temperature,
+        "top_k": 0 if top_k is None else top_k,
+        "top_p": 1.0 if top_p is None else top_p,
+        "min_p": 0.0 if min_p is None else min_p,
         "seed": _or_fresh(seed, temperature, top_k, top_p),
-        "step": step,
+        "step": 0 if step is None else step,
     }
     return _run_draws(_SAMPLE, arguments, logprobs, out)
 
@@ -66,10 +67,10 @@ def sample(
 def filtered_probs(
     logits: Array,
     *,
-    temperature: Reals = 1.0,
-    top_k: Integers = 0,
-    top_p: Reals = 1.0,
-    min_p: Reals = 0.0,
+    temperature: Reals | None = 1.0,
+    top_k: Integers | None = 0,
+    top_p: Reals | None = 1.0,
+    min_p: Reals | None = 0.0,
     out: Array | None = None,
 ) -> Array:
     """The float32 distribution that `sample` draws from. Each setting is one number, or one value a row.
@@ -77,15 +78,16 @@ def filtered_probs(
     In order: divide by `temperature`; keep the `top_k` highest; renormalise; keep the shortest prefix whose
     mass reaches `top_p`; drop what is under `min_p` times the highest; renormalise. Equal logits rank by
     lower id. `temperature=0` and `top_p=0` are greedy. A row with a NaN, or with only -inf, gives NaN.
+    None is a setting's default, also within a list.
 
     >>> probs = sk.filtered_probs(logits, top_k=50, top_p=0.9)
     """
     arguments = {
         "logits": logits,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
+        "temperature": 1.0 if temperature is None else temperature,
+        "top_k": 0 if top_k is None else top_k,
+        "top_p": 1.0 if top_p is None else top_p,
+        "min_p": 0.0 if min_p is None else min_p,
         "out": out,
     }
     return _run(_FILTERED_PROBS, arguments)["out"]
@@ -97,12 +99,12 @@ def verify_draft(
     draft_probs: Array | None = None,
     *,
     draft_lens: Integers | None = None,
-    temperature: Reals = 1.0,
-    top_k: Integers = 0,
-    top_p: Reals = 1.0,
-    min_p: Reals = 0.0,
+    temperature: Reals | None = 1.0,
+    top_k: Integers | None = 0,
+    top_p: Reals | None = 1.0,
+    min_p: Reals | None = 0.0,
     seed: Integers | None = None,
-    step: Integers = 0,
+    step: Integers | None = 0,
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """Speculative sampling. Return `(tokens, counts)`: the accepted drafts, one more token, then -1.
@@ -122,12 +124,12 @@ def verify_draft(
         "draft": draft,
         "draft_probs": draft_probs,
         "draft_lens": draft_lens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
+        "temperature": 1.0 if temperature is None else temperature,
+        "top_k": 0 if top_k is None else top_k,
+        "top_p": 1.0 if top_p is None else top_p,
+        "min_p": 0.0 if min_p is None else min_p,
         "seed": _or_fresh(seed, temperature, top_k, top_p),
-        "step": step,
+        "step": 0 if step is None else step,
         "tokens": tokens,
         "counts": counts,
     }

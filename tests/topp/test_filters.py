@@ -200,8 +200,6 @@ def test_refusals_name_the_cause(device):
         sk.sample(logits, top_k=2.5)
     with pytest.raises(TypeError, match="top_k holds a value of type float, but must hold integers"):
         sk.sample(logits, top_k=[1, 2, 3, 4.5])
-    with pytest.raises(TypeError, match="top_p is None, but must be a number"):
-        sk.sample(logits, top_p=None)
     for seed in (2**64, [1, 2, 3, 2**64]):
         with pytest.raises(ValueError, match=r"seed .* fit in 64 bits"):
             sk.sample(logits, seed=seed)

@@ -9,9 +9,50 @@ from numpy.typing import NDArray
 
 from surekern._operation import Kind, Operation
 
+_LISTS = (list, tuple, range)
+DEFAULTS: dict[str, float] = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "step": 0,
+    "top_p_decay": 1.0,
+    "top_p_min": 1e-6,
+    "top_p_reset_id": -1,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "prompt_lens": 0,
+}
+"""What None stands for in a list of settings."""
+
 
 def list_as_array(operation: Operation, name: str, values: Sequence[Any] | float) -> NDArray[Any]:
-    return host_array(f"{operation.name}: {name}", operation.kinds[name], values)
+    label = f"{operation.name}: {name}"
+    return host_array(label, operation.kinds[name], completed(label, name, values))
+
+
+def completed(label: str, name: str, value: Any) -> Any:
+    """A list with the default of the setting `name` for each None. It refuses a ragged one.
+
+    Any other value is returned as it is. Dynamo traces this.
+    """
+    if not isinstance(value, _LISTS) or all(type(item) in (int, float) for item in value):
+        return value
+    rows = [DEFAULTS.get(name) if row is None else completed(label, name, row) for row in value]
+    first = _shape(rows[0])
+    for number, row in enumerate(rows):
+        if _shape(row) != first:
+            raise TypeError(
+                f"{label} is ragged: its row {number} differs in length from its first; pad the rows"
+            )
+    return rows
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, _LISTS):
+        return tuple(getattr(value, "shape", ()))
+    return (len(value), *_shape(value[0])) if len(value) else (0,)
 
 
 def host_array(label: str, kind: Kind, values: Any) -> NDArray[Any]:

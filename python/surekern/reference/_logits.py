@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from surekern.reference._numbers import Doubles, doubles, per_row
+from surekern.reference._numbers import Doubles, doubles, or_default, per_row
 
 
 def process_logits(
@@ -24,10 +24,10 @@ def process_logits(
     tokens, bias_ids, words = (_lines(given, rows).astype(np.int64) for given in (tokens, bias_ids, allowed))
     bias_values = doubles(_lines(bias_values, rows))
     lens = per_row(tokens.shape[-1] if token_lens is None else token_lens, rows)
-    prompts = per_row(0 if prompt_lens is None else prompt_lens, rows)
+    prompts = per_row(or_default(prompt_lens, 0), rows)
     repetition, presence, frequency = (
-        per_row(doubles(np.float32(each)), rows)
-        for each in (repetition_penalty, presence_penalty, frequency_penalty)
+        per_row(doubles(np.float32(or_default(each, default))), rows)
+        for each, default in ((repetition_penalty, 1), (presence_penalty, 0), (frequency_penalty, 0))
     )
 
     def totals(ids: Any, values: Any = None) -> Any:

@@ -10,6 +10,13 @@ def doubles(values: Any) -> Doubles:
     return np.asarray(values).astype(np.float64)
 
 
+def or_default(setting: Any, default: float) -> Any:
+    """None is the default, also within a list."""
+    if isinstance(setting, (list, tuple)):
+        return [or_default(each, default) for each in setting]
+    return default if setting is None else setting
+
+
 def per_row(setting: Any, rows: tuple[int, ...]) -> Any:
     values = np.asarray(setting)
     return np.broadcast_to(values.reshape(()), rows) if values.size == 1 else values.reshape(rows)

@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from surekern.reference._numbers import Doubles, doubles, per_row
+from surekern.reference._numbers import Doubles, doubles, or_default, per_row
 
 
 def filtered_probs(
@@ -11,10 +11,12 @@ def filtered_probs(
 ) -> Doubles:
     logits = doubles(logits)
     rows = logits.shape[:-1]
-    reals = [per_row(doubles(np.float32(setting)), rows) for setting in (temperature, top_p, min_p)]
+    settings = or_default(temperature, 1), or_default(top_p, 1), or_default(min_p, 0)
+    reals = [per_row(doubles(np.float32(setting)), rows) for setting in settings]
+    top_k = per_row(or_default(top_k, 0), rows)
     probs = np.empty(logits.shape)
     for row in np.ndindex(rows):
-        probs[row] = _filter_row(logits[row], per_row(top_k, rows)[row], *(values[row] for values in reals))
+        probs[row] = _filter_row(logits[row], top_k[row], *(values[row] for values in reals))
     return probs
 
 
@@ -33,7 +35,7 @@ def sample(
     probs = filtered_probs(logits, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     rows = probs.shape[:-1]
     tokens = np.full(rows, -1)
-    for row, random in zip(np.ndindex(rows), _generators(seed, step, rows), strict=True):
+    for row, random in zip(np.ndindex(rows), _generators(seed, or_default(step, 0), rows), strict=True):
         if probs[row].sum() > 0:
             tokens[row] = random.choice(probs.shape[-1], p=probs[row])
     if logprobs is None:
@@ -62,12 +64,13 @@ def verify_draft(
     logits, draft = doubles(logits), np.asarray(draft)
     batch, positions, vocabulary = logits.shape
     lens = per_row(positions - 1 if draft_lens is None else draft_lens, (batch,))
+    steps = np.array(or_default(step, 0), dtype=object)
     tokens, goes_on = np.full((batch, positions), -1), np.ones(batch, bool)
     for position in range(positions):
         targets = filtered_probs(
             logits[:, position], temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
         )
-        for row, random in enumerate(_generators(seed, np.array(step, dtype=object) + position, (batch,))):
+        for row, random in enumerate(_generators(seed, steps + position, (batch,))):
             p = targets[row]
             if not (goes_on[row] and p.sum() > 0):
                 goes_on[row] = False
