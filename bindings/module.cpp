@@ -76,6 +76,8 @@ void bind_functions(nb::module_& module) {
   nb::class_<SamplerMemory>(module, "SamplerMemory")
       .def(nb::init<int64_t, DeviceNumber>(), "slots"_a, "device"_a)
       .def("inspect", &SamplerMemory::inspect, "slots"_a)
+      .def("used_slots", &SamplerMemory::used_slots)
+      .def("resume", &SamplerMemory::resume, "slots"_a, "top_p"_a, "stream"_a)
       .def("wait", &SamplerMemory::wait, "function"_a);
 }
 

@@ -76,6 +76,40 @@ nb::typed<nb::dict, nb::str, nb::any> SamplerMemory::inspect(nb::handle slots) c
   return arrays;
 }
 
+std::vector<int64_t> SamplerMemory::used_slots() const {
+  std::vector<int64_t> slots;
+  for (int64_t slot = 0; slot < state_.slots; ++slot) {
+    if (is_set_[slot]) slots.push_back(slot);
+  }
+  return slots;
+}
+
+void SamplerMemory::resume(const std::vector<int64_t>& slots, const std::vector<float>& top_p,
+                           const std::vector<uint32_t>& stream) {
+  constexpr const char* kName = "Sampler";
+  if (top_p.size() != slots.size() || stream.size() != slots.size())
+    require(kName, detail::wrong_value("top_p and stream must have one value a slot"));
+  std::vector<uint64_t> words = snapshot(kName);
+  const SamplerState state = SamplerState::in(words.data(), state_.slots);
+  for (size_t number = 0; number < slots.size(); ++number) {
+    const int64_t slot = slots[number];
+    if (slot < 0 || slot >= state_.slots || !is_set_[slot])
+      require(kName, detail::wrong_value("slot ", slot, " has not been set up"));
+    if (!detail::topp::is_probability(top_p[number]))
+      require(kName, detail::wrong_value("top_p of slot ", slot, " must be from 0 to 1"));
+    state.top_p[slot] = top_p[number];
+    state.stream[slot] = stream[number];
+  }
+  if (device_ == kCpu) {
+    std::copy(words.begin(), words.end(), on_host_.begin());
+    return;
+  }
+  require(kName, without_gil(device_, [&]() -> Status {
+            SUREKERN_TRY(compiled::copy_bytes(on_gpu_, words.data(), 8 * words.size(), {}));
+            return compiled::wait_for({});
+          }));
+}
+
 std::vector<uint64_t> SamplerMemory::snapshot(const char* function) const {
   if (device_ == kCpu) return on_host_;
   wait(function);

@@ -31,6 +31,12 @@ class SamplerMemory {
   void wait(const char* function) const;
   /// Each of the state's arrays in these slots, as a list, after `wait`.
   nb::typed<nb::dict, nb::str, nb::any> inspect(nb::handle slots) const;
+  /// Those that have been set up.
+  std::vector<int64_t> used_slots() const;
+  /// Writes what a setup cannot: each used slot's decayed top_p, and its stream of the seed. It waits, and is
+  /// for a new sampler that nothing draws from yet.
+  void resume(const std::vector<int64_t>& slots, const std::vector<float>& top_p,
+              const std::vector<uint32_t>& stream);
 
  private:
   std::vector<uint64_t> snapshot(const char* function) const;
