@@ -95,7 +95,7 @@ class CpuTask : TaskChannels {
         load_keys(problem_.q, first + token, own_.q[token]);
         load_keys(problem_.k, first + token, own_.k[token]);
       }
-      if constexpr (kRule == Rule::delta) recall_first();
+      if constexpr (kRule == Rule::delta) dot(own_.state, own_.k[0], recalled_);
       for (int token = 0; token < count; ++token) {
         if (first + token + kRunTokens < sequence_.length) prefetch_token(first + token + kRunTokens);
         advance(token, lesser(token + 1, count - 1));
@@ -103,15 +103,6 @@ class CpuTask : TaskChannels {
       }
       out.store(first, count, own_.outputs);
     }
-  }
-
-  void recall_first() {
-    Row sums = {}, unused = {};
-    sum_over_entries(sums, unused, [&](int entry, Row& run, Row&) {
-      for (int i = 0; i < kTaskVectors; ++i)
-        run[i] = multiply_add(own_.state[entry][i], broadcast(own_.k[0][entry]), run[i]);
-    });
-    std::copy_n(sums, kTaskVectors, recalled_);
   }
 
   /// The delta rule finds the `next` token's s . k in the same pass over the state.

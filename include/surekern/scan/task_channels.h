@@ -113,6 +113,16 @@ class TaskChannels {
     }
   }
 
+  /// sums = S key
+  void dot(const Row* state, const float* key, Row& sums) const {
+    Row unused = {};
+    std::fill_n(sums, kTaskVectors, Floats{});
+    sum_over_entries(sums, unused, [&](int entry, Row& run, Row&) {
+      for (int i = 0; i < kTaskVectors; ++i)
+        run[i] = multiply_add(state[entry][i], broadcast(key[entry]), run[i]);
+    });
+  }
+
   const ScanProblem& problem_;
   int64_t number_;
   ScanSequence sequence_;

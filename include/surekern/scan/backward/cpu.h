@@ -125,15 +125,6 @@ class GradientTask : TaskChannels {
                                 : own_.steps[token][i] * own_.values[token][i];
   }
 
-  void dot(const Row* state, const float* key, Row& sums) const {
-    Row unused = {};
-    std::fill_n(sums, kTaskVectors, Floats{});
-    sum_over_entries(sums, unused, [&](int entry, Row& run, Row&) {
-      for (int i = 0; i < kTaskVectors; ++i)
-        run[i] = multiply_add(state[entry][i], broadcast(key[entry]), run[i]);
-    });
-  }
-
   void advance(int token, const Row* from, Row* to) const {
     Row recalled, added;
     Decay<Floats> decays[kTaskVectors];
