@@ -97,10 +97,13 @@ SUREKERN_DEVICE void put_ends_right(const Conv1dProblem& problem, const EndsPlan
 
 template <class T, int kTaps, bool kAdjacent>
 __global__ void __launch_bounds__(kConvThreads, kTaps > 4 ? 2 : 4)
-    conv_ends_kernel(const __grid_constant__ Conv1dProblem problem, const __grid_constant__ EndsPlan plan) {
+    conv_ends_kernel(const __grid_constant__ Conv1dProblem problem, const __grid_constant__ EndsPlan whole) {
+  EndsPlan plan = whole;
   if (problem.packing) {
     wait_for_earlier_kernels();
     if (has_bad_offsets(problem.packing)) return spoil_results(problem);
+    // Offsets that were found without a wait end in many empty sequences, which could only store states.
+    if (!problem.state_out) plan = whole.for_first(problem.packing.sequence_of(problem.length - 1) + 1);
   }
 #pragma unroll 1
   for (int64_t block = blockIdx.x; block < plan.blocks; block += gridDim.x) {

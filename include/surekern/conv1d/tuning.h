@@ -153,19 +153,25 @@ inline AcrossChannelsPlan plan_across_channels(const Conv1dProblem& problem, int
 struct EndsPlan {
   ChannelPlan channels;
   int64_t steps;
+  /// About how many blocks should fill. 0 if no sequence has anything left to fill.
+  int filling_blocks;
   int64_t owner_blocks, slices, blocks;
+
+  /// The plan for only the first so many sequences.
+  SUREKERN_HOST_DEVICE EndsPlan for_first(int64_t sequences) const {
+    EndsPlan plan = *this;
+    const int64_t groups = ceil_div<int64_t>(sequences, 32);
+    plan.owner_blocks = ceil_div<int64_t>(sequences * channels.threads, kConvThreads);
+    plan.slices = groups > 0 && groups < filling_blocks ? filling_blocks / int(groups) : 1;
+    plan.blocks = plan.owner_blocks + (filling_blocks ? groups * plan.slices : 0);
+    return plan;
+  }
 };
 
 inline EndsPlan plan_ends(const Conv1dProblem& problem, int taps, const GpuFacts& gpu) {
-  EndsPlan plan{plan_channels(problem, taps, true), problem.end_steps(), 0, 1, 0};
-  plan.blocks = plan.owner_blocks =
-      ceil_div<int64_t>(problem.sequence_count() * plan.channels.threads, kConvThreads);
-  if (problem.has_body() && problem.may_be_blank()) {
-    const int64_t groups = ceil_div<int64_t>(problem.sequence_count(), 32);
-    plan.slices = greater<int64_t>(2 * gpu.multiprocessors / groups, 1);
-    plan.blocks += groups * plan.slices;
-  }
-  return plan;
+  const int filling_blocks = problem.has_body() && problem.may_be_blank() ? 2 * gpu.multiprocessors : 0;
+  const EndsPlan plan{plan_channels(problem, taps, true), problem.end_steps(), filling_blocks, 0, 0, 0};
+  return plan.for_first(problem.sequence_count());
 }
 
 /// The states that the kernel for one step of decoding is compiled for.
