@@ -53,7 +53,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     # On first use, because they import PyTorch.
-    if name in ("distributed", "transformers"):
+    if name in ("compat", "distributed", "nn", "transformers"):
         import importlib
 
         return importlib.import_module(f"surekern.{name}")

@@ -23,6 +23,7 @@ from surekern._bench import (
     norm,
     scaling,
     scan,
+    stand_ins,
     topp,
 )
 from surekern._cli import main
@@ -42,6 +43,7 @@ def tiny_benchmarks(monkeypatch):
             scan.SHAPES, device, {name: [(2, 40, 2, 2 if name == "delta rule" else 1)] for name in scan.KINDS}
         )
         monkeypatch.setitem(scan.UPDATE_BATCHES, device, [2, 1])
+        monkeypatch.setitem(stand_ins.SIZES, device, stand_ins.Sizes(2, 32, 3, 64))
         monkeypatch.setitem(topp.SHAPES, device, [(2, 500)])
         monkeypatch.setitem(layer.HEADS, device, [(20, 4, 2, 64, 64)] * len(layer.HEADS[device]))
         monkeypatch.setitem(layer.WIDTHS, device, [(4, 64)])
@@ -116,6 +118,7 @@ def test_bench_prints_a_table_a_family_and_writes_json(device, tmp_path, capsys)
         "scan",
         "backward",
         "scan-training",
+        "stand-ins",
         "scaling",
         *["model"] * bool(find_spec("transformers")),
     }

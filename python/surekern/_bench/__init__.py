@@ -17,6 +17,7 @@ from surekern._bench import (
     scaling,
     scan,
     scan_training,
+    stand_ins,
     topp,
 )
 
@@ -31,6 +32,7 @@ FAMILIES: dict[str, ModuleType] = {
     "scan": scan,
     "backward": backward,
     "scan-training": scan_training,
+    "stand-ins": stand_ins,
     "model": model,
     "scaling": scaling,
 }

@@ -99,7 +99,7 @@ def _their_delta_rule(*inputs: Any) -> Any:
 
 def _their_selective_step(*inputs: Any) -> Any:
     model = "mamba" if inputs[2].ndim == 2 else "mamba2"
-    return _in_their_shapes(
+    return in_their_shapes(
         _from(f"transformers.models.{model}.modeling_{model}", f"{model}_selective_state_update"), *inputs
     )
 
@@ -117,12 +117,12 @@ def _mamba_ssm_scan(_: Any, x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_
 
 
 def _mamba_ssm_step(_: Any, *inputs: Any) -> Any:
-    return _in_their_shapes(
+    return in_their_shapes(
         _from("mamba_ssm.ops.triton.selective_state_update", "selective_state_update"), *inputs
     )
 
 
-def _in_their_shapes(
+def in_their_shapes(
     update: Contender, x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any, *rest: Any
 ) -> Any:
     *gate, state = rest
@@ -142,8 +142,11 @@ def _fla_scan(_: Any, *inputs: Any) -> Any:
     ]
 
 
-def _fla_step(_: Any, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> Any:
-    step = _from("fla.ops.gated_delta_rule", "fused_recurrent_gated_delta_rule")
+def _fla_step(_: Any, *inputs: Any) -> Any:
+    return fla_step(_from("fla.ops.gated_delta_rule", "fused_recurrent_gated_delta_rule"), *inputs)
+
+
+def fla_step(step: Contender, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> Any:
     return step(
         q, k, v, g=g, beta=beta, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
     )[0]

@@ -21,6 +21,7 @@ FAMILIES = (
     "scan",
     "backward",
     "scan-training",
+    "stand-ins",
     "model",
     "scaling",
 )

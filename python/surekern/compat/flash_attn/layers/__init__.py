@@ -1,0 +1,3 @@
+from surekern.compat.flash_attn.layers import rotary
+
+__all__ = ["rotary"]

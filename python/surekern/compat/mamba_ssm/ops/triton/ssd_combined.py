@@ -1,0 +1,85 @@
+"""mamba-ssm's scan for Mamba-2."""
+
+from functools import partial
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import surekern
+from surekern import _documents
+from surekern._tensors import alike as _alike
+from surekern.compat import _calls
+
+__all__ = ["mamba_chunk_scan_combined"]
+
+_NAME = "mamba_chunk_scan_combined"
+# A captured graph has room for a fixed number of sequences, and each takes a state's memory.
+_TOKENS_A_SEQUENCE, _LEAST_ROOM = 32, 256
+
+
+@_calls.in_given_types
+def mamba_chunk_scan_combined(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, inf),
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+) -> Any:
+    """`surekern.selective_scan`. Each run of equal numbers in `seq_idx` is a sequence."""
+    _calls.check_shape(_NAME, "x", x, "batch", "length", "heads", "size")
+    batch, length = x.shape[:2]
+    tokens: dict[str, Any] = dict(zip(("x", "B", "C", "gate", "dt"), (*_alike(x, B, C, z), dt), strict=True))
+    state = None if initial_states is None else initial_states.float()
+    limit = None if dt_softplus and tuple(dt_limit) == (0, inf) else dt_limit
+    scan = partial(
+        surekern.selective_scan, A=A, D=D, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=limit
+    )
+    if seq_idx is None and not return_varlen_states:
+        results = scan(**tokens, state=state, return_state=return_final_states)
+        return (results[0].to(x.dtype), results[1]) if return_final_states else results.to(x.dtype)
+
+    for name, array in {"dt": dt, "B": B, "C": C, "z": z}.items():
+        if array is not None:
+            _calls.check_shape(_NAME, name, array, batch, length, *array.shape[2:])
+    if seq_idx is not None:
+        _calls.check_shape(_NAME, "seq_idx", seq_idx, batch, length)
+    if state is not None:
+        _calls.check_shape(_NAME, "initial_states", state, batch, "heads", "size", "N")
+    offsets = _given_offsets(cu_seqlens, seq_idx, batch) if return_varlen_states else _offsets_of(seq_idx)
+    wants_states = return_final_states or return_varlen_states
+    y, states = _documents.scan_documents(scan, tokens, offsets, state, wants_states)
+    results = [y.to(x.dtype)]
+    if return_final_states:
+        results.append(_documents.last_of_rows(states, offsets, batch, length))
+    if return_varlen_states:
+        results.append(states.to(C.dtype))
+    return tuple(results) if wants_states else results[0]
+
+
+def _given_offsets(cu_seqlens: Tensor | None, seq_idx: Tensor | None, batch: int) -> Tensor:
+    if cu_seqlens is None or batch != 1:
+        raise ValueError(f"{_NAME}: return_varlen_states needs cu_seqlens, and a batch of 1")
+    if seq_idx is None and len(cu_seqlens) > 2:
+        raise _calls.unserved(_NAME, "cu_seqlens without seq_idx", "its sequences would run into each other")
+    return cu_seqlens
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _offsets_of(seq_idx: Tensor) -> Tensor:
+    if not _calls.is_captured(seq_idx):
+        return _documents.counted_offsets(seq_idx)
+    room = len(seq_idx) + max(seq_idx.numel() // _TOKENS_A_SEQUENCE, _LEAST_ROOM)
+    return _documents.padded_offsets(seq_idx, min(room, seq_idx.numel()))
