@@ -1,5 +1,5 @@
 # Each target sets up what it needs in .venv. With PYTHON=..., it uses that environment instead, installs
-# only surekern into it, and needs no network.
+# only surekern into it, and needs no network (but for the first `make wheel`, which fetches a compiler).
 
 ifeq ($(origin PYTHON),command line)
   environment =
@@ -27,7 +27,7 @@ require_gpu := $(if $(gpus),--require-gpu)
 pip_build = --verbose --no-deps --no-index --no-build-isolation --config-settings=build-dir=build/$(1)
 native_sources = $(shell find include cpp bindings tests -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test test-models install wheel sanitize sanitize-cpu sanitize-gpu lint format
+.PHONY: demo test test-models install wheel docs sanitize sanitize-cpu sanitize-gpu lint format
 .NOTPARALLEL:
 
 demo: install
@@ -43,8 +43,32 @@ test-models: install $(call environment,test)
 install: $(call environment,demo)
 	$(for_this_machine) $(PYTHON) -m pip install --force-reinstall $(call pip_build,local) . 2>&1 | $(progress)
 
-wheel: $(call environment,demo)
-	SUREKERN_CUDA=ON $(PYTHON) -m pip wheel --wheel-dir dist $(call pip_build,wheel) . 2>&1 | $(progress)
+# The wheel's compiler is conda-forge's, for glibc 2.28. Clones share one copy, or ccache could not serve them all.
+CONDA ?= micromamba
+processor := $(shell uname -m)
+conda_platform := linux-$(processor:x86_%=%)
+TOOLCHAIN ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/surekern/gcc12-glibc2.28-$(processor)
+wheel_compiler = $(TOOLCHAIN)/bin/$(processor)-conda-linux-gnu-g++
+
+wheel: $(call environment,demo wheel) $(TOOLCHAIN)/ready
+	rm -rf build/manylinux/dist
+	CXX=$(wheel_compiler) CUDAHOSTCXX=$(wheel_compiler) SUREKERN_CUDA=$(or $(SUREKERN_CUDA),ON) \
+	  $(PYTHON) -m pip wheel --wheel-dir build/manylinux/dist $(call pip_build,manylinux) \
+	  --config-settings=cmake.define.SUREKERN_MANYLINUX=ON . 2>&1 | $(progress)
+	PATH="$(TOOLCHAIN)/bin:$$PATH" $(PYTHON) -m auditwheel repair --plat manylinux_2_28_$(processor) --only-plat \
+	  --wheel-dir dist build/manylinux/dist/*.whl
+
+# The compiler's `specs` file would write the toolchain's folder into every library's search path.
+$(TOOLCHAIN)/ready:
+	@command -v $(CONDA) >/dev/null || { echo "make wheel fetches its compiler with $(CONDA), which is not on the" \
+	  "PATH. CONDA=conda or CONDA=mamba names another. 'pip wheel .' builds for this system without any." >&2; exit 1; }
+	$(CONDA) create --quiet --yes --prefix $(TOOLCHAIN) --override-channels --channel conda-forge \
+	  gxx_impl_$(conda_platform)=12.4 sysroot_$(conda_platform)=2.28 "libgomp>=15" patchelf
+	rm $(TOOLCHAIN)/lib/gcc/*/*/specs
+	touch $@
+
+docs: $(call environment,docs)
+	$(PYTHON) -m mkdocs build --strict
 
 sanitize: sanitize-cpu $(if $(gpus),sanitize-gpu)
 
