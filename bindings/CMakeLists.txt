@@ -26,9 +26,6 @@ endif()
 set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS
   "SUREKERN_VERSION=\"${PROJECT_VERSION}\";SUREKERN_CUDA_ARCHITECTURES=\"${architectures}\"")
 
-list(TRANSFORM instruction_sets PREPEND SUREKERN_BUILDS_ OUTPUT_VARIABLE built)
-set_source_files_properties(backends.cpp PROPERTIES COMPILE_DEFINITIONS "${built}")
-
 nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
 install(TARGETS _core LIBRARY DESTINATION .)
 # A build with sanitizers cannot be imported to make the stub, and leaves it out.

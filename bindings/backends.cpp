@@ -25,9 +25,15 @@ std::string setting(const char* name) {
 /// The widest that was built, that the processor has, and that SUREKERN_CPU allows.
 void choose_instruction_set() {
   const std::string cap = setting("SUREKERN_CPU");
-  if (!cap.empty() && cap != "baseline" && cap != "avx2" && cap != "avx512") {
-    throw std::invalid_argument("SUREKERN_CPU is '" + cap + "', but must be baseline, avx2 or avx512");
-  }
+#ifdef __aarch64__
+  const bool is_known = cap == "neon";
+  const char* const known = "baseline or neon";
+#else
+  const bool is_known = cap == "avx2" || cap == "avx512";
+  const char* const known = "baseline, avx2 or avx512";
+#endif
+  if (!cap.empty() && cap != "baseline" && !is_known)
+    throw std::invalid_argument("SUREKERN_CPU is '" + cap + "', but must be " + known);
   const auto consider = [](const char* name, void (*fill)(compiled::Kernels&), bool is_usable) {
     if (!is_usable || chosen.instruction_set) return;
     chosen.instruction_set = name;
@@ -44,14 +50,16 @@ void choose_instruction_set() {
   consider("avx2", surekern_fill_avx2,
            cap != "baseline" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
 #endif
+#ifdef SUREKERN_BUILDS_neon
+  consider("neon", surekern_fill_neon, cap != "baseline");
+#endif
 #ifdef SUREKERN_BUILDS_baseline
   consider("baseline", surekern_fill_baseline, true);
 #endif
   if (chosen.instruction_set) return;
   throw std::runtime_error(
-      "this build of surekern has no instruction set that the processor has and SUREKERN_CPU allows; install "
-      "it "
-      "again with SUREKERN_INSTRUCTION_SETS=all");
+      "this build of surekern has no instruction set that the processor has and SUREKERN_CPU allows; "
+      "install it again with SUREKERN_INSTRUCTION_SETS=all");
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(surekern_options INTERFACE)
 target_link_libraries(surekern_options INTERFACE surekern)
-target_include_directories(surekern_options INTERFACE ${PROJECT_SOURCE_DIR}/cpp)
+target_include_directories(surekern_options INTERFACE ${CMAKE_CURRENT_LIST_DIR}/../cpp)
 target_compile_options(surekern_options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 if(SUREKERN_STRICT)
   target_compile_options(surekern_options INTERFACE

@@ -1,6 +1,6 @@
 # Decides how much of the library the wheel gets. Sets families and instruction_sets, and each one's flags.
 set(SUREKERN_FAMILIES all CACHE STRING "all, or a list of norm, conv1d, topp, fmha, scan, rope and activation")
-set(SUREKERN_INSTRUCTION_SETS all CACHE STRING "all, native, or a list of baseline, avx2 and avx512")
+set(SUREKERN_INSTRUCTION_SETS all CACHE STRING "all, native, or a list of baseline, avx2, avx512 and neon")
 
 # Narrows the list `known` to those that the setting names.
 function(select known setting)
@@ -25,8 +25,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND instruction_sets avx2 avx512)
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # Every such processor has NEON, so it is the portable code that needs a flag.
+  list(APPEND instruction_sets neon)
+  set(baseline_flags -U__ARM_NEON)
 endif()
-if(SUREKERN_INSTRUCTION_SETS STREQUAL "native")
+if(SUREKERN_INSTRUCTION_SETS STREQUAL "native" AND neon IN_LIST instruction_sets)
+  set(instruction_sets neon)
+elseif(SUREKERN_INSTRUCTION_SETS STREQUAL "native")
   execute_process(COMMAND ${CMAKE_CXX_COMPILER} -march=native -dM -E -x c++ /dev/null OUTPUT_VARIABLE macros)
   if(macros MATCHES __AVX512VL__)
     set(instruction_sets avx512)

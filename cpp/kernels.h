@@ -84,4 +84,5 @@ void surekern_fill_cuda(surekern::compiled::Kernels&);
 [[gnu::visibility("default")]] void surekern_fill_baseline(surekern::compiled::Kernels&);
 [[gnu::visibility("default")]] void surekern_fill_avx2(surekern::compiled::Kernels&);
 [[gnu::visibility("default")]] void surekern_fill_avx512(surekern::compiled::Kernels&);
+[[gnu::visibility("default")]] void surekern_fill_neon(surekern::compiled::Kernels&);
 }

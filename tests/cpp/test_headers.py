@@ -32,10 +32,7 @@ USER_PROGRAM_PRINTS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "program",
-    ["core_test.cpp", "attention_test.cpp", "cards_test.cpp", "features_test.cpp", "fields_test.cpp"],
-)
+@pytest.mark.parametrize("program", sorted(path.name for path in HERE.glob("*_test.cpp")))
 def test_what_has_no_python_face(program, tmp_path):
     flags = ["-std=c++17", "-fsanitize=address,undefined", "-fno-sanitize-recover", f"-I{sk.get_include()}"]
     run_command("g++", *flags, HERE / program, "-o", tmp_path / "test")

@@ -50,6 +50,20 @@ class DefaultFloatMode {
 
  private:
   unsigned callers_ = __builtin_ia32_stmxcsr();
+#elif defined(__aarch64__)  // <cfenv> would leave the other format of float16, and the default NaN, on.
+  DefaultFloatMode() {
+    asm volatile("mrs %0, fpcr" : "=r"(callers_));
+    switch_to(0);
+  }
+  ~DefaultFloatMode() { switch_to(callers_); }
+
+ private:
+  /// Writing the register may drain the pipeline, and most threads have the default already.
+  void switch_to(uint64_t mode) const {
+    if (callers_ != 0) asm volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+  }
+
+  uint64_t callers_;
 #else
   DefaultFloatMode() {
     std::fegetenv(&callers_);

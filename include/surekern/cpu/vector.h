@@ -15,6 +15,12 @@
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define SUREKERN_ISA avx2
 #define SUREKERN_VECTOR_BYTES 32
+// nvcc parses arm_neon.h only with some releases of the host's compiler, so its units do without.
+#elif defined(__aarch64__) && defined(__ARM_NEON) && !defined(__CUDACC__)
+#define SUREKERN_ISA neon
+#define SUREKERN_VECTOR_BYTES 16
+#define SUREKERN_NEON
+#include <arm_neon.h>
 #else
 #define SUREKERN_ISA baseline
 #define SUREKERN_VECTOR_BYTES 16
@@ -35,6 +41,11 @@ namespace surekern::detail {
 inline namespace SUREKERN_ISA {
 
 inline constexpr int kLanes = SUREKERN_VECTOR_BYTES / 4;
+#if SUREKERN_VECTOR_BYTES == 64 || defined(SUREKERN_NEON)
+inline constexpr int kVectorRegisters = 32;
+#else
+inline constexpr int kVectorRegisters = 16;
+#endif
 typedef float Floats __attribute__((vector_size(SUREKERN_VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(SUREKERN_VECTOR_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(SUREKERN_VECTOR_BYTES)));
@@ -54,6 +65,8 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif SUREKERN_VECTOR_BYTES == 32
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(SUREKERN_NEON)
+  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 #elif defined(__FP_FAST_FMAF)
   for (int lane = 0; lane < kLanes; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
   return c;
@@ -71,6 +84,8 @@ inline Ints truncate(Floats values) {
   return Ints(_mm512_cvttps_epi32(values));
 #elif SUREKERN_VECTOR_BYTES == 32
   return Ints(_mm256_cvttps_epi32(values));
+#elif defined(SUREKERN_NEON)
+  return Ints(vcvtq_s32_f32(float32x4_t(values)));
 #else
   return Ints{int32_t(values[0]), int32_t(values[1]), int32_t(values[2]), int32_t(values[3])};
 #endif
@@ -81,6 +96,8 @@ inline bool any(Ints mask) {
   return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0;
 #elif SUREKERN_VECTOR_BYTES == 32
   return !_mm256_testz_si256(__m256i(mask), __m256i(mask));
+#elif defined(SUREKERN_NEON)
+  return vmaxvq_u32(uint32x4_t(mask)) != 0;
 #else
   return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
 #endif
@@ -133,15 +150,36 @@ inline Floats hyperbolic_tangent(Floats x) {
   return square < 0.25f ? series * x : 1 - 2 / (power_of_two(x * (2 * kLog2E)) + 1);
 }
 
+inline Ints load_bytes(const void* from) {
+#ifdef SUREKERN_NEON
+  uint32_t packed;
+  std::memcpy(&packed, from, sizeof packed);
+  return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(packed)))));
+#else
+  Bytes bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return __builtin_convertvector(bytes, Ints);
+#endif
+}
+
+/// The low byte of each lane.
+inline void store_bytes(void* to, Words words) {
+#ifdef SUREKERN_NEON
+  const uint16x4_t halves = vmovn_u32(uint32x4_t(words));
+  const uint8x8_t bytes = vmovn_u16(vcombine_u16(halves, halves));
+#else
+  const Bytes bytes = __builtin_convertvector(words, Bytes);
+#endif
+  std::memcpy(to, &bytes, kLanes);
+}
+
 template <class T>
 Floats load_vector(const T* from) {
   Floats values{};
   if constexpr (std::is_same_v<T, float>) {
     std::memcpy(&values, from, sizeof values);
   } else if constexpr (std::is_same_v<T, Float8>) {
-    Bytes bytes;
-    std::memcpy(&bytes, from, sizeof bytes);
-    const Ints bits = __builtin_convertvector(bytes, Ints), magnitude = bits & 0x7f;
+    const Ints bits = load_bytes(from), magnitude = bits & 0x7f;
     values = magnitude < 8 ? __builtin_convertvector(magnitude, Floats) * 0x1p-9f
                            : Floats((magnitude << 20) + (120 << 23));
     values = magnitude == 0x7f ? broadcast(kNaN) : Floats(Words(values) | Words(bits) >> 7 << 31);
@@ -154,6 +192,11 @@ Floats load_vector(const T* from) {
     const __m128i packed = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
     if constexpr (std::is_same_v<T, Float16>) return _mm256_cvtph_ps(packed);
     values = Floats(Words(_mm256_cvtepu16_epi32(packed)) << 16);
+#elif defined(SUREKERN_NEON)
+    uint16x4_t packed;
+    std::memcpy(&packed, from, sizeof packed);
+    if constexpr (std::is_same_v<T, Float16>) return Floats(vcvt_f32_f16(vreinterpret_f16_u16(packed)));
+    values = Floats(vshll_n_u16(packed, 16));
 #else
     for (int lane = 0; lane < kLanes; ++lane) values[lane] = to_float(from[lane]);
 #endif
@@ -180,8 +223,7 @@ void store_vector(T* to, Floats values) {
   if constexpr (std::is_same_v<T, float>) {
     std::memcpy(to, &values, sizeof values);
   } else if constexpr (std::is_same_v<T, Float8>) {
-    const Bytes bytes = __builtin_convertvector(float8_bits(values), Bytes);
-    std::memcpy(to, &bytes, sizeof bytes);
+    store_bytes(to, float8_bits(values));
   } else {
 #if SUREKERN_VECTOR_BYTES == 64
     const __m256i packed = std::is_same_v<T, Float16> ? _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)
@@ -192,6 +234,11 @@ void store_vector(T* to, Floats values) {
     const __m128i packed = std::is_same_v<T, Float16> ? _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)
                                                       : _mm_packus_epi32(_mm256_castsi256_si128(bits),
                                                                          _mm256_extracti128_si256(bits, 1));
+    std::memcpy(to, &packed, sizeof packed);
+#elif defined(SUREKERN_NEON)
+    const uint16x4_t packed = std::is_same_v<T, Float16>
+                                  ? vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(values)))
+                                  : vmovn_u32(uint32x4_t(bfloat16_bits(values)));
     std::memcpy(to, &packed, sizeof packed);
 #else
     for (int lane = 0; lane < kLanes; ++lane) to[lane] = from_float<T>(values[lane]);

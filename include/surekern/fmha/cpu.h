@@ -77,7 +77,7 @@ void multiply(FloatMatrix a, const float* b, float* c, const Floats* c_scales, i
 }
 
 /// As many as leave registers for six rows of sums.
-inline constexpr int kMostRowVectors = kLanes == 16 ? 4 : 2;
+inline constexpr int kMostRowVectors = kVectorRegisters == 32 ? 4 : 2;
 
 /// One long chain of sums would round too often for float32.
 template <class T>

@@ -46,6 +46,8 @@ class SinkBlock {
     return _mm512_fmadd_pd(a, _mm512_set1_pd(b), c);
 #elif SUREKERN_VECTOR_BYTES == 32
     return _mm256_fmadd_pd(a, _mm256_set1_pd(b), c);
+#elif defined(SUREKERN_NEON)
+    return Doubles(vfmaq_n_f64(float64x2_t(c), float64x2_t(a), b));
 #else
     return a * b + c;
 #endif
