@@ -27,7 +27,7 @@ require_gpu := $(if $(gpus),--require-gpu)
 pip_build = --verbose --no-deps --no-index --no-build-isolation --config-settings=build-dir=build/$(1)
 native_sources = $(shell find include cpp bindings tests -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test test-models install wheel docs sanitize sanitize-cpu sanitize-gpu lint format
+.PHONY: demo test test-arm test-models install wheel docs sanitize sanitize-cpu sanitize-gpu lint format
 .NOTPARALLEL:
 
 demo: install
@@ -36,6 +36,18 @@ demo: install
 in_parallel = --numprocesses auto --maxprocesses 8 --dist loadfile
 test: install $(call environment,test)
 	$(PYTHON) -m pytest --quiet $(require_gpu) $(or $(PYTEST_FLAGS),$(in_parallel))
+
+# The kernels' smaller tests run here, and each of their calls on an emulated Arm processor. They must reach
+# every function.
+kernel_tests = $(addprefix tests/,norm rope activation conv1d topp fmha cache scan)
+test-arm: install $(call environment,test)
+	cmake -S tests/cpp/arm -B build/arm -G Ninja -DSUREKERN_STRICT=ON
+	cmake --build build/arm
+	ctest --test-dir build/arm --output-on-failure --no-tests=error
+	$(CXX) -std=c++17 -O1 -Iinclude -Icpp -fPIC -shared tests/cpp/arm/relay.cpp \
+	  -DSUREKERN_SERVER_COMMAND='"qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/server"' -o build/arm/relay.so
+	OMP_WAIT_POLICY=passive LD_PRELOAD=$(CURDIR)/build/arm/relay.so $(PYTHON) -m pytest --quiet --capture=sys \
+	  -m "not needs_gpu" --hypothesis-profile=few $(or $(PYTEST_FLAGS),-k "sanitize or test_merge.py") $(kernel_tests)
 
 test-models: install $(call environment,test)
 	$(PYTHON) tests/compare_models.py $(MODELS)
