@@ -91,7 +91,7 @@ KINDS = {
 
 def workloads(device: torch.device) -> list[Workload]:
     shapes = SHAPES[device.type]
-    scans = [of_sequences(name, *shape, device) for name in KINDS for shape in shapes[name]]
+    scans = sequence_workloads(device)
     updates = [
         _update(name, batch, *shapes[name][0][2:], device)
         for name in KINDS
@@ -101,6 +101,22 @@ def workloads(device: torch.device) -> list[Workload]:
         return scans + updates
     packed = [_packed(name, *shapes[name][0][2:], device) for name in KINDS]
     return [*scans, *packed, *updates, on_host(updates[1])]
+
+
+def sequence_workloads(device: torch.device) -> list[Workload]:
+    rows = [of_sequences(name, *shape, device) for name in KINDS for shape in SHAPES[device.type][name]]
+    return rows + [_with_time_last(row, device) for row in rows if row.operation == "Mamba-1"]
+
+
+def _with_time_last(row: Workload, device: torch.device) -> Workload:
+    """The only order in memory that mamba-ssm's kernel takes without a copy."""
+    return replace(
+        row,
+        operation=f"{row.operation}, time last",
+        make_inputs=lambda: _time_last(*row.make_inputs()),
+        peers=scan_peers.of_time_last(device),
+        variants={},
+    )
 
 
 def demo(device: torch.device) -> list[Workload]:
@@ -160,8 +176,6 @@ def of_sequences(
     variants = {name: Variant(ours, prepare=partial(_in_type, dtype)) for name, dtype in types.items()}
     if device.type == "cuda":
         variants["invariant"] = Variant(partial(ours, batch_invariant=True))
-    if name == "Mamba-1":
-        variants["time last"] = Variant(ours, prepare=_time_last)
     return Workload(
         name,
         _name(batch, length, heads, groups),

@@ -25,6 +25,11 @@ def of_scan(name: str, device: torch.device) -> dict[str, Contender]:
     return installed("fla", device, _fla_scan) if name == "delta rule" else {}
 
 
+def of_time_last(device: torch.device) -> dict[str, Contender]:
+    """Of Mamba-1. Unlike mamba-ssm's other kernels, this one is a compiled extension."""
+    return installed("mamba_ssm", device, _mamba_ssm_narrow_scan) if find_spec("selective_scan_cuda") else {}
+
+
 def of_update(name: str, device: torch.device) -> dict[str, Contender]:
     is_delta = name == "delta rule"
     peers: dict[str, Contender] = {"eager": _delta_step if is_delta else _selective_step}
@@ -86,8 +91,17 @@ def _their_mamba2(x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any)
     return scan(x, dt, A, B, C, CHUNK, D=D, dt_bias=dt_bias, dt_softplus=True)
 
 
-def _their_mamba1(x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any, gate: Any) -> Any:
-    scan = _from("transformers.models.mamba.modeling_mamba", "mamba_selective_scan")
+def _their_mamba1(*inputs: Any) -> Any:
+    return mamba1_scan(_from("transformers.models.mamba.modeling_mamba", "mamba_selective_scan"), *inputs)
+
+
+def _mamba_ssm_narrow_scan(_: Any, *inputs: Any) -> Any:
+    return mamba1_scan(_from("mamba_ssm.ops.selective_scan_interface", "selective_scan_fn"), *inputs)
+
+
+def mamba1_scan(
+    scan: Contender, x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any, gate: Any
+) -> Any:
     x, B, C, gate = (array.flatten(2).mT for array in (x, B, C, gate))
     return scan(x, dt.mT, A, B, C, D, gate, dt_bias, True).mT[..., None]
 

@@ -16,17 +16,15 @@ CHECKED_TOKENS = 160
 
 
 def workloads(device: torch.device) -> list[Workload]:
-    return [
-        _workload(name, *shape, device) for name in scan.KINDS for shape in scan.SHAPES[device.type][name]
-    ]
+    return [_trained(row) for row in scan.sequence_workloads(device)]
 
 
 def demo(device: torch.device) -> list[Workload]:
     return []
 
 
-def _workload(name: str, batch: int, length: int, heads: int, groups: int, device: torch.device) -> Workload:
-    forward, is_delta = scan.of_sequences(name, batch, length, heads, groups, device), name == "delta rule"
+def _trained(forward: Workload) -> Workload:
+    is_delta = forward.operation == "delta rule"
 
     def make_inputs() -> Inputs:
         inputs = forward.make_inputs()

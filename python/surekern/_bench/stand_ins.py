@@ -216,10 +216,6 @@ def _scans(sizes: Sizes, device: torch.device) -> list[Workload]:
         tokens = (array.flatten(0, 1) if array.ndim > 1 else array for array in inputs)
         return scan.KINDS["Mamba-2"].scan(surekern, *tokens, cu_seqlens=offsets).unflatten(0, sizes[:2])
 
-    def mamba1(x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any, gate: Any) -> Any:
-        x, B, C, gate = (array.flatten(2).mT for array in (x, B, C, gate))
-        return mamba_ssm.selective_scan_fn(x, dt.mT, A, B, C, D, gate, dt_bias, True).mT[..., None]
-
     def delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
         return fla.chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True)[0]
 
@@ -230,7 +226,9 @@ def _scans(sizes: Sizes, device: torch.device) -> list[Workload]:
         *_with_both_passes(documents("mamba_chunk_scan_combined, seq_idx", in_graph=False)),
         *_with_both_passes(documents("mamba_chunk_scan_combined, seq_idx, captured"))
         * (device.type == "cuda"),
-        *_with_both_passes(row("selective_scan_fn", "Mamba-1", mamba1)),
+        *_with_both_passes(
+            row("selective_scan_fn", "Mamba-1", partial(scan_peers.mamba1_scan, mamba_ssm.selective_scan_fn))
+        ),
         *_with_both_passes(row("chunk_gated_delta_rule", "delta rule", delta_rule), like=2),
         _row(
             "rmsnorm_fn",
