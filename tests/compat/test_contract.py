@@ -93,6 +93,11 @@ REFUSALS = [
     ),
     ("dense-qkv", "", cut("qkv", 2), BAD, r"qkv has shape .* must be \(batch, length, 3, heads, size\)"),
     ("varlen-kv", "", cut("kv", 1), BAD, "kv has shape"),
+    ("kvcache", "k", lambda given: {"q": given["q"].half()}, TypeError, "q is torch.float16"),
+    ("kvcache", "k", cut("q", 3), BAD, "does not fit"),
+    ("kvcache", "k", {"alibi_slopes": torch.ones(3)}, BAD, "alibi_slopes has shape"),
+    ("delta", "", lambda given: {"k": given["k"].repeat(1, 1, 1, 16)}, UNSERVED, "k with heads of 512"),
+    ("delta", "initial_state", cut("initial_state", 3), BAD, "initial_state has shape"),
     ("kvcache", "k", {"v": None}, BAD, "k and v must be given together"),
     ("kvcache", "k", {"cache_seqlens": None}, BAD, "no cache_seqlens"),
     ("kvcache", "k", {"cache_seqlens": 80}, BAD, "kv_lens"),
@@ -166,7 +171,7 @@ def test_dropout_follows_the_generator(is_packed, device):
             return flash_attn.flash_attn_varlen_func(q[0], q[0], v[0], offsets, offsets, 64, 64, 0.25)
         return flash_attn.flash_attn_func(q, q, v, 0.25)
 
-    assert (weights(1) == 0).float().mean() == pytest.approx(0.25, abs=0.02)
+    assert float((weights(1) == 0).float().mean()) == pytest.approx(0.25, abs=0.02)
     assert float(weights(1).max()) == pytest.approx(1 / 48)
     assert torch.equal(weights(1), weights(1))
     assert not torch.equal(weights(1), weights(2))
@@ -187,9 +192,44 @@ def test_a_convolution_trains_with_one_array_for_both_states(device):
     weight.requires_grad_()
     expected = sk.causal_conv1d(x, weight, state=states.clone(), return_state=True)
     y, returned = causal_conv1d.causal_conv1d_fn(x, weight, None, None, states, True, states)
-    assert returned is states
-    assert_same_bits((y, states), expected)
+    assert (returned.requires_grad, states.requires_grad) == (True, False)
+    assert_same_bits((y, states, returned), (*expected, expected[1]))
     assert_same_bits(*(torch.autograd.grad(each.sum(), weight) for each in (y, expected[0])))
+
+
+@pytest.mark.parametrize(
+    "part_of", [lambda qkv: qkv, lambda qkv: (qkv * 1).unbind()[1]], ids=["leaf", "split"]
+)
+def test_rotary_trains_in_place_where_autograd_records_no_write(part_of, device):
+    leaf, (cos, sin) = randn(2, 2, 5, 2, 8, device=device), randn(2, 5, 4, device=device)
+    leaf = (leaf[0] if part_of(leaf) is leaf else leaf).requires_grad_()
+    expected = flash_attn.layers.rotary.apply_rotary_emb(part_of(leaf), cos, sin)
+    x = part_of(leaf)
+    found = flash_attn.layers.rotary.apply_rotary_emb(x, cos, sin, inplace=True)
+    assert_same_bits((found, x), (expected, expected))
+    assert_same_bits(*(torch.autograd.grad(y, leaf, expected.detach()) for y in (found, expected)))
+
+
+def test_the_scans_results_have_the_originals_order_in_memory(device):
+    function, arguments = first_call("mamba2", device, unwanted=["return_final_states", "cu_seqlens"])
+    assert function(**arguments | {"x": transposed(arguments["x"])}).is_contiguous()
+    u, A, B = (
+        randn(2, 9, 4, device=device).mT,
+        -torch.ones(4, 8, device=device),
+        randn(2, 8, 9, device=device),
+    )
+    assert mamba_ssm.selective_scan_fn(u, u.abs(), A, B, B).is_contiguous()
+
+
+def test_tokens_past_the_last_offset_are_scanned_too(device):
+    x, A = randn(1, 9, 2, 8, device=device), -torch.ones(2, device=device)
+    seq_idx = torch.tensor([[0] * 4 + [1] * 5], device=device)
+    inputs = x, x[..., 0].abs(), A, x, x, 64
+    y, states = mamba_ssm.mamba_chunk_scan_combined(
+        *inputs, seq_idx=seq_idx, cu_seqlens=seq_idx.new_tensor([0, 4]), return_varlen_states=True
+    )
+    assert len(states) == 1
+    assert_same_bits(y, mamba_ssm.mamba_chunk_scan_combined(*inputs, seq_idx=seq_idx))
 
 
 @pytest.mark.sanitize

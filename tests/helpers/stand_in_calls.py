@@ -251,7 +251,7 @@ def _gated_norm(draw):
 
 
 def _delta_rule(draw, is_recurrent=False):
-    batch, length, heads, keys, values = 2, draw.choice([1, 4, 41]), 4, 32, 24
+    batch, length, heads, keys, values = 2, draw.choice([1, 4, 41]), 4, 32, draw.choice([24, 24, 24, 272])
     options = draw.some(scale=0.3, output_final_state=True, use_qk_l2norm_in_kernel=True, state_v_first=True)
     sequences = batch
     if draw.random() < 0.4:

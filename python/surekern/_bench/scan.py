@@ -113,7 +113,7 @@ def _with_time_last(row: Workload, device: torch.device) -> Workload:
     return replace(
         row,
         operation=f"{row.operation}, time last",
-        make_inputs=lambda: _time_last(*row.make_inputs()),
+        make_inputs=lambda: time_last(*row.make_inputs()),
         peers=scan_peers.of_time_last(device),
         variants={},
     )
@@ -149,7 +149,7 @@ def _first_heads(inputs: Inputs, heads: int, groups: int, *tokens: slice) -> Inp
     return tuple(map(part, inputs))
 
 
-def _time_last(*inputs: torch.Tensor) -> Inputs:
+def time_last(*inputs: torch.Tensor) -> Inputs:
     return tuple(x.movedim(1, -1).contiguous().movedim(-1, 1) if x.ndim > 2 else x for x in inputs)
 
 

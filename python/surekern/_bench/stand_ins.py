@@ -203,7 +203,11 @@ def _scans(sizes: Sizes, device: torch.device) -> list[Workload]:
         name: str, kind: str, stand_in: Contender, own: Contender | None = None, **options: Any
     ) -> Workload:
         heads, groups = _scan_heads(sizes)[kind]
-        make_inputs = partial(scan.KINDS[kind].inputs, sizes[:2], heads, groups, device)
+
+        def make_inputs() -> Inputs:
+            inputs = scan.KINDS[kind].inputs(sizes[:2], heads, groups, device)
+            return scan.time_last(*inputs) if kind == "Mamba-1" else inputs
+
         own = own or partial(scan.KINDS[kind].scan, surekern)
         return _row(name, f"{label(*sizes[:2])}, {heads}/{groups}", make_inputs, stand_in, own, **options)
 

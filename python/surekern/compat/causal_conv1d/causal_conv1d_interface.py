@@ -40,7 +40,7 @@ def causal_conv1d_fn(
         x, state=None if initial_states is None else initial_states.clone(), return_state=True
     )
     _calls.check_shape("causal_conv1d_fn", "final_states_out", final_states_out, *states.shape)
-    return y, final_states_out.copy_(states)
+    return y, final_states_out.detach().copy_(states)  # the caller's tensor stays out of the graph
 
 
 def _in_documents(convolve: Any, x: Tensor, seq_idx: Tensor, states: Tensor | None) -> Any:

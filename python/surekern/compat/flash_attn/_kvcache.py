@@ -60,6 +60,7 @@ def flash_attn_with_kvcache(
 
     if k is not None:
         check_shape(_NAME, "k", k, len(q), "length", *k_cache.shape[2:])
+        _check_before_writing(q, k_cache, alibi_slopes)
         if rotary_cos is not None:
             queries_advance = causal or options["window"] is not None
             q, k = _turned(q, k, rotary_cos, rotary_sin, lengths, rotary_interleaved, queries_advance)
@@ -75,6 +76,22 @@ def flash_attn_with_kvcache(
 def _check_together(**pair: Tensor | None) -> None:
     if len({array is None for array in pair.values()}) > 1:
         raise ValueError(f"{_NAME}: {' and '.join(pair)} must be given together")
+
+
+def _check_before_writing(q: Tensor, k_cache: Tensor, alibi_slopes: Tensor | None) -> None:
+    """What only the attention would refuse, which comes after the cache has changed."""
+    batch, _, heads, size = q.shape
+    if size != k_cache.shape[3] or heads % max(k_cache.shape[2], 1):
+        raise ValueError(
+            f"{_NAME}: q has shape {tuple(q.shape)}, which does not fit k_cache's {tuple(k_cache.shape)}"
+        )
+    if q.dtype != k_cache.dtype:
+        raise TypeError(f"{_NAME}: q is {q.dtype}, but k_cache is {k_cache.dtype}")
+    for name, array in {"q": q, "alibi_slopes": alibi_slopes}.items():
+        if array is not None and array.device != k_cache.device:
+            raise ValueError(f"{_NAME}: {name} is on {array.device}, but k_cache is on {k_cache.device}")
+    if alibi_slopes is not None:
+        check_shape(_NAME, "alibi_slopes", alibi_slopes, *[batch] * (alibi_slopes.ndim > 1), heads)
 
 
 def _one_page_each(q: Tensor, rows: Tensor | None) -> Tensor:

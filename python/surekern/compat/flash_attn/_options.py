@@ -6,12 +6,12 @@ from torch import Tensor
 
 
 def scoring(
-    softmax_scale: float | None, causal: bool, window_size: Any, softcap: float, alibi_slopes: Tensor | None
+    softmax_scale: Any, causal: bool, window_size: Any, softcap: float, alibi_slopes: Tensor | None
 ) -> dict[str, Any]:
     """As surekern's keywords."""
     left, right = (int(side) if isinstance(side, Tensor) else side for side in window_size)
     return {
-        "scale": softmax_scale,
+        "scale": float(softmax_scale) if isinstance(softmax_scale, Tensor) else softmax_scale,
         "causal": causal,
         "window": None if left < 0 and right < 0 else (left, right),
         "softcap": softcap if softcap > 0 else None,

@@ -45,7 +45,16 @@ def apply_rotary_emb(
     turned: Tensor = surekern.rope(x, None, cos, sin, positions=positions, interleaved=interleaved, out=out)[
         0
     ]
-    return x.copy_(turned) if inplace and out is None else turned
+    return _written_back(x, turned) if inplace and out is None else turned
+
+
+def _written_back(x: Tensor, turned: Tensor) -> Tensor:
+    try:
+        return x.copy_(turned)
+    except RuntimeError:
+        # Autograd records no write into a leaf, or into a part of a split. The original does not ask it.
+        x.data.copy_(turned.detach())
+        return turned
 
 
 def _packed_positions(count: int, cu_seqlens: Tensor, seqlen_offsets: int | Tensor) -> Tensor:

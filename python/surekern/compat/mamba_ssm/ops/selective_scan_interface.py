@@ -51,6 +51,7 @@ def selective_scan_fn(
         return_state=return_last_state,
     )
     y = (results[0] if return_last_state else results).squeeze(-1).mT.to(u.dtype)
+    y = y if y.stride(-1) == 1 else y.contiguous()
     return (y, results[1].squeeze(2)) if return_last_state else y
 
 

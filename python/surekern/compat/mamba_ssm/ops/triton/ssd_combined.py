@@ -47,34 +47,41 @@ def mamba_chunk_scan_combined(
     scan = partial(
         surekern.selective_scan, A=A, D=D, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=limit
     )
-    if seq_idx is None and not return_varlen_states:
-        results = scan(**tokens, state=state, return_state=return_final_states)
-        return (results[0].to(x.dtype), results[1]) if return_final_states else results.to(x.dtype)
+    if (seq_idx is None or length == 0) and not return_varlen_states:
+        found = scan(**tokens, state=state, return_state=return_final_states)
+        y, *states = found if return_final_states else [found]
+    else:
+        _check_packable(tokens, seq_idx, state)
+        offsets = _given_offsets(cu_seqlens, seq_idx, x) if return_varlen_states else _offsets_of(seq_idx)
+        wants_states = return_final_states or return_varlen_states
+        y, of_sequences = _documents.scan_documents(scan, tokens, offsets, state, wants_states)
+        states = (
+            [_documents.last_of_rows(of_sequences, offsets, batch, length)] if return_final_states else []
+        )
+        if return_varlen_states:
+            states.append(of_sequences[:-1].to(C.dtype))
+    y = y.to(x.dtype).contiguous()
+    return (y, *states) if states else y
 
-    for name, array in {"dt": dt, "B": B, "C": C, "z": z}.items():
+
+def _check_packable(tokens: dict[str, Any], seq_idx: Tensor | None, state: Tensor | None) -> None:
+    batch, length = tokens["x"].shape[:2]
+    for name, array in tokens.items():
         if array is not None:
             _calls.check_shape(_NAME, name, array, batch, length, *array.shape[2:])
     if seq_idx is not None:
         _calls.check_shape(_NAME, "seq_idx", seq_idx, batch, length)
     if state is not None:
         _calls.check_shape(_NAME, "initial_states", state, batch, "heads", "size", "N")
-    offsets = _given_offsets(cu_seqlens, seq_idx, batch) if return_varlen_states else _offsets_of(seq_idx)
-    wants_states = return_final_states or return_varlen_states
-    y, states = _documents.scan_documents(scan, tokens, offsets, state, wants_states)
-    results = [y.to(x.dtype)]
-    if return_final_states:
-        results.append(_documents.last_of_rows(states, offsets, batch, length))
-    if return_varlen_states:
-        results.append(states.to(C.dtype))
-    return tuple(results) if wants_states else results[0]
 
 
-def _given_offsets(cu_seqlens: Tensor | None, seq_idx: Tensor | None, batch: int) -> Tensor:
-    if cu_seqlens is None or batch != 1:
+def _given_offsets(cu_seqlens: Tensor | None, seq_idx: Tensor | None, x: Tensor) -> Tensor:
+    """Any tokens past the last offset become one more sequence."""
+    if cu_seqlens is None or len(x) != 1:
         raise ValueError(f"{_NAME}: return_varlen_states needs cu_seqlens, and a batch of 1")
     if seq_idx is None and len(cu_seqlens) > 2:
         raise _calls.unserved(_NAME, "cu_seqlens without seq_idx", "its sequences would run into each other")
-    return cu_seqlens
+    return torch.nn.functional.pad(cu_seqlens, (0, 1), value=x.shape[1])
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
