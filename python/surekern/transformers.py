@@ -25,7 +25,8 @@ def patch(model: torch.nn.Module) -> dict[str, str]:
 
     Parameters, hooks, the state dict and the config stay as they are, and so do other models. Returns the
     name of each module that changed, with the surekern function that it now calls. What surekern cannot do
-    exactly is left alone, with a warning: here, or at the call if it depends on the call.
+    exactly is left alone, with a warning: here, or at the call if it depends on the call. The model's
+    continuous batching, such as `generate_batch`, then runs on `append_kv` and `paged_attention`.
 
     >>> surekern.transformers.patch(model)["model.norm"]
     'rms_norm'

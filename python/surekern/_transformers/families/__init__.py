@@ -2,6 +2,7 @@
 
 from surekern._transformers.families import convolution, mlp, norms, rope, scans
 from surekern._transformers.families.attention import layers, masks
+from surekern._transformers.families.batching import manager
 
 FAMILIES = (
     norms.FAMILY,
@@ -12,4 +13,5 @@ FAMILIES = (
     rope.FAMILY,
     rope.TABLES,
     mlp.FAMILY,
+    manager.FAMILY,
 )

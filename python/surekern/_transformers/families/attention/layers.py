@@ -10,12 +10,15 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from surekern._transformers.classes import original_of, variants_of
 from surekern._transformers.families.attention.by_name import IMPLEMENTATION
-from surekern._transformers.families.attention.serving import WEIGHTS_WANTED, serve
+from surekern._transformers.families.attention.serving import WEIGHTS_WANTED, serve, serve_batch
+from surekern._transformers.families.batching import rehearsal
 from surekern._transformers.family import Family, Forward, Left, Served
 from surekern._transformers.leaving import or_own, say_left
 from surekern._transformers.rebinding import ObjectStandIn
 
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+# What continuous batching makes of these two.
+_PAGED = ("paged|eager", "paged|sdpa")
 
 
 class _Registry(ObjectStandIn):
@@ -30,9 +33,17 @@ class _Registry(ObjectStandIn):
 def _stand_in(implementation: str, own: Forward, is_eager: bool) -> Forward:
     if is_eager or own is sdpa_attention_forward:
         return partial(or_own, "attention", partial(serve, own, own is sdpa_attention_forward), own)
+    if implementation in _PAGED:
+        return partial(_paged, own)
     if implementation != IMPLEMENTATION:
         say_left("attention", _why_foreign(implementation))
     return own
+
+
+def _paged(own: Forward, /, *args: Any, **options: Any) -> Any:
+    if rehearsal.KEYWORD not in options:  # no step, but the manager's look at the layers' shapes
+        return own(*args, **options)
+    return or_own("attention", serve_batch, own, *args, **options)
 
 
 def _why_foreign(implementation: str) -> str:
@@ -61,7 +72,7 @@ class _Layer(Served):
 def _examine(module: torch.nn.Module, names: frozenset[str]) -> Served | Left | None:
     if _REGISTRY in names:
         implementation = getattr(getattr(module, "config", None), "_attn_implementation", None)
-        is_known = implementation in (None, "eager", "sdpa", IMPLEMENTATION)
+        is_known = implementation in (None, "eager", "sdpa", IMPLEMENTATION, *_PAGED)
         return _Layer("attention") if is_known else Left(_why_foreign(str(implementation)))
     if not type(module).__name__.endswith("Attention"):
         return None

@@ -15,8 +15,11 @@ from surekern._transformers.families.attention.trial import (
     MASK,
     MODULE_SINKS,
     TRAINING,
+    score_of,
     terms_applied,
 )
+from surekern._transformers.families.batching import rehearsal, steps
+from surekern._transformers.families.batching.caches import ServedCache
 from surekern._transformers.leaving import why_unknown, why_unserved
 from surekern._transformers.notes import noted
 
@@ -41,15 +44,32 @@ def serve(own: Callable[..., Any], masks_as_sdpa: bool, /, *args: Any, **options
     boolean, and none may mean a causal one. To any other function it is additive, and says everything.
     """
     options = {name: each for name, each in options.items() if each is not None}
+    listener = options.get(rehearsal.KEYWORD)
+    if listener is not None:
+        if not isinstance(listener, rehearsal.Rehearsal):
+            return serve_batch(*args, **options)
+        options = listener.own_options(options)
     for name, each in zip(_PARAMETERS, args, strict=False):
         options[name] = each
     module, query, key, value, mask = [options.pop(name, None) for name in _PARAMETERS]
     is_packed = any(name in options for name in documents.KEYWORDS)
     out = why_unknown(args[len(_PARAMETERS) :], options, _KEYWORDS) or _why_arrays_left(query, key, value)
-    out = out or _serve(own, masks_as_sdpa, is_packed, module, query, key, value, mask, options)
+    out = out or _serve(own, masks_as_sdpa, is_packed, module, query, key, value, mask, options, listener)
     if not isinstance(out, str):
         return out, None
+    if listener is not None:
+        listener.reasons.append(out)
     return f"{out}; {documents.NOT_APART}" if is_packed else out
+
+
+def serve_batch(*args: Any, **options: Any) -> Any:
+    """As `serve`, in a step of continuous batching."""
+    cache = options.get("cache")
+    if not isinstance(cache, ServedCache):
+        return "its continuous batching is transformers' own"
+    options.update(zip(_PARAMETERS, args, strict=False))
+    module, query, key, value = [options.pop(name) for name in _PARAMETERS[:4]]
+    return steps.attend(cache, module, query, key, value, options), None
 
 
 def _serve(
@@ -62,6 +82,7 @@ def _serve(
     value: torch.Tensor,
     mask: Any,
     options: dict[str, Any],
+    listener: rehearsal.Rehearsal | None,
 ) -> Any:
     if not options.get("dropout"):
         options.pop("dropout", None)
@@ -79,11 +100,8 @@ def _serve(
     if names is None:
         return "the model's attention function computes something else"
     terms = {name: options.get(name, mask) for name in names}
-    mask, bias, sinks = (
-        terms.get(MASK),
-        terms.get("position_bias"),
-        terms.get(MODULE_SINKS, terms.get("s_aux")),
-    )
+    mask, bias, score = terms.get(MASK), terms.get("position_bias"), score_of(terms)
+    sinks = score["sinks"]
     if reason := _why_terms_left((batch, heads, length, key_length), mask, bias, sinks, masks_as_sdpa):
         return reason
 
@@ -97,8 +115,9 @@ def _serve(
         layout = _TOP_LEFT
     else:
         layout = _UNMASKED
+    if listener is not None:
+        listener.note(module, (query, key, value), names, layout)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    score = {"scale": terms.get("scaling"), "softcap": terms.get("softcap"), "sinks": sinks}
     score["dropout"] = terms.get("dropout", 0.0)
     if not is_packed:
         return calls.attend(q, k, v, mask, bias, layout, score)

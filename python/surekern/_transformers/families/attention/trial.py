@@ -101,7 +101,11 @@ def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, terms: dict[str, 
     return attention(
         *(each.transpose(1, 2) for each in (q, k, v)),
         mask=sum(biases) if biases else None,
-        scale=terms.get("scaling"),
-        softcap=terms.get("softcap"),
-        sinks=terms.get(MODULE_SINKS, terms.get("s_aux")),
+        **score_of(terms),
     )
+
+
+def score_of(terms: dict[str, Any]) -> dict[str, Any]:
+    """From the values of the terms that a function applies, to surekern's keywords."""
+    sinks = terms.get(MODULE_SINKS, terms.get("s_aux"))
+    return {"scale": terms.get("scaling"), "softcap": terms.get("softcap"), "sinks": sinks}
