@@ -50,6 +50,8 @@ def completed(label: str, name: str, value: Any) -> Any:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
+    if isinstance(value, (int, float)):  # Dynamo cannot look for a changing number's attributes
+        return ()
     if not isinstance(value, _LISTS):
         return tuple(getattr(value, "shape", ()))
     return (len(value), *_shape(value[0])) if len(value) else (0,)
