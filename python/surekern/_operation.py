@@ -97,6 +97,9 @@ class Operation:
     `outputs` says how to allocate the results. A backward pass needs that only for the `gradients` that are
     not like their inputs. The inputs named in `by_rows`, and all the outputs, share any leading axes, along
     which nothing is mixed. `saved_if` names the inputs that the backward pass reads only beside another.
+
+    Saved `torch.export` programs hold the operators' arguments by position. So `added` has the inputs that
+    are newer than the function, oldest first, each with the value that leaves a call as it was without it.
     """
 
     def __init__(
@@ -109,6 +112,7 @@ class Operation:
         by_rows: tuple[str, ...] = (),
         saved_if: Mapping[str, str] | None = None,
         differentiable: bool = True,
+        added: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.identifier = name, name.replace(".", "_")
         self.autocast, self.by_rows, self.differentiable = autocast, by_rows, differentiable
@@ -117,6 +121,7 @@ class Operation:
         self.kinds = {sys.intern(field): Kind[kind] for field, kind in self.function.fields}
         self.inputs = {field: kind for field, kind in self.kinds.items() if kind is not Kind.OUTPUT}
         self.first = next(iter(self.inputs))
+        self.added = {field: value for field, value in (added or {}).items() if field in self.inputs}
         self.updated = tuple(field for field, kind in self.kinds.items() if kind is Kind.UPDATED_ARRAY)
         described = {output.name: output for output in outputs}
         self.outputs = tuple(
@@ -128,7 +133,7 @@ class Operation:
         self.has_state = Kind.STATE in self.kinds.values()
 
         has_backward = _core.has_function(f"{name}_backward")
-        self.backward = Operation(f"{name}_backward", gradients) if has_backward else None
+        self.backward = Operation(f"{name}_backward", gradients, added=added) if has_backward else None
         # The inputs and outputs that the backward pass takes.
         self.saved = tuple(field for field in self.kinds if self.backward and field in self.backward.inputs)
         self.saved_if = dict(saved_if or {})

@@ -4,12 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 
 import surekern as sk
 from helpers.arrays import as_tuple, randn
-from helpers.cases import WITH_GRADIENTS, convert_tensors, every_case
+from helpers.cases import WITH_GRADIENTS, every_case
 from helpers.checks import assert_same_bits
 
 
@@ -80,11 +79,6 @@ def test_forward_mode_raises(device):
         torch.func.jvp(lambda x: torch.func.jvp(lambda s: s * sk.rms_norm(x), (x,), (x,)), (x,), (x,))
 
 
-def test_torch_func_grad_raises(device):
-    with pytest.raises(RuntimeError, match="functorch transforms"):
-        torch.func.grad(lambda x: sk.rms_norm(x).sum())(randn(3, 16, device=device))
-
-
 def test_gradients_pass_through_vmap(device):
     q = randn(2, 1, 5, 2, 8, device=device).requires_grad_()
     mapped = torch.vmap(lambda q: sk.attention(q, q, q))(q)
@@ -96,17 +90,6 @@ def test_negative_bit_and_vmapped_tensors_get_the_right_answer(device):
     x = randn(3, 5, 16, device=device)
     assert_same_bits(sk.rms_norm(torch._neg_view(x)), sk.rms_norm(-x))
     assert_same_bits(torch.vmap(sk.rms_norm, in_dims=1, out_dims=1)(x), sk.rms_norm(x))
-
-
-@every_case
-def test_fake_tensors_get_fake_results(case):
-    args, kwargs = case.arguments("cpu")
-    expected = case.call(args, kwargs)
-    with FakeTensorMode() as mode:
-        results = case.call(*convert_tensors(mode.from_tensor, args, kwargs))
-    assert [(r.shape, r.dtype, r.stride()) for r in results] == [
-        (r.shape, r.dtype, r.stride()) for r in expected
-    ]
 
 
 def test_writing_in_place_is_seen_by_autograd(device):

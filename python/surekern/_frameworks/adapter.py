@@ -93,6 +93,10 @@ class Adapter:
         """One of this framework's arrays in the form that the binding takes. `label` begins an error."""
         return array
 
+    def has_unusual_arrays(self, arguments: Arguments) -> bool:
+        """Whether some are not dense and in memory, so that only `run` knows what to do with them."""
+        return False
+
     def current_stream(self, first: Array) -> int | None:
         """None leaves it to DLPack's exchange table, or else to the default stream."""
         return None

@@ -1,10 +1,13 @@
 """From an operation's named inputs to an operator's positional ones, and back. Dynamo traces the first.
 
 An input that may be a number or a tensor is two arguments, of which one is None.
+
+Saved programs hold these positions. So they are: the inputs that a function began with, then the `extras` of
+one of its operators, such as outputs, and last the inputs that were added since, which have defaults.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,22 +46,36 @@ _NUMPY = (np.ndarray, np.generic)  # Dynamo sees a NumPy scalar as an array
 _ARRAYS = (*_NUMPY, torch.Tensor)
 
 
-def parameters(operation: Operation) -> str:
-    """Their part of a schema."""
-    return ", ".join(
-        _SCHEMAS[kind].format(name=re.sub(r"\W", "_", name)) for name, kind in operation.inputs.items()
-    )
+def in_order(operation: Operation, extras: Iterable[str] = ()) -> list[str]:
+    return [*[name for name in operation.inputs if name not in operation.added], *extras, *operation.added]
 
 
-def as_positional(operation: Operation, arguments: Arguments) -> list[Any]:
+def parameters(operation: Operation, extras: Mapping[str, str]) -> str:
+    """Their part of a schema. `extras` has the types of those."""
+    declarations = []
+    for name in in_order(operation, extras):
+        if name in extras:
+            declarations.append(f"{extras[name]} {name}")
+            continue
+        declared = _SCHEMAS[operation.kinds[name]].format(name=re.sub(r"\W", "_", name))
+        if name in operation.added:
+            declared = f"{declared.replace(',', '=None,')}={operation.added[name]!r}"
+        declarations.append(declared)
+    return ", ".join(declarations)
+
+
+def as_positional(operation: Operation, arguments: Arguments, extras: Iterable[str] = ()) -> list[Any]:
     positional = []
-    for name, kind in operation.inputs.items():
-        value = arguments[name]
-        label = f"{operation.name}: {name}"
+    for name in in_order(operation, extras):
+        value, label = arguments[name], f"{operation.name}: {name}"
+        if name not in operation.inputs:
+            positional.append(value)
+            continue
+        kind = operation.inputs[name]
         if isinstance(value, torch.Tensor) and value.requires_grad and not operation.differentiable:
             value = value.detach()
         if kind in PER_ROW:
-            positional += _split(label, kind, value, arguments[operation.first].device)
+            positional += tensor_or_number(label, kind, value, arguments[operation.first].device)
         elif kind in OPTIONS:
             positional.append(_constant(label, kind, value))
         else:
@@ -66,14 +83,14 @@ def as_positional(operation: Operation, arguments: Arguments) -> list[Any]:
     return positional
 
 
-def as_named(operation: Operation, positional: Sequence[Any]) -> Arguments:
-    """The outputs may follow the inputs."""
-    rest, arguments = iter(positional), {}
-    for name, kind in operation.inputs.items():
-        value = next(rest)
-        number = next(rest) if kind in PER_ROW else None
-        arguments[name] = number if value is None else value
-    return arguments | {output.name: next(rest, None) for output in operation.outputs}
+def as_named(operation: Operation, positional: Sequence[Any], extras: Iterable[str] = ()) -> Arguments:
+    """PyTorch leaves out the last arguments where they have their defaults."""
+    rest, arguments = iter(positional), dict.fromkeys(output.name for output in operation.outputs)
+    for name in in_order(operation, extras):
+        tensor = next(rest, None) if operation.kinds.get(name) in PER_ROW else None
+        other = next(rest, operation.added.get(name))
+        arguments[name] = other if tensor is None else tensor
+    return arguments
 
 
 def _constant(label: str, kind: Kind, value: Any) -> Any:
@@ -86,7 +103,7 @@ def _constant(label: str, kind: Kind, value: Any) -> Any:
     return value
 
 
-def _split(label: str, kind: Kind, value: Any, device: torch.device) -> list[Any]:
+def tensor_or_number(label: str, kind: Kind, value: Any, device: torch.device) -> list[Any]:
     """As (tensor, number)."""
     if value is Placeholder.FRESH_SEED:
         return [seed_on(device), None]

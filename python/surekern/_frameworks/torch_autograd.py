@@ -1,6 +1,6 @@
 """Gradients in PyTorch, from each operation's description of its backward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -38,8 +38,10 @@ class Recipe:
         context.save_for_backward(*map(value_of, self.tensors))
         context.recipe, context.kept = self, (first.shape, first.dtype, *map(value_of, self.constants))
 
-    def differentiate(self, context: Any, gradients: Sequence[torch.Tensor | None]) -> list[Any]:
-        """From the results' gradients to those of the inputs that are needed."""
+    def differentiate(
+        self, context: Any, saved: Iterable[torch.Tensor], gradients: Sequence[torch.Tensor | None]
+    ) -> list[Any]:
+        """From the context's saved tensors and the results' gradients to those of the needed inputs."""
         shape, dtype, *constants = context.kept
         given = list(map(_in_memory, gradients, self.wanted))
         if given[0] is None:
@@ -50,7 +52,7 @@ class Recipe:
         if self.backward is None:
             check_gradients_exist(self.operation, self.refusal, self.needed)
             self.backward = BackwardPass(self.operation, [*self.tensors, *self.constants], self.needed)
-        return self.backward(*context.saved_tensors, *constants, *given)
+        return self.backward(*saved, *constants, *given)
 
 
 def _in_memory(gradient: torch.Tensor | None, is_wanted: bool) -> torch.Tensor | None:
@@ -81,7 +83,7 @@ class _PlainCall(torch.autograd.Function):
         # A sum's gradient is broadcast, and a copy takes less than a kernel would lose on that layout.
         if first is not None and 0 in first.stride():
             first = first.new_empty_strided(first.shape, context.first_strides).copy_(first)
-        return None, *context.recipe.differentiate(context, (first, *rest))
+        return None, *context.recipe.differentiate(context, context.saved_tensors, (first, *rest))
 
 
 # Without `Function.apply`'s own checks, which are for torch.func.

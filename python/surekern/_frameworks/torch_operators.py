@@ -5,6 +5,8 @@ torch_views.py. Dynamo traces `call_operator`.
 
 An operation with a state has only the first, marked as an effect so that no call is dropped, merged or moved.
 It is told the shape and type of a given output, and its result is copied there.
+
+Importing this file registers them all. Saved programs hold their names and schemas: see torch_arguments.py.
 """
 
 from collections.abc import Sequence
@@ -18,11 +20,13 @@ from torch.autograd import forward_ad
 from surekern._frameworks.adapter import FROZEN_LIST
 from surekern._frameworks.states import BY_NUMBER
 from surekern._frameworks.torch_arguments import as_named, as_positional, parameters
-from surekern._frameworks.torch_autograd import Recipe, refuse_in_place
+from surekern._frameworks.torch_autograd import refuse_in_place
+from surekern._frameworks.torch_flops import count_flops, tell_active_counters
+from surekern._frameworks.torch_operator_autograd import refuse_forward_mode, register_autograd
 from surekern._frameworks.torch_tensors import UNSEEN, autocast, has_tangent, needing_gradient
 from surekern._frameworks.torch_views import with_views, write_through_bases
 from surekern._frameworks.tracing import check_without_data, describe_results
-from surekern._operation import OPERATIONS, PER_ROW, Arguments, Operation
+from surekern._operation import OPERATIONS, Arguments, Operation
 from surekern._streams import override
 
 _LIBRARY = torch.library.Library("_surekern", "FRAGMENT")
@@ -38,39 +42,47 @@ _refuse.register_fake(lambda first, message: first.new_empty(0))
 _refuse.register_effect(EffectType.ORDERED)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Where the Dynamo of older PyTorch traces that question, it always answers yes."""
+    return torch.compiler.is_exporting()
+
+
 def call_operator(operation: Operation, arguments: Arguments) -> Arguments:
     arguments = autocast(operation, arguments)
     has_gradient, in_place = (
         bool(needing_gradient(operation, arguments)),
         operation.writes_in_place(arguments),
     )
-    # Under vmap, a tensor does not show that it requires a gradient.
-    saves = has_gradient or (torch.is_grad_enabled() and torch._C._are_functorch_transforms_active())
+    # Under vmap, a tensor does not show that it requires a gradient. Nor does an exported program's example.
+    may_need_one = torch._C._are_functorch_transforms_active() or is_exporting()
+    saves = has_gradient or (torch.is_grad_enabled() and may_need_one)
     given = operation.wanting_saved(arguments) if saves and not in_place else arguments
+    names = [output.name for output in operation.outputs]
+    if in_place and not operation.has_state:
+        given = _completed(operation, arguments)
     try:
-        inputs = as_positional(operation, given)
+        positional = as_positional(operation, given, names if in_place or operation.has_state else ())
     except TypeError as error:
         # Dynamo would replace the error with one of its own.
         _refuse(arguments[operation.first].detach(), error.args[0])
         return _completed(operation, arguments)
 
     if operation.has_state:
-        outs = [arguments[output.name] for output in operation.outputs]
-        pairs = zip(outs, getattr(torch.ops._surekern, operation.identifier)(*inputs, *outs), strict=True)
+        outs = [arguments[name] for name in names]
+        pairs = zip(outs, getattr(torch.ops._surekern, operation.identifier)(*positional), strict=True)
         return operation.only_wanted(
             [new if out is None else out.copy_(new) for out, new in pairs], arguments
         )
 
     if not in_place:
-        results = getattr(torch.ops._surekern, operation.identifier)(*inputs)
+        results = getattr(torch.ops._surekern, operation.identifier)(*positional)
         return operation.only_wanted(results if len(operation.outputs) > 1 else [results], arguments)
 
     if has_gradient:
         raise refuse_in_place(operation)
-    arguments = _completed(operation, arguments)
-    outs = [arguments[output.name] for output in operation.outputs]
-    getattr(torch.ops._surekern, operation.identifier + "_writing")(*inputs, *outs)
-    return arguments
+    getattr(torch.ops._surekern, operation.identifier + "_writing")(*positional)
+    return given
 
 
 def _completed(operation: Operation, arguments: Arguments) -> Arguments:
@@ -78,14 +90,19 @@ def _completed(operation: Operation, arguments: Arguments) -> Arguments:
 
 
 def call_operator_eagerly(operation: Operation, arguments: Arguments) -> Arguments:
-    """`call_operator`, after the checks that Dynamo could not trace."""
+    tell_active_counters()
+    return call_operator(operation, checked_eagerly(operation, arguments))
+
+
+def checked_eagerly(operation: Operation, arguments: Arguments) -> Arguments:
+    """The checks that Dynamo could not trace."""
     numbers = {name: value.item() for name, value in arguments.items() if isinstance(value, np.generic)}
     arguments = autocast(operation, arguments | numbers)
     on_gpu, is_symbolic = arguments[operation.first].is_cuda, False
     for name, value in arguments.items():
         label = f"{operation.name}: {name}"
         if isinstance(value, torch.Tensor):
-            _refuse_forward_mode(operation, has_tangent(value) or _hides_tangents())
+            refuse_forward_mode(operation, has_tangent(value) or _hides_tangents())
             is_symbolic |= any(isinstance(size, (torch.SymInt, torch.Tensor)) for size in value.shape)
         elif hasattr(value, "__dlpack__"):
             raise TypeError(
@@ -97,17 +114,18 @@ def call_operator_eagerly(operation: Operation, arguments: Arguments) -> Argumen
         is_symbolic |= isinstance(value, (torch.SymInt, torch.SymFloat))
     if not is_symbolic:
         check_without_data(operation, arguments | describe_results(operation, arguments), on_gpu)
-    return call_operator(operation, arguments)
+    return arguments
 
 
-def _refuse_forward_mode(operation: Operation, is_needed: bool) -> None:
-    """An operator would drop the tangents."""
-    if is_needed and operation.differentiable:
-        raise operation.no_gradient("surekern has no forward mode")
-
-
-def _check_while_compiling(operation: Operation) -> None:
-    _refuse_forward_mode(operation, forward_ad._current_level >= 0)
+def _check_without_memory(operation: Operation, arguments: Arguments) -> None:
+    """One meta tensor is enough for PyTorch to skip the kernel, which would leave real results unwritten."""
+    refuse_forward_mode(operation, forward_ad._current_level >= 0)
+    home = arguments[operation.first].device
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and (value.device.type == "meta") != (home.type == "meta"):
+            raise ValueError(
+                f"{operation.name}: {name} is on {value.device}, but {operation.first} is on {home}"
+            )
 
 
 def _hides_tangents() -> bool:
@@ -127,34 +145,49 @@ def _launch(operation: Operation, arguments: Arguments) -> Arguments:
 
 
 def _register_writing(operation: Operation) -> None:
-    written = operation.written
-    schema = parameters(operation) + "".join(f", Tensor({o.name}!)? {o.name}" for o in operation.outputs)
+    written, outputs = operation.written, {o.name: f"Tensor({o.name}!)?" for o in operation.outputs}
+
+    def read(positional: Sequence[Any]) -> Arguments:
+        others = [*positional[:at], *positional[at + 1 :]]
+        return as_named(operation, with_views(others, positional[at]), outputs)
 
     def write(*positional: Any) -> None:
-        _launch(operation, as_named(operation, with_views(positional[:-1], positional[-1])))
+        _launch(operation, read(positional))
+
+    def describe(*positional: Any) -> None:
+        _check_without_memory(operation, as_named(operation, positional, [*outputs, "places"]))
 
     into_bases = torch.library.custom_op(
         f"_surekern::{operation.identifier}_into_bases",
         write,
         mutates_args=written,
-        schema=f"({schema}, SymInt[] places) -> ()",
+        schema=f"({parameters(operation, outputs | {'places': 'SymInt[]'})}) -> ()",
     )
-    into_bases.register_fake(lambda *arguments: _check_while_compiling(operation))
-    positions = [i for i, each in enumerate(into_bases._opoverload._schema.arguments) if each.name in written]
+    into_bases.register_fake(describe)
+    count_flops(operation, into_bases._opoverload, read)
+    names = [each.name for each in into_bases._opoverload._schema.arguments]
+    at = names.index("places")
+    positions = [i for i, name in enumerate([*names[:at], *names[at + 1 :]]) if name in written]
+
+    def with_places(arguments: Sequence[Any], places: list[int]) -> None:
+        into_bases(*arguments[:at], places, *arguments[at:])
+
     _LIBRARY.impl(
-        _LIBRARY.define(f"{operation.identifier}_writing({schema}) -> ()"),
-        lambda *arguments: write_through_bases(into_bases, arguments, positions),
+        _LIBRARY.define(f"{operation.identifier}_writing({parameters(operation, outputs)}) -> ()"),
+        lambda *arguments: write_through_bases(with_places, arguments, positions),
         "CompositeImplicitAutograd",
     )
 
 
 def _register_returning(operation: Operation) -> None:
     names, count = [output.name for output in operation.outputs], len(operation.outputs)
+    models = dict.fromkeys(names if operation.has_state else (), "Tensor?")
 
     def read(positional: Sequence[Any]) -> Arguments:
-        arguments = as_named(operation, positional)
-        models = {name: arguments[name] for name in names if arguments[name] is not None}
-        return arguments | {name: torch.empty_like(model) for name, model in models.items()}
+        arguments = as_named(operation, positional, models)
+        return arguments | {
+            name: torch.empty_like(arguments[name]) for name in models if arguments[name] is not None
+        }
 
     def returning(values: Arguments) -> Any:
         """An operator cannot return None, so an output that is not wanted is empty."""
@@ -169,39 +202,31 @@ def _register_returning(operation: Operation) -> None:
         return returning(_launch(operation, arguments))
 
     def describe(*positional: Any) -> Any:
-        _check_while_compiling(operation)
-        return returning(_completed(operation, read(positional)))
+        arguments = read(positional)
+        _check_without_memory(operation, arguments)
+        return returning(_completed(operation, arguments))
 
-    def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        values = as_named(operation, [*inputs, *(output if count > 1 else [output])])
-        needed = [name for name in operation.inputs if getattr(values[name], "requires_grad", False)]
-        Recipe(operation, values, needed).save(ctx, values)
-
-    def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        found = dict(
-            zip(context.recipe.needed, context.recipe.differentiate(context, gradients), strict=True)
-        )
-        of_positional: list[torch.Tensor | None] = []
-        for name, kind in operation.inputs.items():
-            of_positional += [found.get(name), None] if kind in PER_ROW else [found.get(name)]
-        return tuple(of_positional)
-
-    models = "".join(f", Tensor? {output.name}" for output in operation.outputs if operation.has_state)
     returns = f"({', '.join(['Tensor'] * count)})" if count > 1 else "Tensor"
     operator = torch.library.custom_op(
         f"_surekern::{operation.identifier}",
         compute,
         mutates_args=(),
-        schema=f"({parameters(operation)}{models}) -> {returns}",
+        schema=f"({parameters(operation, models)}) -> {returns}",
     )
     operator.register_fake(describe)
-    operator.register_autograd(backward, setup_context=keep)
+    count_flops(operation, operator._opoverload, read)
     if operation.has_state:
         operator.register_effect(EffectType.ORDERED)
+    else:
+        register_autograd(_LIBRARY, operation, operator._opoverload)
+
+
+def register(operation: Operation) -> None:
+    if not operation.updated:
+        _register_returning(operation)
+    if not operation.has_state:
+        _register_writing(operation)
 
 
 for _operation in OPERATIONS:
-    if not _operation.updated:
-        _register_returning(_operation)
-    if not _operation.has_state:
-        _register_writing(_operation)
+    register(_operation)

@@ -1,5 +1,7 @@
 """What every way of calling with PyTorch tensors shares: allocation, streams and autocast."""
 
+import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,6 +17,32 @@ PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 def has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return not tensor.is_nested and tensor.layout == torch.strided
+
+
+def check_dense(label: str, value: Any) -> None:
+    if not isinstance(value, torch.Tensor) or is_dense(value):
+        return
+    if value.is_nested:
+        raise TypeError(
+            f"{label} is a nested tensor, but must be a dense one; pack its sequences end to end, and pass "
+            "their offsets as cu_seqlens to a function that takes them, such as varlen_attention"
+        )
+    raise TypeError(f"{label} is sparse or opaque ({value.layout}), but must be dense; use .to_dense()")
+
+
+def check_all_dense(operation: Operation, arguments: Arguments) -> None:
+    for name in operation.kinds:
+        if isinstance(arguments[name], torch.Tensor) and not is_dense(arguments[name]):
+            check_dense(f"{operation.name}: {name}", arguments[name])
+
+
+def has_dtensors(values: Iterable[Any]) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and any(isinstance(value, module.DTensor) for value in values)
 
 
 def autocast(operation: Operation, arguments: Arguments) -> Arguments:
@@ -71,6 +99,7 @@ class TensorAdapter(Adapter):
 
     def export(self, array: Array, label: str, writes: bool) -> Any:
         """For a call that PyTorch cannot follow, because another framework's array comes first."""
+        check_dense(label, array)
         if (array.requires_grad and torch.is_grad_enabled()) or has_tangent(array):
             raise NotImplementedError(f"{label} needs a gradient, which would be lost; detach it")
         if array.is_neg() or torch._C._dispatch_keys(array).has(torch._C.DispatchKey.Python):

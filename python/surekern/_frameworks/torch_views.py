@@ -46,7 +46,7 @@ _place_operator.register_fake(_place_as_sizes)
 def write_through_bases(
     operator: Callable[..., Any], arguments: Sequence[Any], written: Collection[int]
 ) -> None:
-    """Calls `operator(*arguments, places)`, which gets its arguments back from `with_views`.
+    """Calls `operator(arguments, places)`, which gets its arguments back from `with_views`.
 
     `written` holds positions among the arguments.
     """
@@ -61,7 +61,7 @@ def write_through_bases(
             _, *sizes = _place_operator(value.detach(), base.detach()).shape
             places += [position, value.ndim, *(size - 2 for size in sizes)]
     copies = {key: _copy_to_write(base.detach()) for key, base in changed.items()}
-    operator(*[copies.get(id(base), value) for value, base in zip(arguments, bases, strict=True)], places)
+    operator([copies.get(id(base), value) for value, base in zip(arguments, bases, strict=True)], places)
     for key, base in changed.items():
         base.copy_(copies[key])
 
