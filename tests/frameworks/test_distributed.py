@@ -1,7 +1,4 @@
-"""Ranks are processes on this machine, joined by gloo over loopback. On a GPU they share the one."""
-
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+"""Attention over a sequence that is spread over ranks."""
 
 import numpy as np
 import pytest
@@ -14,27 +11,6 @@ from helpers.checks import assert_close, reference
 from helpers.gradients import assert_accurate, random_like
 from surekern._distributed import schedule
 from surekern.distributed import context_parallel_attention
-
-
-@pytest.fixture(scope="module")
-def on_ranks(tmp_path_factory):
-    """Calls `function(rank, size, *arguments)` on each rank of a group, and returns the results."""
-    context = multiprocessing.get_context("spawn")
-    workers = [ProcessPoolExecutor(1, context) for _ in range(distributed_ranks.RANKS)]
-    store = str(tmp_path_factory.mktemp("ranks") / "store")
-    for joining in [
-        worker.submit(distributed_ranks.join, rank, store) for rank, worker in enumerate(workers)
-    ]:
-        joining.result(120)
-
-    def call(size, function, *arguments):
-        members = [workers[rank] for rank in distributed_ranks.GROUPS[size] or range(distributed_ranks.RANKS)]
-        calls = [each.submit(function, rank, size, *arguments) for rank, each in enumerate(members)]
-        return [each.result(120) for each in calls]
-
-    yield call
-    for worker in workers:
-        worker.shutdown(cancel_futures=True)
 
 
 def check(on_ranks, size, heads, device, **options):

@@ -31,6 +31,10 @@ def join(rank, store):
     _groups.update({size: ranks and dist.new_group(ranks) for size, ranks in GROUPS.items()})
 
 
+def group_of(size):
+    return _groups[size]
+
+
 def slices_of(tensors, rank, size, device):
     return [tensor.tensor_split(size, 1)[rank].to(device) for tensor in tensors]
 
