@@ -19,6 +19,8 @@ EXAMPLES = (
 def test_every_section_has_an_example():
     assert {heading for heading, _ in EXAMPLES} >= {
         "PyTorch",
+        "torch.export",
+        "Profiling and counting",
         "JAX",
         "CuPy and other DLPack arrays",
         "torch.distributed",
