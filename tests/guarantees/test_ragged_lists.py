@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import surekern as sk
 from helpers.arrays import randn, to_numpy
@@ -26,6 +27,16 @@ def test_eagerly(label, device):
     for rows in [*RAGGED, [np.arange(2), np.arange(3)], [np.zeros((2, 2), int), np.zeros((2, 3), int)]]:
         with pytest.raises(TypeError, match=f"^{label} is ragged: its row 1 differs in length"):
             CALLS[label](randn(2, 16, device=device), rows)
+
+
+@every_call
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_compiled(label, dynamic, device):
+    for rows in RAGGED[:3]:
+        torch.compiler.reset()
+        compiled = torch.compile(CALLS[label], fullgraph=True, dynamic=dynamic, backend="aot_eager")
+        with pytest.raises(TypeError, match=f"^{label} is ragged: its row 1 differs in length"):
+            compiled(randn(2, 16, device=device), rows)
 
 
 @every_call

@@ -47,7 +47,8 @@ def test_compiled(name, device):
     shape, others, settings = CALLS[name]
     function, logits = getattr(sk, name), randn(*shape, device=device)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
-    assert_same_bits(compiled(logits, **others, **dict.fromkeys(settings)), function(logits, **others))
+    for with_none, without in list(spellings(function, settings))[:2]:
+        assert_same_bits(compiled(logits, **others, **with_none), function(logits, **others, **without))
 
 
 @every_function

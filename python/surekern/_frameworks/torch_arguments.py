@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from surekern._frameworks.lists import as_signed, check_item
+from surekern._frameworks.lists import as_signed, check_item, completed
 from surekern._frameworks.torch_tensors import seed_on
 from surekern._operation import OPTIONS, PER_ROW, Arguments, Kind, Operation, Placeholder
 
@@ -75,6 +75,7 @@ def as_positional(operation: Operation, arguments: Arguments, extras: Iterable[s
         if isinstance(value, torch.Tensor) and value.requires_grad and not operation.differentiable:
             value = value.detach()
         if kind in PER_ROW:
+            value = completed(label, name, value)
             positional += tensor_or_number(label, kind, value, arguments[operation.first].device)
         elif kind in OPTIONS:
             positional.append(_constant(label, kind, value))

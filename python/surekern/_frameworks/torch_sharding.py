@@ -13,6 +13,7 @@ from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from surekern._frameworks import run
+from surekern._frameworks.lists import completed
 from surekern._frameworks.shard_axes import HEADS, RULES, letters_of
 from surekern._frameworks.torch_arguments import tensor_or_number
 from surekern._frameworks.torch_operators import checked_eagerly
@@ -135,7 +136,9 @@ def _lists_as_tensors(operation: Operation, arguments: Arguments) -> Arguments:
     arguments, device = dict(arguments), arguments[operation.first].device
     for name, kind in operation.inputs.items():
         if operation.is_list(name, arguments[name]):
-            arguments[name] = tensor_or_number(f"{operation.name}: {name}", kind, arguments[name], device)[0]
+            label = f"{operation.name}: {name}"
+            values = completed(label, name, arguments[name])
+            arguments[name] = tensor_or_number(label, kind, values, device)[0]
     return arguments
 
 
