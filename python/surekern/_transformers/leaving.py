@@ -43,10 +43,6 @@ def say_left(what: str, reason: str) -> None:
         warnings.warn(f"surekern leaves {what} to the model's own code, because {reason}", stacklevel=2)
 
 
-def needs_gradient(*arrays: Any) -> bool:
-    return torch.is_grad_enabled() and any(array is not None and array.requires_grad for array in arrays)
-
-
 def why_unserved(*arrays: Any) -> str | None:
     for x in arrays:
         if x is None:

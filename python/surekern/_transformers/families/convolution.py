@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 import surekern
+from surekern._tensors import needs_gradient
 from surekern._transformers.families import documents
 from surekern._transformers.family import Family, Left, Served, has_parameters
-from surekern._transformers.leaving import needs_gradient, or_own, why_unknown, why_unserved
+from surekern._transformers.leaving import or_own, why_unknown, why_unserved
 
 SERVED = Served("causal_conv1d")
 

@@ -1,4 +1,4 @@
-"""Documents that are packed end to end. Offsets count through all rows of a batch."""
+"""How transformers marks documents that are packed end to end."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.utils.import_utils import is_tracing
 
+from surekern._documents import counted_offsets, padded_offsets
 from surekern._transformers.family import Forward, Served
 
 # The keywords by which transformers says where documents begin.
@@ -92,12 +93,9 @@ def is_free_to_read(array: torch.Tensor, after_a_wait: bool = False) -> bool:
 
 def offsets_of(numbers: torch.Tensor, after_a_wait: bool = False) -> torch.Tensor:
     """From each token's document number, (batch, length)."""
-    begins = torch.nn.functional.pad(numbers[:, 1:] != numbers[:, :-1], (1, 0), value=True).flatten()
-    if is_free_to_read(begins, after_a_wait):
-        return torch.nn.functional.pad(begins.nonzero()[:, 0], (0, 1), value=begins.shape[0])
-    # There are at most as many documents as tokens. The spare ones are empty.
-    every = torch.arange(begins.shape[0] + 1, device=begins.device)
-    return torch.searchsorted(begins.cumsum(0), every, right=True)
+    if is_free_to_read(numbers, after_a_wait):
+        return counted_offsets(numbers)
+    return padded_offsets(numbers, numbers.numel())  # there are at most as many documents as tokens
 
 
 # The backward pass of a scan takes scratch memory for each spare document.

@@ -4,7 +4,7 @@ Each such model's file defines a function for whole sequences and one for a step
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.import_utils import is_tracing
 
 import surekern
+from surekern._documents import last_of_rows, scan_documents
+from surekern._tensors import alike, needs_gradient
 from surekern._transformers.families import documents
 from surekern._transformers.family import Family, Left, Served, defined_beside, has_parameters
-from surekern._transformers.leaving import needs_gradient, or_own, why_unknown, why_unserved
+from surekern._transformers.leaving import or_own, why_unknown, why_unserved
 
 _LARGEST = 256
 _KNOWN = (*documents.KEYWORDS, "cu_seqlens", "is_causal")
@@ -56,12 +58,6 @@ def _why_left(
     return f"its state has over {_LARGEST} rows or columns" if max(sizes) > _LARGEST else None
 
 
-def _alike(*arrays: Any) -> list[Any]:
-    """In one type that holds them all."""
-    dtype = reduce(torch.promote_types, [array.dtype for array in arrays if array is not None])
-    return [None if array is None else array.to(dtype) for array in arrays]
-
-
 def _scan(
     function: Callable[..., Any], tokens: dict[str, Any], state: Any, wants_state: bool, marks: dict[str, Any]
 ) -> Any:
@@ -82,15 +78,8 @@ def _scan(
         find = documents.exact_offsets_of if needs_gradient(*tokens.values()) else documents.offsets_of
         offsets = find(numbers, after_a_wait=True)
     offsets = offsets.to(first.device)
-    packed = {name: None if array is None else array.flatten(0, 1) for name, array in tokens.items()}
-    if state is not None:  # a row's first document continues it
-        starts = offsets[:-1]
-        packed |= {"state": state[(starts // length).clamp(max=batch - 1)], "has_state": starts % length == 0}
-    results = function(**packed, cu_seqlens=offsets, return_state=wants_state)
-    if not wants_state:
-        return results.unflatten(0, (batch, length)), None
-    ends = torch.arange(1, batch + 1, device=first.device) * length
-    return results[0].unflatten(0, (batch, length)), results[1][torch.searchsorted(offsets[1:-1], ends)]
+    y, states = scan_documents(function, tokens, offsets, state, wants_state)
+    return y, last_of_rows(states, offsets, batch, length) if wants_state else None
 
 
 def _mamba1(
@@ -113,7 +102,7 @@ def _mamba1(
     options = documents.handed_down() | options
     if reason := _why_left(extra, options, A.shape[-1:], hidden_states, dt, A, B, C, D, z, delta_bias):
         return reason
-    x, B, C, z = _alike(hidden_states, B, C, z)
+    x, B, C, z = alike(hidden_states, B, C, z)
     tokens = {
         "x": x.mT[..., None],
         "dt": dt.mT,
@@ -148,7 +137,7 @@ def _mamba2(
     sizes, options = (hidden_states.shape[-1], B.shape[-1]), documents.handed_down() | options
     if reason := _why_left(extra, options, sizes, hidden_states, dt, A, B, C, D, dt_bias, initial_states):
         return reason
-    x, B, C = _alike(hidden_states, B, C)
+    x, B, C = alike(hidden_states, B, C)
     scan = partial(
         surekern.selective_scan, A=A, D=D, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=tuple(dt_limit)
     )
@@ -175,7 +164,7 @@ def _update(
     sizes = state.shape[-1:] if is_mamba1 else state.shape[-2:]
     if reason := _why_left(extra, options, sizes, state, hidden_states, dt, A, B, C, D, dt_bias, z):
         return reason
-    x, B, C, z = _alike(hidden_states, B, C, z)
+    x, B, C, z = alike(hidden_states, B, C, z)
     if state.dtype not in (torch.float32, x.dtype):
         return f"its state is {state.dtype}, but its input {x.dtype}"
     if is_mamba1:
@@ -222,7 +211,7 @@ def _delta_rule(
         return reason
     if g.shape != beta.shape:
         return "its decays vary within a head"
-    q, k, v = _alike(query, key, value)
+    q, k, v = alike(query, key, value)
     scan = partial(surekern.gated_delta_rule, l2_norm=use_qk_l2norm_in_kernel)
     marks = {name: mark for name, mark in options.items() if mark is not None}
     found = _scan(
