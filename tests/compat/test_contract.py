@@ -290,3 +290,12 @@ def test_padding_is_removed_and_restored(device):
     rows, whole = padding.index_first_axis_residual(hidden, indices[:2])
     assert torch.equal(rows, hidden[:2])
     assert torch.equal(whole, hidden)
+
+
+@pytest.mark.parametrize("kind", STAND_INS)
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=["strided", "jagged"])
+def test_a_nested_tensor_is_named(kind, layout):
+    function, arguments = first_call(kind, "cpu")
+    name, first = next(iter(arguments.items()))
+    with pytest.raises(TypeError, match="is a nested tensor"):
+        function(**arguments | {name: torch.nested.as_nested_tensor(list(first), layout=layout)})

@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from surekern._frameworks.torch_tensors import check_dense
 from surekern._tensors import needs_gradient
 
 _Parameters = ParamSpec("_Parameters")
@@ -18,6 +19,7 @@ def unserved(function: str, argument: str, reason: str) -> NotImplementedError:
 
 def check_shape(function: str, name: str, array: torch.Tensor, *shape: int | str) -> None:
     """For an array that is rearranged before surekern's own checks see it. A word stands for any size."""
+    check_dense(f"{function}: {name}", array)
     if array.ndim != len(shape) or any(
         not isinstance(wanted, str) and size != wanted
         for size, wanted in zip(array.shape, shape, strict=True)

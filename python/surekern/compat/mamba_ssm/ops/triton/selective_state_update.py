@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import surekern
+from surekern._frameworks.torch_tensors import check_dense as _check_dense
 from surekern._tensors import alike as _alike
 from surekern.compat import _calls
 
@@ -29,6 +30,8 @@ def selective_state_update(
     state_batch_indices: Tensor | None = None,
 ) -> Any:
     """`surekern.selective_state_update`. For speed, Mamba-2's `dt`, `A` and `dt_bias` are expanded views."""
+    for name, given in {"state": state, "x": x}.items():
+        _check_dense(f"{_NAME}: {name}", given)
     shape, dtype = x.shape, x.dtype
     x, B, C, z = _alike(x, B, C, z)
     # Each array may leave out its axis of heads or groups.
