@@ -21,8 +21,9 @@ def stream(s: Any) -> Iterator[None]:
     As with a framework's own stream context, making `s` wait for the inputs is up to the caller. Results
     and scratch are allocated for `s`. Calls on JAX arrays always run on XLA's stream.
 
-    >>> with sk.stream(side):
-    ...     y = sk.rms_norm(x, weight)
+    Examples:
+        >>> with sk.stream(side):
+        ...     y = sk.rms_norm(x, weight)
     """
     previous, override.handle = override.handle, _handle_of(s)
     try:

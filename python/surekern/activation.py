@@ -25,7 +25,8 @@ def gated_activation(
     The two have one shape and type, and may be halves of one array. `out` may be `gate`. With `out_scale`, a
     number or a float32 array of one element, the result is `y / out_scale` in float8 e4m3, saturating.
 
-    >>> y = sk.gated_activation(*projected.chunk(2, -1))
+    Examples:
+        >>> y = sk.gated_activation(*projected.chunk(2, -1))
     """
     arguments = {"gate": gate, "up": up, "activation": activation, "out_scale": out_scale, "out": out}
     return _run(_GATED_ACTIVATION, arguments)["out"]

@@ -62,7 +62,8 @@ def causal_conv1d(
             sequences' rows replaced.
         out: receives `y`.
 
-    >>> y, state = sk.causal_conv1d(x, weight, bias, activation="silu", return_state=True)
+    Examples:
+        >>> y, state = sk.causal_conv1d(x, weight, bias, activation="silu", return_state=True)
     """
     copies = state_out is None and (slots is not None or slots_out is not None or rewind is not None)
     arguments = {
@@ -102,7 +103,8 @@ def causal_conv1d_update(
     `x` is (batch, channels) or (batch, channels, steps), and `out` may be `x`. `slots` and `rewind` are as
     there. `return_state` returns `(y, state)`; JAX, whose arrays are immutable, requires it.
 
-    >>> y = sk.causal_conv1d_update(x, state, weight, bias, activation="silu")
+    Examples:
+        >>> y = sk.causal_conv1d_update(x, state, weight, bias, activation="silu")
     """
     arguments = {
         "x": x,

@@ -31,7 +31,8 @@ def context_parallel_attention(
         causal: a query sees no key after its own position in the whole sequence.
         scale: by default `D ** -0.5`.
 
-    >>> o = surekern.distributed.context_parallel_attention(q, k, v, causal=True)
+    Examples:
+        >>> o = surekern.distributed.context_parallel_attention(q, k, v, causal=True)
     """
     result: torch.Tensor = _attend(q, k, v, group, causal, scale)
     return result

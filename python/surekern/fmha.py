@@ -85,7 +85,8 @@ def attention(
         return_lse: return `(out, lse)`, with the natural log of each denominator: float32, (batch, Lq, H).
         out: receives the result; a pair with `return_lse`.
 
-    >>> o = sk.attention(q, k, v, causal=True)
+    Examples:
+        >>> o = sk.attention(q, k, v, causal=True)
     """
     arguments = {
         "q": q,
@@ -143,7 +144,8 @@ def varlen_attention(
         cu_seqlens_k: as many into k and v. By default `cu_seqlens_q`.
         max_seqlen_q: the longest sequence's queries, as a hint for speed. A wrong one does no harm.
 
-    >>> o = sk.varlen_attention(q, k, v, [0, 300, 512, 2048], causal=True)
+    Examples:
+        >>> o = sk.varlen_attention(q, k, v, [0, 300, 512, 2048], causal=True)
     """
     arguments = {
         "q": q,
@@ -204,7 +206,8 @@ def paged_attention(
         k_scale: a float8 cache's values are what is stored times this: a number, or (Hk,) float32.
         v_scale: the same for `v_cache`.
 
-    >>> o = sk.paged_attention(q, k_cache, v_cache, page_table, kv_lens)
+    Examples:
+        >>> o = sk.paged_attention(q, k_cache, v_cache, page_table, kv_lens)
     """
     arguments = {
         "q": q,
@@ -247,7 +250,8 @@ def append_kv(
     cache goes each value over its scale, saturating. For a latent cache, whose values are part of its keys,
     `v` and `v_cache` are None. JAX's caches are returned as new arrays.
 
-    >>> k_cache, v_cache = sk.append_kv(k, v, k_cache, v_cache, page_table, kv_lens)
+    Examples:
+        >>> k_cache, v_cache = sk.append_kv(k, v, k_cache, v_cache, page_table, kv_lens)
     """
     arguments = {
         "k": k,
@@ -276,7 +280,8 @@ def merge_attention(
         lse_a: (...), float32.
         out: a pair that receives the results. It may be `(out_a, lse_a)`.
 
-    >>> o, lse = sk.merge_attention(*over_prefix, *over_suffix)
+    Examples:
+        >>> o, lse = sk.merge_attention(*over_prefix, *over_suffix)
     """
     arguments = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
     arguments["out"], arguments["lse"] = _pair("merge_attention", "out", out, "it must be (out, lse)")

@@ -67,7 +67,8 @@ def process_logits(
     int32, (rows, words): id j becomes -inf unless bit `j % 32` of word `j // 32` is set. `out` may be
     `logits`, of any float type.
 
-    >>> sk.process_logits(logits, tokens=history, repetition_penalty=1.1, out=logits)
+    Examples:
+        >>> sk.process_logits(logits, tokens=history, repetition_penalty=1.1, out=logits)
     """
     arguments = {
         "logits": logits,
@@ -91,7 +92,8 @@ def top_logprobs(logits: Array, n: int, *, out: tuple[Array, Array] | None = Non
     Equal logits rank by lower id, as in `sample`. `n` is at most 512. A row with a NaN, or with only -inf,
     gives -1 and NaN.
 
-    >>> ids, logprobs = sk.top_logprobs(logits, 5)
+    Examples:
+        >>> ids, logprobs = sk.top_logprobs(logits, 5)
     """
     ids, logprobs = _option_pair("top_logprobs", "out", out, "must be (ids, logprobs)")
     results = _run(_TOP_LOGPROBS, {"logits": logits, "n": n, "ids": ids, "logprobs": logprobs})
@@ -105,7 +107,8 @@ def token_logprobs(
 
     A negative id, or a row with a NaN or with only -inf, gives NaN and -1.
 
-    >>> logprobs, ranks = sk.token_logprobs(logits[:, :-1], prompt[:, 1:])
+    Examples:
+        >>> logprobs, ranks = sk.token_logprobs(logits[:, :-1], prompt[:, 1:])
     """
     logprobs, ranks = _option_pair("token_logprobs", "out", out, "must be (logprobs, ranks)")
     results = _run(

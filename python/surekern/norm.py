@@ -39,7 +39,8 @@ def rms_norm(
     `out` may be `x`. With `out_scale`, a number or a float32 array of one element, the result is
     `y / out_scale` in float8 e4m3, saturating.
 
-    >>> y = sk.rms_norm(x, weight)
+    Examples:
+        >>> y = sk.rms_norm(x, weight)
     """
     arguments = {
         "x": x,
@@ -65,7 +66,8 @@ def layer_norm(
 ) -> Array:
     """As `rms_norm`, after subtracting each row's mean.
 
-    >>> y = sk.layer_norm(x, weight, bias)
+    Examples:
+        >>> y = sk.layer_norm(x, weight, bias)
     """
     arguments = {
         "x": x,
@@ -98,7 +100,8 @@ def add_rms_norm(
     In a first layer, `residual` is None. The total is then `x` itself, or a copy of it if there is an `out`
     or a `residual_out`, which may be float32.
 
-    >>> y, residual = sk.add_rms_norm(x, residual, weight)
+    Examples:
+        >>> y, residual = sk.add_rms_norm(x, residual, weight)
     """
     arguments = {
         "x": x,
@@ -131,7 +134,8 @@ def add_layer_norm(
 ) -> tuple[Array, Array]:
     """As `add_rms_norm`, with `layer_norm`.
 
-    >>> y, residual = sk.add_layer_norm(x, residual, weight, bias)
+    Examples:
+        >>> y, residual = sk.add_layer_norm(x, residual, weight, bias)
     """
     arguments = {
         "x": x,
@@ -177,7 +181,8 @@ def gated_rms_norm(
     `gate` has the shape and type of `x`. `group_size` normalises each run of that many columns by itself.
     `out` may be `x`.
 
-    >>> y = sk.gated_rms_norm(x, z, weight, group_size=512)
+    Examples:
+        >>> y = sk.gated_rms_norm(x, z, weight, group_size=512)
     """
     arguments = {
         "x": x,

@@ -40,7 +40,8 @@ def rope(
     With `q_weight` or `k_weight`, those heads first go through `rms_norm`. Either way the result is rounded
     once. `out=(q, k)` works in place.
 
-    >>> q, k = sk.rope(q, k, cos, sin, positions=positions)
+    Examples:
+        >>> q, k = sk.rope(q, k, cos, sin, positions=positions)
     """
     q_out, k_out = _option_pair("rope", "out", out, "must be (q, k)")
     arguments = {

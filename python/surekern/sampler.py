@@ -38,9 +38,10 @@ class Sampler:
     Threads may share a sampler on different slots. A copy, or a pickled sampler once it is loaded, has memory
     of its own on the same device, and goes on with the same draws. Making either waits for the device.
 
-    >>> sampler = sk.Sampler(256, "cuda")
-    >>> sampler.setup([3, 17], top_p=[0.9, 0.5], seed=[1, 2])
-    >>> tokens = sampler.sample(logits, [3, 17])
+    Examples:
+        >>> sampler = sk.Sampler(256, "cuda")
+        >>> sampler.setup([3, 17], top_p=[0.9, 0.5], seed=[1, 2])
+        >>> tokens = sampler.sample(logits, [3, 17])
     """
 
     def __init__(self, max_slots: int, device: Any = "cpu") -> None:

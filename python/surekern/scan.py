@@ -80,7 +80,8 @@ def selective_scan(
         x: (batch, L, H, P), or with `cu_seqlens` (tokens, H, P). `y` keeps its memory order.
         dt: (batch, L, H).
         A: (H,), as in Mamba-2; or (H, N), as in Mamba-1, whose channels are heads with P = 1.
-        B, C: (batch, L, G, N), of `x`'s type. Head h takes group `h // (H // G)`.
+        B: (batch, L, G, N), of `x`'s type. Head h takes group `h // (H // G)`.
+        C: like `B`.
         D: (H,) or (H, P).
         gate: like `x`.
         dt_bias: (H,).
@@ -90,7 +91,8 @@ def selective_scan(
     `cu_seqlens`, `has_state`, `slots`, `state_out`, `slots_out`, `return_state` and `out` are as in
     `causal_conv1d`.
 
-    >>> y, state = sk.selective_scan(x, dt, A, B, C, D, dt_softplus=True, return_state=True)
+    Examples:
+        >>> y, state = sk.selective_scan(x, dt, A, B, C, D, dt_softplus=True, return_state=True)
     """
     dt_min, dt_max = _option_pair("selective_scan", "dt_limit", dt_limit, _LIMIT_RULE)
     arguments = {
@@ -144,7 +146,8 @@ def selective_state_update(
     (batch, steps): the state after each step then goes to its own row, or nowhere for a negative one.
     `return_state` returns `(y, state)`; JAX, whose arrays are immutable, requires it.
 
-    >>> y = sk.selective_state_update(x, state, dt, A, B, C, D, dt_softplus=True)
+    Examples:
+        >>> y = sk.selective_state_update(x, state, dt, A, B, C, D, dt_softplus=True)
     """
     dt_min, dt_max = _option_pair("selective_state_update", "dt_limit", dt_limit, _LIMIT_RULE)
     arguments = {
@@ -193,7 +196,8 @@ def gated_delta_rule(
         y = scale * q @ S
 
     Args:
-        q, k: (batch, L, Hk, K), or with `cu_seqlens` (tokens, Hk, K). Head h takes `h // (H // Hk)`.
+        q: (batch, L, Hk, K), or with `cu_seqlens` (tokens, Hk, K). Head h takes `h // (H // Hk)`.
+        k: like `q`.
         v: (batch, L, H, V), of `q`'s type.
         g: (batch, L, H), or None for no decay. -inf forgets everything.
         beta: (batch, L, H), usually from 0 to 2.
@@ -203,7 +207,8 @@ def gated_delta_rule(
 
     The other arguments are as in `selective_scan`.
 
-    >>> y, state = sk.gated_delta_rule(q, k, v, g, beta, l2_norm=True, return_state=True)
+    Examples:
+        >>> y, state = sk.gated_delta_rule(q, k, v, g, beta, l2_norm=True, return_state=True)
     """
     arguments = {
         "q": q,
@@ -245,7 +250,8 @@ def gated_delta_update(
 ) -> Any:
     """Continue `gated_delta_rule` by one step or a few, as `selective_state_update` does. `out` may be `v`.
 
-    >>> y = sk.gated_delta_update(q, k, v, g, beta, state, l2_norm=True)
+    Examples:
+        >>> y = sk.gated_delta_update(q, k, v, g, beta, state, l2_norm=True)
     """
     arguments = {
         "q": q,

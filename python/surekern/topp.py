@@ -50,7 +50,8 @@ def sample(
     `"filtered"` with its log-probability in the distribution that it was drawn from. They are float32, and
     carry no gradient. `out` is then a pair.
 
-    >>> token = sk.sample(logits, temperature=0.8, top_p=0.9, seed=7, step=t)
+    Examples:
+        >>> token = sk.sample(logits, temperature=0.8, top_p=0.9, seed=7, step=t)
     """
     arguments = {
         "logits": logits,
@@ -80,7 +81,8 @@ def filtered_probs(
     lower id. `temperature=0` and `top_p=0` are greedy. A row with a NaN, or with only -inf, gives NaN.
     None is a setting's default, also within a list.
 
-    >>> probs = sk.filtered_probs(logits, top_k=50, top_p=0.9)
+    Examples:
+        >>> probs = sk.filtered_probs(logits, top_k=50, top_p=0.9)
     """
     arguments = {
         "logits": logits,
@@ -116,7 +118,8 @@ def verify_draft(
     Each token has exactly the distribution that `sample` gives it with these settings, each of which is one
     number or one a sequence. Position i uses `step + i`, so advance `step` by n + 1, or by the count.
 
-    >>> tokens, counts = sk.verify_draft(logits, draft, top_p=0.9, seed=7, step=t)
+    Examples:
+        >>> tokens, counts = sk.verify_draft(logits, draft, top_p=0.9, seed=7, step=t)
     """
     tokens, counts = _option_pair("verify_draft", "out", out, "must be (tokens, counts)")
     arguments = {

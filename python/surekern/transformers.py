@@ -28,8 +28,9 @@ def patch(model: torch.nn.Module) -> dict[str, str]:
     exactly is left alone, with a warning: here, or at the call if it depends on the call. The model's
     continuous batching, such as `generate_batch`, then runs on `append_kv` and `paged_attention`.
 
-    >>> surekern.transformers.patch(model)["model.norm"]
-    'rms_norm'
+    Examples:
+        >>> surekern.transformers.patch(model)["model.norm"]
+        'rms_norm'
     """
     modules = _modules_of("patch", model)
     plans, left = {}, dict[str, set[str]]()
@@ -58,8 +59,9 @@ def unpatch(model: torch.nn.Module) -> dict[str, str]:
 
     Returns the name of each module that changed, with the surekern function that it called.
 
-    >>> surekern.transformers.unpatch(model)["model.norm"]
-    'rms_norm'
+    Examples:
+        >>> surekern.transformers.unpatch(model)["model.norm"]
+        'rms_norm'
     """
     restored, left = {}, dict[str, set[str]]()
     for name, module in _modules_of("unpatch", model).items():

@@ -25,8 +25,9 @@ def install() -> list[str]:
     Returns:
         The names that now give a stand-in.
 
-    >>> surekern.compat.install()
-    ['flash_attn', 'causal_conv1d', 'mamba_ssm', 'fla']
+    Examples:
+        >>> surekern.compat.install()
+        ['flash_attn', 'causal_conv1d', 'mamba_ssm', 'fla']
     """
     names = (_take_name(package, distribution) for package, distribution in _DISTRIBUTIONS.items())
     return [name for name in names if name]

@@ -45,7 +45,8 @@ def scaled_dot_product_attention(
         (..., H, L, Dv). A query that sees no key gives 0. In memory L comes before H, so
         `out.transpose(-3, -2)` is contiguous.
 
-    >>> o = sk.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    Examples:
+        >>> o = sk.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         _check_tensor(name, tensor)

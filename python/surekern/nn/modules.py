@@ -24,8 +24,9 @@ class RMSNorm(torch.nn.RMSNorm):
         device: where the weight is made.
         dtype: the weight's type.
 
-    >>> norm = sk.nn.RMSNorm(4096, eps=1e-6, device="cuda")
-    >>> y = norm(x)
+    Examples:
+        >>> norm = sk.nn.RMSNorm(4096, eps=1e-6, device="cuda")
+        >>> y = norm(x)
     """
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -50,8 +51,9 @@ class LayerNorm(torch.nn.LayerNorm):
         device: where the parameters are made.
         dtype: the parameters' type.
 
-    >>> norm = sk.nn.LayerNorm(768, device="cuda")
-    >>> y = norm(x)
+    Examples:
+        >>> norm = sk.nn.LayerNorm(768, device="cuda")
+        >>> y = norm(x)
     """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
