@@ -17,12 +17,11 @@ class RMSNorm(torch.nn.RMSNorm):
     The input is float16, bfloat16 or float32, and the weight may have another of these types. The result has
     the input's type. Under CUDA's autocast it is float32 where PyTorch's is, which is from PyTorch 2.12 on.
 
-    Args:
-        normalized_shape: the size of the last axis, or the sizes of the last few, to normalise over.
-        eps: added to the mean of the squares. None is float32's epsilon, for every type of input.
-        elementwise_affine: whether there is a `weight`, which starts as ones.
-        device: where the weight is made.
-        dtype: the weight's type.
+    - `normalized_shape`: the size of the last axis, or the sizes of the last few, to normalise over.
+    - `eps`: added to the mean of the squares. None is float32's epsilon, for every type of input.
+    - `elementwise_affine`: whether there is a `weight`, which starts as ones.
+    - `device`: where the weight is made.
+    - `dtype`: the weight's type.
 
     Examples:
         >>> norm = sk.nn.RMSNorm(4096, eps=1e-6, device="cuda")
@@ -43,13 +42,12 @@ class LayerNorm(torch.nn.LayerNorm):
     The input is float16, bfloat16 or float32, and the parameters may have another of these types. The result
     has the input's type. Under CUDA's autocast it is float32, as PyTorch's is.
 
-    Args:
-        normalized_shape: the size of the last axis, or the sizes of the last few, to normalise over.
-        eps: added to the variance. By default 1e-5.
-        elementwise_affine: whether there is a `weight`, which starts as ones.
-        bias: whether there is also a `bias`, which starts as zeros.
-        device: where the parameters are made.
-        dtype: the parameters' type.
+    - `normalized_shape`: the size of the last axis, or the sizes of the last few, to normalise over.
+    - `eps`: added to the variance. By default 1e-5.
+    - `elementwise_affine`: whether there is a `weight`, which starts as ones.
+    - `bias`: whether there is also a `bias`, which starts as zeros.
+    - `device`: where the parameters are made.
+    - `dtype`: the parameters' type.
 
     Examples:
         >>> norm = sk.nn.LayerNorm(768, device="cuda")
