@@ -29,7 +29,8 @@ class Rule(NamedTuple):
 
 
 def _shape(value: Any) -> Shape:
-    return tuple(value.shape) if hasattr(value, "shape") else ()
+    # Dynamo in PyTorch 2.11 cannot ask an enum for an attribute.
+    return tuple(value.shape) if value is not Placeholder.FRESH_SEED and hasattr(value, "shape") else ()
 
 
 def _norm(call: Arguments) -> Rule:
