@@ -1,5 +1,6 @@
 """Threads, instruction sets and the environment's settings."""
 
+import platform
 import re
 import threading
 import time
@@ -86,7 +87,7 @@ def test_the_instruction_set_can_be_capped():
     def chosen(cap):
         return run_python("import surekern; print(surekern.info()['instruction_set'])", SUREKERN_CPU=cap)
 
-    order = ["baseline", "avx2", "avx512"]
+    order = ["baseline", "neon"] if platform.machine() == "aarch64" else ["baseline", "avx2", "avx512"]
     libraries = Path(_core.__file__).parent / "lib"
     usable = [
         name
@@ -99,7 +100,8 @@ def test_the_instruction_set_can_be_capped():
         else:
             with pytest.raises(AssertionError, match="install it again with SUREKERN_INSTRUCTION_SETS=all"):
                 chosen(cap)
-    with pytest.raises(AssertionError, match="SUREKERN_CPU is 'sse9', but must be baseline, avx2 or avx512"):
+    choices = f"{', '.join(order[:-1])} or {order[-1]}"
+    with pytest.raises(AssertionError, match=f"SUREKERN_CPU is 'sse9', but must be {choices}"):
         chosen("sse9")
 
 
