@@ -125,6 +125,16 @@ def test_cuda_graphs(name, is_async, dtype, tolerance, cuda, monkeypatch):
     assert replays
 
 
+def test_a_busy_gpu_does_not_clear_the_first_steps_inputs_late(cuda, monkeypatch):
+    reset = continuous_api.ContinuousBatchProcessor.reset
+    monkeypatch.setattr(
+        continuous_api.ContinuousBatchProcessor, "reset", lambda self: torch.cuda._sleep(10**9) or reset(self)
+    )
+    model, patched = model_pair(CONFIGS["llama"](), cuda)
+    settings = {"use_cuda_graph": True, "use_async_batching": True, "page_size": 16}
+    assert_greedy(generate_batch(patched, prompts_of(1, 5, 37, 12), NEW_TOKENS, **settings), model)
+
+
 def test_shared_prefixes(device, calls):
     model, patched = model_pair(CONFIGS["llama"](), device)
     (prefix,), results = prompts_of(16), []

@@ -48,6 +48,9 @@ class _Manager(_OwnManager):  # type: ignore[misc]
             self.model = model
         processor.cache.__class__ = served_class()
         processor.cache.serve(self.served_layers)
+        if model.device.type == "cuda":
+            # 5.17 clears the steps' inputs on this stream, and sends the first step's at once on another.
+            torch.cuda.synchronize(model.device)
         return processor
 
 
