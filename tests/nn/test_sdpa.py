@@ -94,6 +94,13 @@ def test_results_and_gradients(seed, device):
         torch.testing.assert_close(actual.double(), wanted, rtol=0, atol=tolerance)
 
 
+def test_a_term_that_all_keys_share_has_a_gradient_of_zero(device):
+    tensors = [
+        randn(*shape, device=device, dtype=torch.float16) for shape in [(2, 4, 70, 64)] * 3 + [(4, 1, 1)]
+    ]
+    assert not results(ours, tensors, {})[-1].any()
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_compiles_whole(seed, device):
     torch.compiler.reset()
