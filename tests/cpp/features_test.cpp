@@ -21,8 +21,8 @@ static AttentionArgs<> plain(Function function, int64_t queries, int size) {
   const Dims keys = function.packed ? Dims{4096, 8, size} : Dims{4, 1024, 8, size};
   args.q = {address(0), rows};
   args.out = {address(1), rows};
-  (function.paged ? args.k_cache : args.k) = {address(2), keys};
-  (function.paged ? args.v_cache : args.v) = {address(3), keys};
+  (function.paged ? args.k_cache : args.k) = AnyInput{address(2), keys};
+  (function.paged ? args.v_cache : args.v) = AnyInput{address(3), keys};
   if (function.paged) args.page_table = {address(4), DType::int32, {4, 8}};
   return args;
 }

@@ -145,10 +145,12 @@ def test_grad_and_vmap_compose_either_way(case, to_jax, device):
     def loss(first, shared):
         return (function(first, *shared)[0] * to_jax(changes[0])).sum()
 
-    of_first, of_shared = jax.vmap(jax.grad(loss, (0, 1)), (0, None))(to_jax(firsts), shared)
-    assert_as_with_torch((of_first, *of_shared), expected)
     total = jax.grad(lambda *leaves: jax.vmap(loss, (0, None))(*leaves).sum(), (0, 1))
-    of_first, of_shared = total(to_jax(firsts), shared)
+    # JAX itself makes the zeros for an input that the loss does not reach, on its default device.
+    with jax.default_device(jax.devices(device)[0]):
+        of_first, of_shared = jax.vmap(jax.grad(loss, (0, 1)), (0, None))(to_jax(firsts), shared)
+        assert_as_with_torch((of_first, *of_shared), expected)
+        of_first, of_shared = total(to_jax(firsts), shared)
     assert_as_with_torch((of_first, *of_shared), (expected[0], *(value.sum(0) for value in expected[1:])))
 
 
