@@ -79,8 +79,10 @@ $(TOOLCHAIN)/ready:
 	rm $(TOOLCHAIN)/lib/gcc/*/*/specs
 	touch $@
 
-docs: $(call environment,docs)
-	$(PYTHON) -m mkdocs build --strict
+# ruff formats the reference's signatures.
+docs: $(call environment,docs lint)
+	rm -rf build/manual && mkdir -p build/manual && cp -r *.md docs examples build/manual
+	NO_MKDOCS_2_WARNING=1 $(PYTHON) -m mkdocs build --strict
 
 sanitize: sanitize-cpu $(if $(gpus),sanitize-gpu)
 
