@@ -18,10 +18,28 @@ SUREKERN_DEVICE int64_t thread_in_grid() { return int64_t{blockIdx.x} * kSumThre
 inline Grid grid_for(int64_t threads) { return {ceil_div<int64_t>(threads, kSumThreads), kSumThreads}; }
 
 /// These are templates only so that several units may define them.
+///
+/// The parameters' shares start as zeros. So does all the scratch if the offsets are bad, because then no
+/// walk writes what the later kernels read.
 template <class Word>
-__global__ void __launch_bounds__(kSumThreads) clear_shares_kernel(Word* words, int64_t count) {
+__global__ void __launch_bounds__(kSumThreads)
+    clear_scratch_kernel(Word* words, int64_t of_shares, int64_t all,
+                         const __grid_constant__ Packing packing) {
   wait_for_earlier_kernels();
-  if (thread_in_grid() < count) words[thread_in_grid()] = {};
+  const int64_t count = has_bad_offsets(packing) ? all : of_shares;
+#pragma unroll 1
+  for (int64_t word = thread_in_grid(); word < count; word += int64_t{gridDim.x} * kSumThreads)
+    words[word] = {};
+}
+
+template <class Word>
+Status clear_scratch(const GradientParams& params, void* scratch, Cuda cuda) {
+  constexpr int64_t kCheckingBlocks = 256;
+  const Packing& packing = params.problem.packing;
+  const auto of_shares = int64_t(params.shares.parameter_bytes / sizeof(Word));
+  return launch<clear_scratch_kernel<Word>>(
+      packing ? Grid{kCheckingBlocks, kSumThreads} : grid_for(of_shares), cuda, static_cast<Word*>(scratch),
+      of_shares, int64_t(params.bytes / sizeof(Word)), packing);
 }
 
 template <class Problem>
@@ -102,9 +120,7 @@ Status scan_backward(const Args& args, BackwardFunction<Forward> function, Cuda 
   return if_accepted(args, function, cuda, [&]() -> Status {
     const GradientParams params(describe_gradients(args), args.workspace.data);
     SUREKERN_TRY(check_workspace(args.workspace, params.bytes));
-    const int64_t words = int64_t(params.shares.parameter_bytes / sizeof(uint4));
-    SUREKERN_TRY(launch<clear_shares_kernel<uint4>>(grid_for(words), cuda,
-                                                    static_cast<uint4*>(args.workspace.data), words));
+    SUREKERN_TRY(clear_scratch<uint4>(params, args.workspace.data, cuda));
     SUREKERN_TRY(dispatch_rule(params.problem, function.forward, [&](auto rule) {
       return find_shares<T, decltype(rule)::value>(params, cuda);
     }));
