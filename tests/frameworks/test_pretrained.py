@@ -95,7 +95,9 @@ def test_our_kernels_are_the_ones_called(pretrained, monkeypatch):
         "attention": 3 * layers,
         "sample": 3,
     }
-    operators = " ".join({event.name for event in profile.events()})
+    events = {event.name for event in profile.events()}
+    assert {"surekern::rms_norm", "surekern::attention", "surekern::sample"} <= events
+    operators = " ".join(name for name in events if not name.startswith("surekern::"))
     assert "aten::linear" in operators
     assert not [
         word for word in ("rsqrt", "norm", "softmax", "attention", "argmax", "sort") if word in operators
