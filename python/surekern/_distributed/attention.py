@@ -12,7 +12,7 @@ from surekern import _core, fmha
 from surekern._distributed import schedule
 from surekern._distributed.ring import Ring
 from surekern._frameworks.gradients import input_gradients
-from surekern._frameworks.torch_tensors import UNSEEN, autocast, check_dense
+from surekern._frameworks.torch_tensors import UNSEEN, autocast, check_tensor
 from surekern._frameworks.tracing import check_without_data, describe_results
 from surekern._operation import Arguments
 from surekern._streams import override
@@ -25,9 +25,7 @@ _AGREED = ("batch", "Lq", "H", "D", "Lk", "Hk", "Dv", "type", "causal", "scale")
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend(q: Any, k: Any, v: Any, group: Any, causal: bool, scale: float | None) -> Any:
     for name, value in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"{_NAME}: {name} is of type {type(value).__name__}, but must be a torch.Tensor")
-        check_dense(f"{_NAME}: {name}", value)
+        check_tensor(f"{_NAME}: {name}", value)
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(f"{_NAME}: there is no process group; call torch.distributed.init_process_group")
     if dist.get_rank(group) < 0:

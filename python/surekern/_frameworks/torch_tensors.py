@@ -34,6 +34,13 @@ def check_dense(label: str, value: Any) -> None:
     raise TypeError(f"{label} is sparse or opaque ({value.layout}), but must be dense; use .to_dense()")
 
 
+def check_tensor(label: str, value: Any) -> None:
+    """For the functions that take only PyTorch's arrays."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{label} is of type {type(value).__name__}, but must be a torch.Tensor")
+    check_dense(label, value)
+
+
 def check_all_dense(operation: Operation, arguments: Arguments) -> None:
     for name in operation.kinds:
         if isinstance(arguments[name], torch.Tensor) and not is_dense(arguments[name]):

@@ -6,6 +6,7 @@ import torch
 from torch.nn.attention.bias import CausalBias as _CausalBias
 from torch.nn.attention.bias import CausalVariant as _CausalVariant
 
+from surekern._frameworks.torch_tensors import check_tensor as _check_tensor
 from surekern.fmha import attention as _attention
 
 __all__ = ["scaled_dot_product_attention"]
@@ -49,7 +50,7 @@ def scaled_dot_product_attention(
         >>> o = sk.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        _check_tensor(name, tensor)
+        _check_tensor(f"{_NAME}: {name}", tensor)
         if tensor.ndim < 2:
             raise ValueError(
                 f"{_NAME}: {name} has shape {tuple(tensor.shape)}, but must be (..., length, size)"
@@ -59,7 +60,7 @@ def scaled_dot_product_attention(
     if isinstance(attn_mask, _CausalBias):
         is_top_left, is_causal, attn_mask = _is_top_left(attn_mask, is_causal, lengths), True, None
     elif attn_mask is not None:
-        _check_tensor("attn_mask", attn_mask)
+        _check_tensor(f"{_NAME}: attn_mask", attn_mask)
 
     rank = max(query.ndim, key.ndim, value.ndim)
     q, k, v = _with_heads_matched(_padded(query, rank), _padded(key, rank), _padded(value, rank), enable_gqa)
@@ -76,15 +77,6 @@ def scaled_dot_product_attention(
         dropout=dropout_p,
     ).transpose(1, 2)
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
-
-
-def _check_tensor(name: str, tensor: object) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{_NAME}: {name} is of type {type(tensor).__name__}, but must be a torch.Tensor")
-    if tensor.is_nested:
-        raise TypeError(
-            f"{_NAME}: {name} is a nested tensor; give its values and offsets to varlen_attention"
-        )
 
 
 def _is_top_left(bias: _CausalBias, is_causal: bool, lengths: tuple[int, int]) -> bool:

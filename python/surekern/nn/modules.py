@@ -2,6 +2,7 @@
 
 import torch
 
+from surekern._frameworks.torch_tensors import check_tensor as _check_tensor
 from surekern.norm import layer_norm as _layer_norm
 from surekern.norm import rms_norm as _rms_norm
 
@@ -63,9 +64,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
 def _as_rows(module: str, x: torch.Tensor, shape: tuple[int, ...], autocast_widens: bool) -> torch.Tensor:
     """With the normalised axes as one."""
-    if not isinstance(x, torch.Tensor) or x.is_nested:
-        kind = "a nested tensor" if isinstance(x, torch.Tensor) else f"of type {type(x).__name__}"
-        raise TypeError(f"{module}: the input is {kind}, but must be an ordinary tensor")
+    _check_tensor(f"{module}: the input", x)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(f"{module}: the input has shape {tuple(x.shape)}, but must end in the axes {shape}")
     is_narrow = x.dtype in (torch.float16, torch.bfloat16)
