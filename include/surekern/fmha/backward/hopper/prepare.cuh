@@ -35,7 +35,8 @@ __global__ void __launch_bounds__(kPreparingThreads)
   if (const int number = blockIdx.x * kPreparingThreads + threadIdx.x; number < params.order.items()) {
     Sequence sequence;
     Band<int>& band = params.workspace.band(number);
-    memset(&band, 0, sizeof band);  // its gaps are copied too
+    // Its gaps are copied too. A memset of the band would go byte by byte.
+    memset(__builtin_assume_aligned(&band, alignof(Band<int>)), 0, sizeof band);
     describe_band<Tiles>(params, number, band, sequence);
   }
   wait_for_earlier_kernels();
