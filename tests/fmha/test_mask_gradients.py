@@ -21,7 +21,26 @@ def test_it_is_summed_over_the_axes_that_broadcast(shape, device, dtype):
     check_gradients("attention", *args, mask=randn(*shape, device=device, dtype=dtype), return_lse=True)
 
 
-@pytest.mark.parametrize("shape", [(2, 4, 70, 1), (4, 1, 1), ()], ids=str)
+for_all_keys = pytest.mark.parametrize("shape", [(2, 4, 70, 1), (4, 1, 1), ()], ids=str)
+
+
+@for_all_keys
+def test_a_term_for_all_keys_has_no_gradient_through_the_output(shape, device, dtype):
+    args = inputs(2, 70, 150, 4, 2, 64, device=device, dtype=dtype)
+    options = {"mask": randn(*shape, device=device, dtype=dtype), "softcap": 4.0, "dropout": 0.3, "seed": 1}
+    assert not our_gradients("attention", args, options, random_like(args[0]))[-1].any()
+
+
+@pytest.mark.sanitize
+@for_all_keys
+def test_a_term_for_all_keys_moves_them_against_the_sink(shape, device, dtype):
+    args = inputs(2, 70, 20, 4, 2, 32, device=device, dtype=dtype)
+    options = {"causal": True, "q_lens": [70, 17], "kv_lens": [20, 9], "return_lse": True}
+    options |= {"sinks": randn(4, device=device) + 2, "mask": torch.randn(shape).to(device)}
+    check_gradients("attention", *args, **options)
+
+
+@for_all_keys
 def test_a_term_for_all_keys_has_the_gradient_of_the_lse(shape, device):
     args = inputs(2, 70, 150, 4, 2, 64, device=device)
     options = {"mask": torch.randn(shape).to(device), "return_lse": True}
@@ -55,10 +74,11 @@ def test_a_small_bias_over_many_sequences(device):
 
 
 @pytest.mark.parametrize("shape", [(0, 9, 9, 2, 1), (2, 0, 9, 2, 1), (2, 9, 9, 0, 0)])
-def test_without_scores_it_is_zero(shape, device):
+@pytest.mark.parametrize("keys", [9, 1])
+def test_without_scores_it_is_zero(shape, keys, device):
     args = inputs(*shape, 64, device=device, dtype=torch.bfloat16)
-    found = our_gradients("attention", args, {"mask": randn(9, device=device)}, random_like(args[0]))
-    assert found[-1].tolist() == [0] * 9
+    found = our_gradients("attention", args, {"mask": randn(keys, device=device)}, random_like(args[0]))
+    assert found[-1].tolist() == [0] * keys
 
 
 def test_it_is_found_only_if_it_is_needed():

@@ -147,9 +147,6 @@ def _as_mask(mask: torch.Tensor, scores: tuple[int, ...], rank: int) -> torch.Te
         raise ValueError(
             f"{_NAME}: attn_mask has shape {tuple(mask.shape)}, but must broadcast to {scores[-rank:]}"
         )
-    if mask.requires_grad and mask.shape[-1:] in ((), (1,)):
-        # The softmax ignores a term that all keys share. A kernel would sum rounding errors for its gradient.
-        mask = torch.where(mask.new_ones((), dtype=torch.bool), mask.detach(), mask)
     if rank <= 4:
         return mask
     mask = _padded(mask, rank)

@@ -56,6 +56,13 @@ Status check_shapes(const AttentionBackwardArgs<T>& args, Function function) {
   return check_like_if_given("grad_sinks", args.grad_sinks, "sinks", args.sinks);
 }
 
+/// See shared_mask.h. No pass then finds the mask's gradient.
+template <class T>
+bool finds_shared_mask_gradient(const AttentionBackwardArgs<T>& args) {
+  const Dims& shape = args.grad_mask.shape;
+  return args.grad_mask && !args.has_other_keys && (shape.rank() == 0 || shape[shape.rank() - 1] == 1);
+}
+
 template <class T>
 GradientProblem describe_gradients(const AttentionBackwardArgs<T>& args) {
   const AttentionProblem forward = describe_problem(args);
@@ -64,7 +71,7 @@ GradientProblem describe_gradients(const AttentionBackwardArgs<T>& args) {
           Strided<4>(args.grad_q),
           Strided<4>(args.grad_k),
           Strided<4>(args.grad_v),
-          Strided<4>(args.grad_mask),
+          finds_shared_mask_gradient(args) ? Strided<4>() : Strided<4>(args.grad_mask),
           Strided<3>(args.grad_lse),
           Strided<1>(args.grad_sinks),
           Packing(args.cu_seqlens_k ? args.cu_seqlens_k : args.cu_seqlens_q, forward.k_length),
@@ -74,7 +81,8 @@ GradientProblem describe_gradients(const AttentionBackwardArgs<T>& args) {
 
 template <class T>
 GradientWorkspace workspace_of(const AttentionBackwardArgs<T>& args, const GradientProblem& problem) {
-  return {problem, args.mask ? &args.mask.shape : nullptr, bool(args.grad_mask), args.workspace.data};
+  return {problem, args.mask ? &args.mask.shape : nullptr,
+          args.grad_mask && !finds_shared_mask_gradient(args), args.workspace.data};
 }
 
 }  // namespace detail::fmha
@@ -93,7 +101,7 @@ Status run_checked(const AttentionBackwardArgs<T>& args, Function function, Devi
   return if_accepted(args, function, device, [&]() -> Status {
     SUREKERN_TRY(check_workspace(args.workspace, workspace_bytes(args, device)));
     const GradientProblem problem = describe_gradients(args);
-    if (problem.kv_heads == 0 && !problem.grad_mask) return {};
+    if (problem.kv_heads == 0 && !args.grad_mask) return {};
     return dispatch_float<T>(args.q.dtype, [&](auto type) { return run(problem, type); });
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "surekern/fmha/backward/args.h"
+#include "surekern/fmha/backward/shared_mask.h"
 #include "surekern/fmha/backward/sinks.h"
 #include "surekern/fmha/cpu.h"
 
@@ -226,7 +227,11 @@ Status attend_backward(const AttentionBackwardArgs<T>& args, Function function, 
     SUREKERN_TRY(run_pass<Element, Pass::queries>(problem, cpu));
     SUREKERN_TRY(run_pass<Element, Pass::keys_and_values>(problem, cpu));
     if (problem.grad_mask) SUREKERN_TRY(find_mask_gradient<Element>(problem, args.mask.shape, cpu));
-    return find_sink_gradients(problem, cpu);
+    SUREKERN_TRY(find_sink_gradients(problem, cpu));
+    if (!finds_shared_mask_gradient(args)) return {};
+    const SharedMaskGradient mask(problem, args.grad_mask);
+    return parallel_for(cpu, {mask.tiles.count(), 16 * (mask.tiles.terms() + 1)},
+                        [&](int64_t entry, float*) { mask.store(entry, mask.sum(problem, entry, 0, 1)); });
   });
 }
 

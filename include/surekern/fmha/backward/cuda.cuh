@@ -7,6 +7,7 @@
 #include "surekern/fmha/backward/parts.cuh"
 #include "surekern/fmha/backward/portable/kernel.cuh"
 #include "surekern/fmha/backward/rows.cuh"
+#include "surekern/fmha/backward/shared_mask.cuh"
 #include "surekern/fmha/backward/sinks.cuh"
 #include "surekern/fmha/offsets.cuh"
 
@@ -49,6 +50,8 @@ Status attend_backward(const AttentionBackwardArgs<T>& args, Function function, 
     problem.terms = reinterpret_cast<RowTerms*>(workspace.data + workspace.terms);
     SUREKERN_TRY(launch_passes<Element>(problem, workspace, args.mask.shape, args.kernel, cuda));
     SUREKERN_TRY(find_sink_gradients(problem, cuda));
+    if (finds_shared_mask_gradient(args))
+      SUREKERN_TRY(find_shared_mask_gradient(problem, {problem, args.grad_mask}, cuda));
     return spoil_if_offsets_are_bad(args, problem, cuda, args.grad_q, args.grad_k, args.grad_v,
                                     args.grad_sinks);
   });

@@ -64,21 +64,27 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+/// Only the first thread gets it.
+template <int kThreads>
+SUREKERN_DEVICE double block_sum(double sum) {
+  __shared__ double of_warps[kThreads / 32];
+  sum = warp_sum(sum);
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = sum;
+  __syncthreads();  // every warp's sum is written
+  for (int warp = 1; threadIdx.x == 0 && warp < kThreads / 32; ++warp) sum += of_warps[warp];
+  return sum;
+}
+
 /// A block takes a head.
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
     sink_gradients_kernel(const __grid_constant__ GradientProblem problem) {
-  __shared__ double of_warps[kThreads / 32];
   wait_for_earlier_kernels();
   double sum = 0;
   for (int64_t number = threadIdx.x; number < problem.batch * problem.q_length; number += kThreads)
     sum += problem.sink_term(blockIdx.x, number);
-  sum = warp_sum(sum);
-  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = sum;
-  __syncthreads();  // every warp's sum is written
-  if (threadIdx.x > 0) return;
-  for (int warp = 1; warp < kThreads / 32; ++warp) sum += of_warps[warp];
-  problem.grad_sinks.set_real(float(sum), blockIdx.x);
+  sum = block_sum<kThreads>(sum);
+  if (threadIdx.x == 0) problem.grad_sinks.set_real(float(sum), blockIdx.x);
 }
 
 template <int kThreads = 512>
