@@ -195,8 +195,9 @@ static void test_scans_backward() {
              of_mamba2);
       EXPECT(scratch_over_outputs(mamba(4, length, 32, 128, 128, type), scan::Rule::delta, 32) < of_delta);
     }
-    EXPECT(scratch_over_outputs(mamba(4, length, 5120, 1, 16), scan::Rule::by_entry, 1) < 3.1);
+    EXPECT(scratch_over_outputs(mamba(4, length, 5120, 1, 16), scan::Rule::by_entry, 1) < 0.9);
   }
+  EXPECT(scratch_over_outputs(mamba(16, 512, 5120, 1, 16), scan::Rule::by_entry, 1) < 1.35);
 }
 
 int main() {

@@ -112,6 +112,22 @@ def test_single_channels_with_one_decay_each(device, dtype):
     check(with_state(Scan.random("mamba2", (2, 70), device, dtype, heads=70, size=1, entries=16), 2))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("entries", [16, 5])
+def test_many_blocks_of_channels_add_to_one_gradient_of_b_and_c(entries, device, dtype):
+    check(Scan.random("mamba1", (1, 40), device, dtype, heads=2 * 560, groups=2, entries=entries))
+
+
+def test_a_few_more_blocks_of_channels_than_a_gpu_holds(device, dtype):
+    check(Scan.random("mamba1", (13, 35), device, dtype, heads=1100, groups=1, entries=3))
+
+
+@pytest.mark.parametrize("lengths", [None, [3, 0, 2100, 40]], ids=["dense", "packed"])
+def test_blocks_of_channels_keep_to_their_part_of_a_long_sequence(lengths, device):
+    scan = Scan.random("mamba1", (2143,) if lengths else (2, 2143), device, torch.bfloat16, 70, 1, entries=4)
+    check(with_long_memory(scan) | {"cu_seqlens": lengths and offsets_of(lengths, device)})
+
+
 @every_kind
 def test_a_head_takes_the_group_of_its_neighbours(kind, device, dtype):
     check(Scan.random(kind, (1, 140), device, dtype, heads=16, groups=4))

@@ -13,6 +13,11 @@ enum class ScanKernel { recurrent, step, narrow, chunked };
 /// Up to this length, a chunk would be mostly padding.
 inline constexpr int kMostRecurrentTokens = 4;
 inline constexpr int kNarrowEntries = 16, kNarrowChannels = 32, kNarrowThreads = 128;
+
+/// Of a state that the narrow kernel keeps for the backward pass. Three are far finer than a 16-bit x.
+SUREKERN_HOST_DEVICE constexpr int kept_entry_bytes(size_t element_bytes) {
+  return element_bytes == 2 ? 3 : 4;
+}
 inline constexpr int kRecurrentThreads = 128, kMostStepThreads = 256;
 /// A larger state does not fit a warp's registers.
 inline constexpr int kMostChunkedEntries = 128;

@@ -74,6 +74,8 @@ struct ShareCounts {
   bool by_channel;
   /// Each entry leaves its own share of A, even if they have one decay.
   bool by_entry;
+  /// The room for a share of q or k, if that is more than its entries.
+  int least_key_entries = 0;
 };
 
 struct Shares {
@@ -82,7 +84,7 @@ struct Shares {
   size_t parameter_bytes;
   /// (token, group, part, q or k, entry). Under `l2_norm`, these are for the normalised q and k.
   float* keys;
-  int key_parts;
+  int key_parts, key_entries;
   /// (batch, token, head, column), of `step` and `beta`.
   Strided<4> steps, betas;
   /// (sequence, head, column, entry): the gradient of the state that a sequence starts from.
@@ -91,7 +93,8 @@ struct Shares {
   Shares() = default;
 
   /// Also places the problem's readers.
-  Shares(Arena& arena, GradientProblem& problem, ShareCounts counts) : key_parts(counts.key_parts) {
+  Shares(Arena& arena, GradientProblem& problem, ShareCounts counts)
+      : key_parts(counts.key_parts), key_entries(greater(problem.state_size, counts.least_key_entries)) {
     using Kept = ParameterShares::Kept;
     const int64_t heads = problem.heads, size = problem.head_size, entries = problem.state_size;
     const int64_t owners = counts.owners, columns = counts.by_channel ? size : 1;
@@ -108,7 +111,7 @@ struct Shares {
       bias = {arena, {owners, heads, columns, 1}, Kept::none, problem.grad_bias};
     }
     parameter_bytes = arena.bytes();
-    keys = arena.take<float>(problem.tokens() * problem.groups * key_parts * 2 * entries);
+    keys = arena.take<float>(problem.tokens() * problem.groups * key_parts * 2 * key_entries);
     const Dims by_channel{problem.batch, problem.length, heads, size};
     if (counts.by_channel) steps = arena.take_array<4>(by_channel);
     if (counts.by_channel && problem.rule == Rule::delta) betas = arena.take_array<4>(by_channel);
@@ -123,7 +126,7 @@ struct Shares {
   /// `token` counts through the whole batch.
   SUREKERN_HOST_DEVICE float* keys_at(const GradientProblem& problem, int64_t token, int group,
                                       int part) const {
-    return keys + ((token * problem.groups + group) * key_parts + part) * 2 * problem.state_size;
+    return keys + ((token * problem.groups + group) * key_parts + part) * 2 * key_entries;
   }
 };
 

@@ -70,6 +70,9 @@ class TokenSums {
   SUREKERN_HOST_DEVICE void add_keys(const Shares& shares, AddLanes add_lanes) const {
     const int size = problem_.state_size;
     float* const first = shares.keys_at(problem_, token_, group_, 0);
+    const auto share = [&](int cell) -> float& {
+      return first[cell < size ? cell : cell - size + shares.key_entries];
+    };
     const auto key = [&](int cell) {
       return (cell < size ? problem_.q : problem_.k)
           .real(place_.quotient, place_.remainder, group_, cell < size ? cell : cell - size);
@@ -80,13 +83,13 @@ class TokenSums {
     float q_dot = 0, k_dot = 0, q_squares = 0, k_squares = 0;
     SUREKERN_KEEP_ROLLED
     for (int cell = lane_; cell < 2 * size; cell += kLanes) {
-      const float sum = sum_of(first + cell, shares.key_parts, 2 * size);
+      const float sum = sum_of(&share(cell), shares.key_parts, 2 * shares.key_entries);
       if (!problem_.l2_norm) {
         store_key(cell, sum);
         continue;
       }
       const float x = key(cell);
-      first[cell] = sum;
+      share(cell) = sum;
       cell < size ? (q_dot += x * sum, q_squares += x * x) : (k_dot += x * sum, k_squares += x * x);
     }
     if (!problem_.l2_norm) return;
@@ -99,8 +102,8 @@ class TokenSums {
       const bool is_q = cell < size;
       const float factor = is_q ? q_factor : k_factor;
       // With one entry the difference would cancel, all but this.
-      const float across = size == 1 ? first[cell] * kNormEpsilon * factor * factor
-                                     : first[cell] - key(cell) * (is_q ? along_q : along_k);
+      const float across = size == 1 ? share(cell) * kNormEpsilon * factor * factor
+                                     : share(cell) - key(cell) * (is_q ? along_q : along_k);
       store_key(cell, across * factor);
     }
   }

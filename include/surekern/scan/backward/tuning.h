@@ -13,6 +13,17 @@ inline constexpr int kUsualMultiprocessors = 132;
 inline constexpr int kGeneralThreads = 128, kGeneralEntries = 8, kGeneralSpan = 64;
 inline constexpr int kPairThreads = 256, kPanelChannels = 64;
 
+SUREKERN_HOST_DEVICE int narrow_blocks_a_group(const ScanProblem& problem) {
+  return ceil_div(problem.group_heads, kNarrowChannels);
+}
+
+/// Those of them that add to one share of dB and dC in turn. Each ends about half a chunk after the one
+/// before, which a longer sequence can better afford.
+inline int blocks_a_relay(const ScanProblem& problem) {
+  const int64_t mean_length = problem.batch * problem.length / greater<int64_t>(problem.sequences, 1);
+  return int(lesser<int64_t>(greater<int64_t>(mean_length / (8 * kChunkTokens), 4), 16));
+}
+
 /// Calls `body` with the entries that the general kernels' variant has room for, as a constant.
 template <class Body>
 auto dispatch_general_size(int state_size, Body body) {
@@ -123,6 +134,9 @@ struct GradientParams {
   Boundaries states, changes;
   /// Of the walks' schedule.
   void* walk_scratch = nullptr;
+  /// For the narrow kernel: see narrow/relay.cuh. The counts start as zeros, with the parameters' shares.
+  int* relay_counts = nullptr;
+  int relay_blocks = 0;
 
   /// The rest is for the chunked kernels. A group's heads are cut into `head_parts`.
   int head_parts = 1;
@@ -145,11 +159,7 @@ struct GradientParams {
     if (kernel == ScanKernel::chunked) {
       lay_out_chunked(arena);
     } else if (kernel == ScanKernel::narrow) {
-      // A part's number follows from its first token: see narrow/kernel.cuh.
-      const int64_t parts = ScratchLayout(problem).most_parts;
-      const int64_t owners = problem.sequences + (parts > 0 ? 2 * (parts + problem.batch) : 0);
-      shares = {arena, problem, {owners, ceil_div(problem.group_heads, kNarrowChannels), false, true}};
-      states = changes = take_boundaries(arena, sizeof(float) * kNarrowEntries, false);
+      lay_out_narrow(arena);
     } else {
       const int size = dispatch_general_size(problem.state_size, [](auto entries) { return entries(); });
       const int64_t wanted_parts =
@@ -178,6 +188,19 @@ struct GradientParams {
             head_bytes,
             each,
             inside};
+  }
+
+  void lay_out_narrow(Arena& arena) {
+    const int64_t parts = ScratchLayout(problem).most_parts;
+    const int blocks = narrow_blocks_a_group(problem);
+    relay_blocks = blocks_a_relay(problem);
+    relay_counts = arena.take<int>(1 + (parts + problem.sequence_count()) * problem.groups * blocks);
+    // A packed part's number follows from its first token: see narrow/kernel.cuh.
+    const int64_t owners = problem.packing ? problem.sequences + (parts > 0 ? 2 * (parts + 1) : 0)
+                                           : greater(parts, problem.sequences);
+    shares = {arena, problem, {owners, ceil_div(blocks, relay_blocks), false, true, kNarrowEntries}};
+    states = changes =
+        take_boundaries(arena, kept_entry_bytes(size_of(problem.v.dtype)) * kNarrowEntries, false);
   }
 
   void lay_out_chunked(Arena& arena) {

@@ -7,6 +7,7 @@
 #include "surekern/cuda/quad.cuh"
 #include "surekern/cuda/warp.cuh"
 #include "surekern/scan/piece.cuh"
+#include "surekern/scan/selective/kept_state.cuh"
 #include "surekern/scan/selective/panel.cuh"
 
 namespace surekern::detail::scan {
@@ -136,9 +137,8 @@ class NarrowBlock {
 
   SUREKERN_DEVICE void keep_state(int64_t token) const {
     if (params_.finds_transitions || channel() >= channels_ || (token == 0 && piece_.is_first)) return;
-    auto* const quads =
-        reinterpret_cast<float4*>(params_.trail.states.inside(piece_.index, piece_.first + token, head()));
-    quads[part()] = {state_[0], state_[1], state_[2], state_[3]};
+    KeptQuad<T>::of(state_).store(params_.trail.states.inside(piece_.index, piece_.first + token, head()),
+                                  part());
   }
 
   SUREKERN_DEVICE void store_next(int tokens) {

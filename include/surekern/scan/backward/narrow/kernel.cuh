@@ -19,7 +19,7 @@ class NarrowGradientBlock : NarrowLane {
   SUREKERN_DEVICE explicit NarrowGradientBlock(const NarrowLane& lane) : NarrowLane(lane) {}
 
   SUREKERN_DEVICE void run() {
-    int chunk = int(ceil_div<int64_t>(piece_.length, kChunkTokens)) - 1;
+    int chunk = chunks() - 1;
     NarrowPanels<T, Step> panels(*this);
     const auto first_of = [](int number) { return int64_t{number} * kChunkTokens; };
     panels.start_octets(first_of(greater(chunk, 0)));
@@ -28,6 +28,7 @@ class NarrowGradientBlock : NarrowLane {
     for (; chunk >= 0; --chunk) {
       auto inputs = panels.load_inputs(first_of(chunk));
       __syncthreads();  // the last chunk's gradients have left the panels
+      if (leads_relay()) shared_.relay.pass_on(chunks() - 1 - chunk);
       panels.fill(inputs, panels.tokens_from(first_of(chunk)));
       __syncthreads();
       panels.multiply();
@@ -37,15 +38,22 @@ class NarrowGradientBlock : NarrowLane {
         continue;
       }
       walk_back(inputs.state);
+      if (leads_relay()) shared_.relay.wait_for(chunks() - chunk);
       __syncthreads();
       panels.store_gradients(first_of(chunk));
     }
+    __syncthreads();  // every thread has added its last shares
+    if (leads_relay()) shared_.relay.pass_on(chunks());
     store_sums();
   }
 
  private:
   static constexpr bool kIsExact = !std::is_same_v<T, BFloat16>;
   static constexpr int kRun = 8;
+
+  SUREKERN_DEVICE int chunks() const { return int(ceil_div<int64_t>(piece_.length, kChunkTokens)); }
+  SUREKERN_DEVICE bool leads_relay() const { return fresh_thread_number() == 0 && !walk_.finds_transitions; }
+
   SUREKERN_DEVICE void load_channel() {
     load_quad(entries_of(problem_.A, problem_.A.offset(head())), rates_);
 #pragma unroll
@@ -101,7 +109,9 @@ class NarrowGradientBlock : NarrowLane {
     }
   }
 
-  SUREKERN_DEVICE void walk_back(float (&state)[4]) {
+  SUREKERN_DEVICE void walk_back(const KeptQuad<T>& before) {
+    float state[4];
+    before.widen(state);
     // Until its turn, the state before a run waits where the thread will put a share.
     const auto kept = [&](int first) -> float4& {
       return key_share(channel_ / 4, first + channel_ % 4, part_);
@@ -225,10 +235,9 @@ class NarrowGradientBlock : NarrowLane {
     }
     // The order of a list of items varies, so they cannot number the owners. A part is over half of the usual
     // length.
-    const int64_t token = piece_.index * problem_.length + piece_.first;
-    const int64_t owner =
-        piece_.sequence +
-        (schedule.parts ? divide(token, ceil_div<int64_t>(schedule.part_length, 2)).quotient : 0);
+    int64_t owner = schedule.list ? piece_.sequence : shared_.item;
+    if (schedule.list && schedule.parts)
+      owner += divide(piece_.first, ceil_div<int64_t>(schedule.part_length, 2)).quotient;
     const Shares& shares = params_.shares;
     Quad::store(entries_of(shares.A.shares, shares.A.shares.offset(owner, head())),
                 {rate_sums_[0], rate_sums_[1], rate_sums_[2], rate_sums_[3]});
@@ -243,28 +252,57 @@ class NarrowGradientBlock : NarrowLane {
   float rate_sums_[4] = {}, skip_sum_ = 0, step_sum_ = 0;
 };
 
+template <class T>
+inline constexpr int kResidentGradientBlocks = std::is_same_v<T, BFloat16> ? 3 : 2;
+
 template <class T, class Step>
-__global__ void __launch_bounds__(kNarrowThreads, std::is_same_v<T, BFloat16> ? 3 : 2)
+__global__ void __launch_bounds__(kNarrowThreads, kResidentGradientBlocks<T>)
     narrow_gradients_kernel(const __grid_constant__ GradientParams params,
                             const __grid_constant__ ScanParams walk) {
   auto& shared = aligned_shared<NarrowGradientShared>();
   const GradientProblem& problem = params.problem;
   const auto find = [&] {
-    const int parts = params.shares.key_parts, part = blockIdx.x % parts;
-    shared.group = blockIdx.x / parts % problem.groups;
-    shared.item = blockIdx.x / parts / problem.groups;
-    shared.first_head = shared.group * problem.group_heads + part * kNarrowChannels;
-    shared.channels = lesser(problem.group_heads - part * kNarrowChannels, kNarrowChannels);
+    const int number = walk.finds_transitions ? blockIdx.x : Relay::take_number(params.relay_counts);
+    const int blocks = narrow_blocks_a_group(problem), block = number % blocks,
+              leg = block % params.relay_blocks;
+    shared.group = number / blocks % problem.groups;
+    shared.item = number / blocks / problem.groups;
+    shared.first_head = shared.group * problem.group_heads + block * kNarrowChannels;
+    shared.channels = lesser(problem.group_heads - block * kNarrowChannels, kNarrowChannels);
+    shared.relay = {params.relay_counts + 1 + number, leg == 0,
+                    leg + 1 == params.relay_blocks || block + 1 == blocks};
     Piece& piece = shared.piece;
     if (!piece.find(walk, shared.item)) return false;
-    shared.first_share =
-        params.shares.keys_at(problem, piece.index * problem.length + piece.first, shared.group, part);
+    shared.first_share = params.shares.keys_at(problem, piece.index * problem.length + piece.first,
+                                               shared.group, block / params.relay_blocks);
     shared.share_stride = params.shares.keys_at(problem, 1, 0, 0) - params.shares.keys;
     return !piece.is_blank;
   };
   wait_for_earlier_kernels();
   if (__syncthreads_or(threadIdx.x == 0 && find()))
     NarrowGradientBlock<T, Step>({params, walk, shared}).run();
+}
+
+/// The multiprocessors that are free first would take more than their share of a last, partial wave. So that
+/// is a launch of its own, whose blocks ask for enough shared memory to keep each other apart.
+template <class T, class Step>
+Status launch_walk_back(const GradientParams& params, const ScanParams& walk, const GpuFacts& gpu,
+                        Cuda cuda) {
+  constexpr int kBytes = aligned_shared_bytes<NarrowGradientShared>();
+  const int resident =
+      lesser((gpu.shared_bytes_per_block + 1024) / (kBytes + 1024), kResidentGradientBlocks<T>);
+  const int64_t blocks = walk.items() * params.problem.groups * narrow_blocks_a_group(params.problem),
+                partial = blocks % (resident * gpu.multiprocessors);
+  // Packed sequences end at different times, and transitions take no number from the relay.
+  const bool is_apart =
+      !walk.schedule.list && !walk.finds_transitions && partial <= (resident - 1) * gpu.multiprocessors;
+  for (const int64_t count : {is_apart ? blocks - partial : blocks, is_apart ? partial : 0}) {
+    const int crowding_bytes = int(gpu.shared_bytes_per_block /
+                                   (ceil_div<int64_t>(greater<int64_t>(count, 1), gpu.multiprocessors) + 1));
+    const Grid grid{count, kNarrowThreads, greater(kBytes, crowding_bytes + 1)};
+    SUREKERN_TRY(launch<narrow_gradients_kernel<T, Step>>(grid, cuda, params, walk));
+  }
+  return {};
 }
 
 template <class T>
@@ -276,14 +314,7 @@ Status launch_narrow_gradients(const GradientParams& params, const GpuFacts& gpu
       of_states, cuda, [&](const ScanParams& walk) { return launch_narrow<T, Walk::states>(walk, cuda); }));
   return run_schedule<Rule::selective>(walk_of_changes(params, of_states), cuda, [&](const ScanParams& walk) {
     return dispatch_same_or_float32<T>(problem.step.dtype, [&](auto step) {
-      const int64_t blocks = walk.items() * problem.groups * params.shares.key_parts;
-      // The multiprocessors that are free first would otherwise take more than their share of a few blocks.
-      const int crowding_bytes =
-          int(gpu.shared_bytes_per_block /
-              (ceil_div<int64_t>(greater<int64_t>(blocks, 1), gpu.multiprocessors) + 1));
-      const Grid grid{blocks, kNarrowThreads,
-                      greater(aligned_shared_bytes<NarrowGradientShared>(), crowding_bytes + 1)};
-      return launch<narrow_gradients_kernel<T, typename decltype(step)::type>>(grid, cuda, params, walk);
+      return launch_walk_back<T, typename decltype(step)::type>(params, walk, gpu, cuda);
     });
   });
 }

@@ -1,8 +1,10 @@
 // A chunk of Mamba-1's inputs on its way into shared memory, and its gradients on their way out.
 #pragma once
 
+#include "surekern/scan/backward/narrow/relay.cuh"
 #include "surekern/scan/backward/tuning.h"
 #include "surekern/scan/piece.cuh"
+#include "surekern/scan/selective/kept_state.cuh"
 #include "surekern/scan/selective/panel.cuh"
 
 namespace surekern::detail::scan {
@@ -22,6 +24,7 @@ struct NarrowGradientShared {
   /// Of dC and dB, at the piece's first token.
   float* first_share;
   int64_t share_stride;
+  Relay relay;
 };
 
 /// What a thread of the block works on. `walk` has the reversed problem.
@@ -68,7 +71,7 @@ class NarrowPanels : NarrowLane {
     Pack<T, 8> x, gates, changes, keys;
     Pack<Step, 8> steps;
     /// Before the chunk.
-    float state[4];
+    KeptQuad<T> state;
   };
 
   SUREKERN_DEVICE void start_octets(int64_t token) {
@@ -89,18 +92,20 @@ class NarrowPanels : NarrowLane {
     return int(lesser<int64_t>(piece_.length - first, kChunkTokens));
   }
 
-  SUREKERN_DEVICE void load_state(int64_t token, float (&state)[4]) const {
-    if (walk_.finds_transitions || !has_channel()) return;
+  SUREKERN_DEVICE KeptQuad<T> load_state(int64_t token) const {
+    if (walk_.finds_transitions || !has_channel()) return {};
     if (token > 0 || !piece_.is_last) {
       const char* const kept = params_.states.inside(piece_.index, piece_.first + token, head());
-      const float4 own = reinterpret_cast<const float4*>(kept)[part()];
-      state[0] = own.x, state[1] = own.y, state[2] = own.z, state[3] = own.w;
       if (token > kChunkTokens) prefetch_to_l2(kept - params_.states.heads * params_.states.head_bytes);
-    } else if (problem_.state && problem_.slots.continues(piece_.sequence)) {
+      return KeptQuad<T>::load(kept, part());
+    }
+    float state[4] = {};
+    if (problem_.state && problem_.slots.continues(piece_.sequence)) {
       load_quad(
           entries_of(problem_.state, problem_.state.offset(problem_.slots.of(piece_.sequence).row, head())),
           state);
     }
+    return KeptQuad<T>::of(state);
   }
 
   /// There are no registers to hold the next chunk's, so they are only brought into L2.
@@ -118,7 +123,7 @@ class NarrowPanels : NarrowLane {
                 changes_.gather(changes, tokens, channels), keys_.gather(keys, tokens, problem_.state_size),
                 steps_.gather(steps, tokens, channels)};
     }
-    load_state(first, inputs.state);
+    inputs.state = load_state(first);
     x_.retreat(x), gates_.retreat(gates), steps_.retreat(steps), changes_.retreat(changes),
         keys_.retreat(keys);
     if (first > 0 && reads_wide_) {
@@ -178,7 +183,14 @@ class NarrowPanels : NarrowLane {
   }
 
   SUREKERN_DEVICE void store_gradients(int64_t first) {
+    constexpr int kTokensAtOnce = kNarrowThreads / 8, kRounds = kChunkTokens / kTokensAtOnce;
     const int tokens = tokens_from(first);
+    float4 sums[kRounds] = {};
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int token = round * kTokensAtOnce + fresh_thread_number() / 8;
+      if (!shared_.relay.is_first && token < tokens) sums[round] = __ldcg(share_of(first + token));
+    }
     const auto store = [&](auto element, const Panel& panel, const auto& array) {
       const PanelStrides strides = by_channel(array);
       Octet<decltype(element), kNarrowChannels, false> octet;
@@ -192,26 +204,30 @@ class NarrowPanels : NarrowLane {
     store(T{}, shared_.x, problem_.out);
     store(Step{}, shared_.slopes, problem_.grad_step);
     if (problem_.grad_gate) store(T{}, shared_.gate_slopes, problem_.grad_gate);
-    const unsigned thread = fresh_thread_number(), quad = thread % 8, entry = quad % 4 * 4;
-    const int size = problem_.state_size;
+    const unsigned thread = fresh_thread_number(), quad = thread % 8;
 #pragma unroll
-    for (int own = 0; own < kChunkTokens; own += kNarrowThreads / 8) {
-      const int token = own + thread / 8;
+    for (int round = 0; round < kRounds; ++round) {
+      const int token = round * kTokensAtOnce + thread / 8;
       float4 sum = key_share(0, token, quad);
 #pragma unroll
       for (int four = 1; four < kNarrowChannels / 4; ++four) {
         const float4 more = key_share(four, token, quad);
         sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
       }
-      float* const share =
-          shared_.first_share + (first + token) * shared_.share_stride + (quad / 4 * size + entry);
-      if (token >= tokens) continue;
-      size == kNarrowEntries ? Quad::store_whole(share, sum)
-                             : Quad::store({share, DType::float32, 0, 1, size - int(entry)}, sum);
+      const float4 earlier = sums[round];
+      if (token < tokens)
+        *share_of(first + token) = {earlier.x + sum.x, earlier.y + sum.y, earlier.z + sum.z,
+                                    earlier.w + sum.w};
     }
   }
 
  private:
+  /// This thread's quad of dC and dB.
+  SUREKERN_DEVICE float4* share_of(int64_t token) const {
+    return reinterpret_cast<float4*>(shared_.first_share + token * shared_.share_stride) +
+           fresh_thread_number() % 8;
+  }
+
   Octet<T, kNarrowChannels, false> x_, gates_, changes_;
   Octet<Step, kNarrowChannels, false> steps_;
   Octet<T, kNarrowEntries, true> keys_;
