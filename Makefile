@@ -101,12 +101,14 @@ sanitize-cpu: $(call environment,demo test)
 
 # With its caching on, PyTorch would hide a stray access inside one large allocation. initcheck must see its
 # kernels too, because they write our inputs. On a busy machine, the first CUDA call may be minutes away.
+# racecheck is by far the slowest, and sees only shared memory, so it is spared what concerns the rest.
 GPU_SANITIZERS = memcheck racecheck synccheck initcheck
 sanitize-gpu: install $(call environment,test)
 	for tool in $(GPU_SANITIZERS); do \
 	  only_ours=$$([ $$tool = initcheck ] || echo --kernel-name kns=surekern); \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --launch-timeout 600 $$only_ours \
-	    $(sanitized_tests) --require-gpu -m "sanitize and needs_gpu" --hypothesis-profile=few || exit; \
+	  if [ $$tool = racecheck ]; then uncached= once=--call-once; else uncached=PYTORCH_NO_CUDA_MEMORY_CACHING=1 once=; fi; \
+	  env $$uncached compute-sanitizer --tool $$tool --error-exitcode 1 --launch-timeout 600 $$only_ours \
+	    $(sanitized_tests) --require-gpu -m "sanitize and needs_gpu" --hypothesis-profile=few $$once || exit; \
 	done
 
 # The type checker reads the stub that the build generates.

@@ -34,9 +34,15 @@ settings.load_profile("surekern")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail if the GPU tests would be skipped")
+    parser.addoption(
+        "--call-once", action="store_true", help="for racecheck: do not repeat calls into poisoned outputs"
+    )
 
 
 def pytest_sessionstart(session):
+    from helpers import checks  # only now, so that its asserts are rewritten
+
+    checks.repeats_calls = not session.config.getoption("--call-once")
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if session.config.getoption("--require-gpu") and not is_hidden and (reason := why_not_gpu(0)):
         raise pytest.UsageError(

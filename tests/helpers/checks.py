@@ -7,6 +7,8 @@ import surekern as sk
 from helpers.arrays import Poisoned, as_tuple, bits_of, map_arguments, to_numpy
 
 OUTPUT_NAMES = "((residual_|state_|q_|k_)?out|lse|logprobs|ids|ranks|tokens|counts)"
+# The second call does the same in shared memory, which is all that racecheck sees, and slowly.
+repeats_calls = True
 
 
 def assert_same_bits(actual, expected):
@@ -61,6 +63,8 @@ def run(name, *args, **kwargs):
     """Call a function, then again into poisoned outputs, which must get the same bits and nothing beside."""
     function = getattr(sk, name)
     results = function(*args, **kwargs)
+    if not repeats_calls:
+        return results
     outs = [Poisoned(result) for result in as_tuple(results)]
     returned = function(*args, **kwargs, **output_keywords(name, [out.array for out in outs]))
     assert all(got is out.array for got, out in zip(as_tuple(returned), outs, strict=True))

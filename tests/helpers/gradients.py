@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import surekern as sk
-from helpers import scan_gradients, torch_definitions
+from helpers import checks, scan_gradients, torch_definitions
 from helpers.arrays import Poisoned, as_tuple, map_arguments, randn
 from helpers.checks import assert_same_bits, reference
 from surekern._frameworks import run
@@ -64,6 +64,8 @@ def written_by(operation, arguments):
 def _run_twice(operation, arguments):
     """The second time into poisoned outputs, which must get the same bits and nothing beside."""
     results = written_by(operation, arguments)
+    if not checks.repeats_calls:
+        return arguments | results
     poisoned = {name: Poisoned(result) for name, result in results.items()}
     run(operation, arguments | {name: out.array for name, out in poisoned.items()})
     for name, out in poisoned.items():
