@@ -1,6 +1,8 @@
 """How the benchmark measures, on workloads whose cost is known."""
 
+import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,3 +58,16 @@ def test_the_sizes_of_an_operation_share_their_rounds(device):
     groups = _timed_together(scaling.workloads(torch.device(device)))
     assert len(groups) == 8
     assert all(len(group) == 3 and len({each.operation for each in group}) == 1 for group in groups)
+
+
+@pytest.mark.parametrize("start", [0.0, 0.25, 0.5, 0.75])
+def test_a_sustained_time_does_not_depend_on_where_the_clocks_swing_begins(start, monkeypatch):
+    clock = SimpleNamespace(now=start, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(measure, "time", clock)
+
+    def timer():
+        seconds = 1e-3 * (1 + 0.1 * math.sin(2 * math.pi * clock.now))
+        clock.now += seconds
+        return seconds
+
+    assert measure._sustained(timer) == pytest.approx(1000, rel=0.01)

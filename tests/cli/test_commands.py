@@ -88,6 +88,7 @@ def tiny_benchmarks(monkeypatch):
     for name in ("SWEPT_QUERIES", "SWEPT_SIZES", "SWEPT_GROUPS"):
         monkeypatch.setattr(attention, name, [32, 64])
     monkeypatch.setattr(attention, "SWEPT_KEYS", 1024)
+    monkeypatch.setattr(measure, "SETTLING_SECONDS", 0)
     monkeypatch.setattr(measure, "SUSTAINED_SECONDS", 0)
     monkeypatch.setattr(measure, "ROUNDS", 1)
     monkeypatch.setattr(measure, "MOST_SETS", 2)

@@ -25,8 +25,8 @@ ROUNDS = 15
 SECONDS_PER_TIMING = {"cuda": 2e-3, "cpu": 2e-2}
 MOST_CALLS = 256
 COPIES = "copy", "elementwise"
-# Of a sustained contender. Only the second half counts.
-SUSTAINED_SECONDS = 0.6
+# At its power limit, an H100's clock swings by a tenth about once a second. Less would see one phase of that.
+SETTLING_SECONDS, SUSTAINED_SECONDS = 0.15, 1.0
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
 
 Timer = Callable[[], float]
@@ -215,11 +215,16 @@ def _median_microseconds(groups: list[dict[str, Timer]]) -> list[dict[str, float
     return [{name: statistics.median(times) * 1e6 for name, times in group.items()} for group in seconds]
 
 
-def _sustained(timer: Timer) -> float:
-    end, seconds = time.perf_counter() + SUSTAINED_SECONDS, [timer()]
+def _mean_microseconds(timer: Timer, duration: float) -> float:
+    end, seconds = time.perf_counter() + duration, [timer()]
     while time.perf_counter() < end:
         seconds.append(timer())
-    return statistics.median(seconds[len(seconds) // 2 :]) * 1e6
+    return statistics.fmean(seconds) * 1e6
+
+
+def _sustained(timer: Timer) -> float:
+    _mean_microseconds(timer, SETTLING_SECONDS)
+    return _mean_microseconds(timer, SUSTAINED_SECONDS)
 
 
 def _sustained_microseconds(groups: list[dict[str, Timer]]) -> list[dict[str, float]]:
