@@ -89,7 +89,7 @@ def test_a_block_goes_on_past_hidden_tiles_and_into_another_run(size, device, re
     q, k, v = inputs(1, 70, 4224, 1, 1, size, device=device, dtype=torch.bfloat16)
     attends = torch.rand(70, 4224, device=device) < 0.9
     attends[:, 100:4000] = False
-    # So many causal queries are not split. The general kernel never splits, and would keep racecheck for minutes.
+    # So many causal queries are not split. The general kernel never splits, and is slow under racecheck.
     more = 200 if request.node.callspec.params["device"] == "cuda-general" else 21000
     q, attends = (torch.cat([x, x.new_zeros(x.shape[0], more, *x.shape[2:])], 1) for x in (q, attends[None]))
     out = sk.attention(q, k, v, mask=attends, causal=True, q_offset=4224)[:, :70]
