@@ -7,10 +7,13 @@ import torch
 from torch.nn import functional
 
 
+def changes(numbers: torch.Tensor, at_first: bool) -> torch.Tensor:
+    """From each token's document number, (batch, length): whether it differs from the one before."""
+    return functional.pad(numbers[:, 1:] != numbers[:, :-1], (1, 0), value=at_first)[:, : numbers.shape[1]]
+
+
 def _begins(numbers: torch.Tensor) -> torch.Tensor:
-    return functional.pad(numbers[:, 1:] != numbers[:, :-1], (1, 0), value=True)[
-        :, : numbers.shape[1]
-    ].flatten()
+    return changes(numbers, at_first=True).flatten()
 
 
 def counted_offsets(numbers: torch.Tensor) -> torch.Tensor:
@@ -18,11 +21,10 @@ def counted_offsets(numbers: torch.Tensor) -> torch.Tensor:
     return functional.pad(_begins(numbers), (0, 1), value=True).nonzero()[:, 0]
 
 
-def padded_offsets(numbers: torch.Tensor, room: int) -> torch.Tensor:
-    """The same without a wait, for `room` documents. Spare ones are empty, and too many make bad offsets."""
-    every = torch.arange(room + 1, device=numbers.device)
-    offsets = torch.searchsorted(_begins(numbers).cumsum(0), every, right=True, out_int32=True)
-    return offsets if room >= numbers.numel() else torch.where(offsets[-1] == numbers.numel(), offsets, -1)
+def padded_offsets(numbers: torch.Tensor) -> torch.Tensor:
+    """The same without a wait, for as many documents as there are tokens. The spare ones are empty."""
+    every = torch.arange(numbers.numel() + 1, device=numbers.device)
+    return torch.searchsorted(_begins(numbers).cumsum(0), every, right=True, out_int32=True)
 
 
 def scan_documents(

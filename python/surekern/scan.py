@@ -38,7 +38,10 @@ def _new_state(shape: Any, values: str, keys: str) -> _Output:
 
 _LIKE_X, _LIKE_V = _Output("out", keeps_memory_order=True), _Output("out", shape_from=("v",), dtype_from="v")
 _SELECTIVE = _Operation(
-    "selective_scan", [_LIKE_X, _new_state(_selective_state, "x", "B")], autocast=("x", "B", "C", "gate")
+    "selective_scan",
+    [_LIKE_X, _new_state(_selective_state, "x", "B")],
+    autocast=("x", "B", "C", "gate"),
+    added={"resets": None},
 )
 _SELECTIVE_UPDATE = _Operation("selective_state_update", [_LIKE_X])
 _DELTA = _Operation(
@@ -60,6 +63,7 @@ def selective_scan(
     dt_bias: Array | None = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] | None = None,
+    resets: Array | None = None,
     cu_seqlens: Sequence[int] | Array | None = None,
     state: Array | None = None,
     has_state: Sequence[bool] | Array | None = None,
@@ -85,6 +89,7 @@ def selective_scan(
         D: (H,) or (H, P).
         gate: like `x`.
         dt_bias: (H,).
+        resets: (batch, L), bool, if `A` is (H,). Where it is true, 0 takes the place of `exp(d * A)`.
         state: (rows, H, P, N), in float32 or `x`'s type. A new state is float32.
         batch_invariant: a sequence has the same bits in any batch, and when it is cut at multiples of 32.
 
@@ -107,6 +112,7 @@ def selective_scan(
         "dt_softplus": dt_softplus,
         "dt_limit[0]": dt_min,
         "dt_limit[1]": dt_max,
+        "resets": resets,
         "cu_seqlens": cu_seqlens,
         "state": state,
         "has_state": has_state,

@@ -7,7 +7,9 @@ import torch
 
 import surekern as sk
 from helpers.arrays import randn, transposed
-from helpers.checks import assert_same_bits
+from helpers.checks import assert_same_bits, reference
+from helpers.scan_gradients import assert_close_to, exact_gradients
+from helpers.scans import assert_accurate
 from helpers.stand_in_calls import STAND_INS, drawn
 from surekern.compat import causal_conv1d, fla, flash_attn, mamba_ssm
 
@@ -229,7 +231,7 @@ def test_tokens_past_the_last_offset_are_scanned_too(device):
         *inputs, seq_idx=seq_idx, cu_seqlens=seq_idx.new_tensor([0, 4]), return_varlen_states=True
     )
     assert len(states) == 1
-    assert_same_bits(y, mamba_ssm.mamba_chunk_scan_combined(*inputs, seq_idx=seq_idx))
+    torch.testing.assert_close(y, mamba_ssm.mamba_chunk_scan_combined(*inputs, seq_idx=seq_idx))
 
 
 @pytest.mark.sanitize
@@ -244,13 +246,10 @@ def test_long_padding_between_a_few_documents_is_zero(device):
     assert torch.equal(causal_conv1d.causal_conv1d_fn(x, weight, seq_idx=seq_idx), expected)
 
 
-def test_a_captured_scan_trains_on_new_documents_and_gives_nan_for_too_many(cuda):
+def test_a_scan_trains_on_any_number_of_documents_without_a_wait(cuda):
     x, B, C = (randn(1, 600, 2, 64, device=cuda, dtype=torch.bfloat16) for _ in range(3))
-    dt, A, tokens = (
-        torch.rand(1, 600, 2, device=cuda),
-        -torch.rand(2, device=cuda),
-        torch.arange(600, device=cuda),
-    )
+    dt, A = torch.rand(1, 600, 2, device=cuda), -torch.rand(2, device=cuda)
+    tokens = torch.arange(600, device=cuda)
     seq_idx = (tokens[None] // 300).int()
 
     def train():
@@ -261,13 +260,19 @@ def test_a_captured_scan_trains_on_new_documents_and_gives_nan_for_too_many(cuda
     train()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        found = train()
-    seq_idx.copy_(tokens // 3)
-    graph.replay()
-    assert_same_bits(found, train())
-    seq_idx.copy_(tokens // 2)
-    graph.replay()
-    assert all(result.isnan().all() for result in found)
+        y, grad_x = train()
+    for each in (200, 2, 1):
+        seq_idx.copy_(tokens // each)
+        graph.replay()
+        assert_same_bits((y, grad_x), train())
+        rows = {
+            name: array.view(-1, each, *array.shape[2:])
+            for name, array in zip(("x", "dt", "B", "C"), (x, dt, B, C), strict=True)
+        }
+        rows["A"] = A
+        assert_accurate(y.view_as(rows["x"]), reference("selective_scan", **rows), x.dtype)
+        exact = exact_gradients("selective_scan", rows, [rows["x"]])
+        assert_close_to({"x": grad_x.view_as(rows["x"])}, {"x": exact["x"]}, x.dtype)
 
 
 def test_padding_is_removed_and_restored(device):

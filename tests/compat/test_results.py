@@ -116,10 +116,7 @@ def test_compiled_calls_give_the_same_bits(kind, device):
     for seed in range(1, 7, 2):
         torch.compiler.reset()
         (function, args, kwargs), eager = drawn(kind, seed, device), drawn(kind, seed, device)
-        # Mamba-2 counts its sequences on the host.
-        compiled = torch.compile(
-            function, backend="aot_eager", fullgraph=kind != "mamba2" or "seq_idx" not in kwargs
-        )
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
         assert_same_bits(tuple(results_of(compiled, args, kwargs)), tuple(results_of(*eager)))
         assert_same_bits(*(tuple(tensors_of(*call).values()) for call in ((args, kwargs), eager[1:])))
 

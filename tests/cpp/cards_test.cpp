@@ -200,8 +200,23 @@ static void test_scans_backward() {
   EXPECT(scratch_over_outputs(mamba(16, 512, 5120, 1, 16), scan::Rule::by_entry, 1) < 1.35);
 }
 
+/// Heads of one column take another kernel with resets, whose scratch a traced call must get too.
+static void test_resets_without_addresses() {
+  const auto kernel = [](bool resets) {
+    SelectiveScanArgs<> args;
+    args.x = {nullptr, DType::bfloat16, {2, 512, 64, 1}};
+    args.dt = {nullptr, DType::bfloat16, {2, 512, 64}};
+    args.A = {nullptr, DType::float32, {64}};
+    args.B = args.C = {nullptr, DType::bfloat16, {2, 512, 1, 16}};
+    if (resets) args.resets = {nullptr, DType::boolean, {2, 512}};
+    return kernel_for_sequences(describe_problem(args, scan::kSelectiveScan));
+  };
+  EXPECT(kernel(false) == scan::ScanKernel::narrow && kernel(true) == scan::ScanKernel::chunked);
+}
+
 int main() {
   test_scans_backward();
+  test_resets_without_addresses();
   for (const Card& card : kCards) {
     const int before = failures;
     test_attention(card.gpu);

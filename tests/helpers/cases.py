@@ -278,6 +278,7 @@ def _selective(values, array, tokens, state=()):
 
 def _packed_selective(values, array):
     args, options = _selective(values, array, (70,))
+    options["resets"] = array([token in (4, 40) for token in range(70)])
     return args, options | _slots(values, array, 4, 24, 16) | {"cu_seqlens": array([0, 9, 61])}
 
 

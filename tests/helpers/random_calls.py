@@ -334,6 +334,8 @@ def _selective(choose, is_update=False):
     ]
     if is_update:
         return [args[0], state(size, entries), *args[1:]], options
+    if A.ndim == 1:
+        options |= choose.some(resets=choose.values(*values[:-2]) > 1)
     return args, options | {"state": state(size, entries)}
 
 

@@ -84,7 +84,7 @@ def beside_unmapped_page(at_end):
 
 
 _LANE = 2**18
-_LANES = 24
+_LANES = 25
 VAST_BYTES = 21 * 2**30
 
 

@@ -17,7 +17,7 @@ every_option = pytest.mark.parametrize(
     "option", ["none", "bias", "softplus", "limit", "gate", "skip by column"]
 )
 NO_EXTRAS = {"D": None, "gate": None, "dt_bias": None}
-WITH_TOKENS = {"x", "dt", "B", "C", "gate", "q", "k", "v", "g", "beta"}
+WITH_TOKENS = {"x", "dt", "B", "C", "gate", "resets", "q", "k", "v", "g", "beta"}
 
 
 @dataclass(frozen=True)
@@ -141,6 +141,20 @@ def with_one_option(scan, option):
         "skip by column": {"D": randn(*shape[2:], **like)},
     }
     return scan | bare | chosen[option]
+
+
+def with_resets(scan, tokens):
+    """At these tokens of the first row, and one token later in each further row."""
+    shape = scan.values.shape[:-2]
+    first = torch.zeros(shape[-1], dtype=torch.bool, device=scan.values.device)
+    first[list(tokens)] = True
+    return scan | {"resets": torch.stack([first.roll(row) for row in range(shape[:-1].numel())]).view(shape)}
+
+
+def with_long_memory(scan):
+    return scan | (
+        {"g": scan["g"] / 100, "beta": scan["beta"] / 30} if scan.kind == "delta" else {"A": scan["A"] / 30}
+    )
 
 
 def offsets_of(lengths, device):

@@ -13,7 +13,7 @@ def conv_update(values, array):
 def selective(values, array):
     keys = values(2, 5, 2, 4), values(2, 5, 2, 4)
     arrays = values(2, 5, 4, 3), values(2, 5, 4).abs(), -values(4).abs(), *keys, values(4)
-    return arrays, {"state": values(2, 4, 3, 4), "return_state": True}
+    return arrays, {"resets": values(2, 5) > 0.5, "state": values(2, 4, 3, 4), "return_state": True}
 
 
 def selective_update(values, array):

@@ -155,7 +155,20 @@ def _for_each_head(grouped, heads):
 
 
 def selective_scan(
-    x, dt, A, B, C, D=None, *, gate=None, dt_bias=None, dt_softplus=False, dt_limit=None, token_axes=0, **rest
+    x,
+    dt,
+    A,
+    B,
+    C,
+    D=None,
+    *,
+    gate=None,
+    dt_bias=None,
+    dt_softplus=False,
+    dt_limit=None,
+    resets=None,
+    token_axes=0,
+    **rest,
 ):
     """`A`, `D` and `dt_bias` begin with so many `token_axes`."""
     heads, wide = x.shape[-2], torch.promote_types(x.dtype, torch.float32)
@@ -169,7 +182,9 @@ def selective_scan(
     skips = torch.zeros_like(x) if D is None else by_head(D) * x.to(wide)
     gates = torch.ones_like(x) if gate is None else functional.silu(gate.to(wide))
     keys = _for_each_head(B, heads), _for_each_head(C, heads)
-    decays, added, Bs, Cs, skips, gates = _by_token(x, (d * by_head(A)).exp(), d * x, *keys, skips, gates)
+    decays = (d * by_head(A)).exp()
+    decays = decays if resets is None else decays * ~resets.to(x.device)[..., None, None]
+    decays, added, Bs, Cs, skips, gates = _by_token(x, decays, d * x, *keys, skips, gates)
 
     def step(S, t):
         S = decays(t)[:, None] * S + added(t)[..., None] * Bs(t)[:, None]

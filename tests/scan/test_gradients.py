@@ -8,7 +8,8 @@ import torch
 import surekern as sk
 from helpers.arrays import is_poison, padded
 from helpers.checks import assert_same_bits
-from helpers.gradients import gradients, leaves_of, our_gradients, random_like
+from helpers.gradients import gradients, leaves_of, random_like
+from helpers.scan_checks import check, found_for, with_state
 from helpers.scan_gradients import SUMS, assert_close_to, exact_gradients
 from helpers.scans import (
     NO_EXTRAS,
@@ -19,6 +20,7 @@ from helpers.scans import (
     every_other_layout,
     offsets_of,
     with_log_decays,
+    with_long_memory,
     with_one_key,
     with_one_option,
 )
@@ -26,34 +28,10 @@ from helpers.scans import (
 in_16_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
-def with_state(scan, rows, **options):
-    return scan | {"state": scan.states(rows), "return_state": True} | options
-
-
-def found_for(scan, changes):
-    """By name, and also into poisoned arrays."""
-    return dict(
-        zip(leaves_of((), scan.arguments), our_gradients(scan.name, (), scan.arguments, changes), strict=True)
-    )
-
-
-def check(scan, changes=None):
-    changes = changes or random_like(scan())
-    found = found_for(scan, changes)
-    assert_close_to(found, exact_gradients(scan.name, scan.arguments, changes), scan.values.dtype)
-    return found
-
-
 def of_head(found, head):
     """Without the keys' gradients, which a group shares."""
     axes = {"x": -2, "v": -2, "dt": -1, "g": -1, "beta": -1, "state": 1}
     return {name: found[name].select(axis, head) for name, axis in axes.items() if name in found}
-
-
-def with_long_memory(scan):
-    return scan | (
-        {"g": scan["g"] / 100, "beta": scan["beta"] / 30} if scan.kind == "delta" else {"A": scan["A"] / 30}
-    )
 
 
 @pytest.mark.sanitize

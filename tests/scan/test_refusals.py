@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from helpers.checks import assert_same_bits
-from helpers.scans import Scan
+from helpers.scans import Scan, with_resets
 
 # A kind, an argument, what becomes of it, and the error.
 SPOILED = [
@@ -41,6 +41,15 @@ SPOILED = [
         TypeError,
         r"dt_limit is not a pair, but must be \(lowest, highest\)",
     ),
+    (
+        "mamba2",
+        "resets",
+        lambda flags: flags[:, 1:],
+        ValueError,
+        "resets has shape .* one flag for each token",
+    ),
+    ("mamba2", "resets", torch.Tensor.int, TypeError, "resets is int32, but must be bool"),
+    ("mamba1", "resets", lambda flags: flags, ValueError, r"resets needs an A of shape \(H,\)"),
     ("mamba1", "gate", lambda gate: gate[..., 0], ValueError, "gate has shape .* x's shape"),
     ("mamba1", "state", torch.Tensor.half, TypeError, "state is float16, but must be float32"),
     ("delta", "state", lambda state: state.mT, ValueError, r"must be \(rows, 4, 64, 32\)"),
@@ -58,7 +67,7 @@ def test_a_scan_names_the_cause(kind, name, spoil, error, message, device):
     scan = Scan.random(kind, (2, 9), device, torch.float32)
     state = scan.states(2)
     before = state.clone()
-    scan |= {"state": state}
+    scan = (with_resets(scan, [4]) if name == "resets" else scan) | {"state": state}
     with pytest.raises(error, match=message):
         (scan | {name: spoil(scan.arguments.get(name))})(state_out=state)
     assert_same_bits(state, before)

@@ -98,7 +98,7 @@ class CpuTask : TaskChannels {
       if constexpr (kRule == Rule::delta) dot(own_.state, own_.k[0], recalled_);
       for (int token = 0; token < count; ++token) {
         if (first + token + kRunTokens < sequence_.length) prefetch_token(first + token + kRunTokens);
-        advance(token, lesser(token + 1, count - 1));
+        advance(token, lesser(token + 1, count - 1), is_reset(first + token));
         if (problem_.step_slots) store_state(problem_.step_slots.integer(number_, first + token));
       }
       out.store(first, count, own_.outputs);
@@ -106,7 +106,7 @@ class CpuTask : TaskChannels {
   }
 
   /// The delta rule finds the `next` token's s . k in the same pass over the state.
-  void advance(int token, int next) {
+  void advance(int token, int next, bool resets) {
     Scratch& own = own_;
     Row steps, weights, sums = {}, recalled = {};
     Decay<Floats> decays[kTaskVectors];
@@ -117,7 +117,8 @@ class CpuTask : TaskChannels {
                      (own.values[token][i] - decays[i].apply<VectorMath>(recalled_[i], Floats{}));
       } else {
         steps[i] = step_size<VectorMath>(problem_, own.steps[token][i] + own.bias[0][i]);
-        decays[i] = Decay<Floats>::of<VectorMath>(steps[i] * own.rates[0][i]);
+        decays[i] =
+            Decay<Floats>::of<VectorMath>(resets ? broadcast(-kInfinity) : steps[i] * own.rates[0][i]);
         weights[i] = steps[i] * own.values[token][i];
       }
     }

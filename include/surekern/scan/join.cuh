@@ -90,7 +90,8 @@ SUREKERN_DEVICE void join_by_decays(const ScanParams& params, int64_t first_part
 #pragma unroll
     for (int i = 0; i < kInFlight && first + i < parts.count; ++i) {
       const auto next = [&](int own, float old, float more) {
-        return Decay<float>::of<GpuMath>(steps[i] * finite_rate(rates[own])).apply<GpuMath>(old, more);
+        const float log_decay = steps[i] == kResetSteps ? -kInfinity : steps[i] * finite_rate(rates[own]);
+        return Decay<float>::of<GpuMath>(log_decay).apply<GpuMath>(old, more);
       };
       parts.replace(first + i, entry, state);
       state = {next(0, state.x, added[i].x), next(1, state.y, added[i].y), next(2, state.z, added[i].z),

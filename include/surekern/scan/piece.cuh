@@ -19,6 +19,9 @@ struct GpuMath {
 /// Finite, so that a step of 0, as in padding, never gives NaN.
 SUREKERN_DEVICE float finite_rate(float rate) { return max_or_nan(rate, -FLT_MAX); }
 
+/// A part's sum of steps if it has a reset. Its decay is then 0, whatever the rate.
+inline constexpr float kResetSteps = kInfinity;
+
 struct Piece : ScanSequence {
   int sequence;
   bool is_part;

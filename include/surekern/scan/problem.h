@@ -43,6 +43,10 @@ struct ScanProblem {
   /// (head, entry) and (head, column)
   Strided<2> A, D;
   Strided<1> dt_bias;
+  /// (batch, token): where the selective scan's decay is 0.
+  Strided<2> resets;
+  /// The kernel and its scratch depend on it. A call that is being traced has no addresses to tell by.
+  bool has_resets;
   bool softplus, l2_norm;
   float dt_min, dt_max, scale;
 
@@ -60,6 +64,11 @@ struct ScanProblem {
   SUREKERN_HOST_DEVICE int channels() const { return heads * head_size; }
   /// The tokens after the last packed sequence count as one more, which is padding.
   SUREKERN_HOST_DEVICE int64_t sequence_count() const { return sequences + bool(packing); }
+
+  /// Not 0 at a reset. It is the byte in memory, because a GPU would wait for it to make a bool.
+  SUREKERN_HOST_DEVICE uint32_t reset_at(int64_t index, int64_t token) const {
+    return resets ? *resets.at<const uint8_t>(index, token) : 0;
+  }
 
   SUREKERN_HOST_DEVICE Interval<int64_t> tokens_of(int64_t number) const {
     return packing ? packing.tokens_of(number) : Interval<int64_t>{0, length};

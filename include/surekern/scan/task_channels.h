@@ -75,6 +75,8 @@ class TaskChannels {
     return {channels_, states, 3, [&](int head, int column) { return states.offset(row, head, column); }};
   }
 
+  bool is_reset(int64_t token) const { return problem_.reset_at(sequence_.index, sequence_.first + token); }
+
   void load_parameters(Row* rates, Row* skip, Row* bias) const {
     const auto &A = problem_.A, &D = problem_.D;
     ChannelLines(channels_, A, 1, [&](int head, int) {

@@ -58,8 +58,9 @@ inline bool is_plain_step(const ScanProblem& problem) {
     return array ? quad_order(array, problem.head_size, problem.state_size) : QuadOrder::none;
   };
   if (problem.length != 1 || problem.packing || problem.step_slots || problem.slots.has_state ||
-      problem.v.dtype == DType::float32 || problem.state.dtype != problem.state_out.dtype ||
-      order_of(problem.q) != QuadOrder::entries || order_of(problem.k) != QuadOrder::entries)
+      problem.has_resets || problem.v.dtype == DType::float32 ||
+      problem.state.dtype != problem.state_out.dtype || order_of(problem.q) != QuadOrder::entries ||
+      order_of(problem.k) != QuadOrder::entries)
     return false;
   const QuadOrder order = order_of(problem.state);
   if (order != order_of(problem.state_out) || order == QuadOrder::none) return false;
@@ -74,7 +75,7 @@ inline bool is_plain_step(const ScanProblem& problem) {
 inline ScanKernel kernel_for_sequences(const ScanProblem& problem) {
   const bool has_usual_steps = problem.step.dtype == problem.v.dtype || problem.step.dtype == DType::float32;
   if (problem.rule != Rule::delta && problem.head_size == 1 && problem.state_size <= kNarrowEntries &&
-      has_usual_steps)
+      has_usual_steps && !problem.has_resets)
     return ScanKernel::narrow;
   const bool has_products = problem.rule != Rule::by_entry && problem.v.dtype != DType::float32;
   return has_products && problem.state_size <= kMostChunkedEntries ? ScanKernel::chunked

@@ -199,9 +199,7 @@ def _scan_heads(sizes: Sizes) -> dict[str, tuple[int, int]]:
 def _scans(sizes: Sizes, device: torch.device) -> list[Workload]:
     numbers, offsets = _documents(sizes, device)
 
-    def row(
-        name: str, kind: str, stand_in: Contender, own: Contender | None = None, **options: Any
-    ) -> Workload:
+    def row(name: str, kind: str, stand_in: Contender, own: Contender | None = None) -> Workload:
         heads, groups = _scan_heads(sizes)[kind]
 
         def make_inputs() -> Inputs:
@@ -209,7 +207,7 @@ def _scans(sizes: Sizes, device: torch.device) -> list[Workload]:
             return scan.time_last(*inputs) if kind == "Mamba-1" else inputs
 
         own = own or partial(scan.KINDS[kind].scan, surekern)
-        return _row(name, f"{label(*sizes[:2])}, {heads}/{groups}", make_inputs, stand_in, own, **options)
+        return _row(name, f"{label(*sizes[:2])}, {heads}/{groups}", make_inputs, stand_in, own)
 
     def mamba2(x: Any, dt: Any, A: Any, B: Any, C: Any, D: Any, dt_bias: Any, **options: Any) -> Any:
         return mamba_ssm.mamba_chunk_scan_combined(
@@ -223,13 +221,12 @@ def _scans(sizes: Sizes, device: torch.device) -> list[Workload]:
     def delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
         return fla.chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True)[0]
 
-    documents = partial(row, kind="Mamba-2", stand_in=partial(mamba2, seq_idx=numbers), own=packed)
     norm_shape, group = (*sizes[:2], 2 * sizes.width), sizes.width // 4
     return [
         *_with_both_passes(row("mamba_chunk_scan_combined", "Mamba-2", mamba2)),
-        *_with_both_passes(documents("mamba_chunk_scan_combined, seq_idx", in_graph=False)),
-        *_with_both_passes(documents("mamba_chunk_scan_combined, seq_idx, captured"))
-        * (device.type == "cuda"),
+        *_with_both_passes(
+            row("mamba_chunk_scan_combined, seq_idx", "Mamba-2", partial(mamba2, seq_idx=numbers), packed)
+        ),
         *_with_both_passes(
             row("selective_scan_fn", "Mamba-1", partial(scan_peers.mamba1_scan, mamba_ssm.selective_scan_fn))
         ),

@@ -109,7 +109,8 @@ def _tokens(heads: Any) -> str:
 
 
 def _selective(call: Arguments) -> Rule:
-    return _with_states(call, {"x dt B C gate out": _tokens(call["x"]) + "h*", "A D dt_bias": "h*"})
+    tokens = _tokens(call["x"])
+    return _with_states(call, {"x dt B C gate out": tokens + "h*", "A D dt_bias": "h*", "resets": tokens})
 
 
 def _delta(call: Arguments) -> Rule:

@@ -1,4 +1,4 @@
-"""How every stand-in treats autocast, gradients, CUDA graphs and what it cannot serve."""
+"""How every stand-in treats autocast, gradients and what it cannot serve."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -27,10 +27,6 @@ def check_shape(function: str, name: str, array: torch.Tensor, *shape: int | str
         raise ValueError(
             f"{function}: {name} has shape {tuple(array.shape)}, but must be ({', '.join(map(str, shape))})"
         )
-
-
-def is_captured(array: torch.Tensor) -> bool:
-    return array.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def in_given_types(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

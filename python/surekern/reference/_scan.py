@@ -23,6 +23,7 @@ def selective_scan(
     dt_bias: Any = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] | None = None,
+    resets: Any = None,
     cu_seqlens: Any = None,
     state: Any = None,
     has_state: Any = None,
@@ -39,7 +40,8 @@ def selective_scan(
     gates = None if gate is None else silu(doubles(gate))
 
     def step(S: Doubles, t: Any) -> tuple[Doubles, Doubles]:
-        S = np.exp(d[t][:, None, None] * A) * S + (d[t][:, None] * x[t])[:, :, None] * B[t][:, None]
+        decay = 0 if resets is not None and resets[t] else np.exp(d[t][:, None, None] * A)
+        S = decay * S + (d[t][:, None] * x[t])[:, :, None] * B[t][:, None]
         y = (S @ C[t][:, :, None])[..., 0] + (0 if D is None else _by_head(D) * x[t])
         return S, y if gates is None else y * gates[t]
 

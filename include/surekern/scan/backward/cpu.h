@@ -115,6 +115,8 @@ class GradientTask : TaskChannels {
   }
 
   Decay<Floats> decay_of(int token, int entry, int i) const {
+    if (kRule == Rule::selective && is_reset(first_ + token))
+      return Decay<Floats>::of<Math>(broadcast(-kInfinity));
     const Floats step = own_.steps[token][i];
     return Decay<Floats>::of<Math>(kRule == Rule::delta ? step : step * own_.rates[entry][i]);
   }

@@ -80,6 +80,7 @@ class ChunkProducer {
       const int64_t offset = array.offset(work_.index, token, head_at(i));
       scalars_[i] = array && is_token ? Unconverted::load(array.data, array.dtype, offset) : Unconverted{};
     }
+    if constexpr (kIsSelective) reset_ = is_token ? problem_.reset_at(work_.index, token) : 0;
   }
 
   SUREKERN_DEVICE void find_decays(ChunkDecays* decays, Interval<int> rows) const {
@@ -93,10 +94,11 @@ class ChunkProducer {
 #pragma unroll
       for (int head = 0; head < Chunk::kMostHeads; ++head) steps[head] = rows.holds(lane) ? steps[head] : 0;
       ChunkDecays::fill<Chunk::kMostHeads, kWalk>(
-          decays, steps, [&](int head) { return steps[head] * shared_.rates[head]; });
+          decays, steps, [&](int head) { return reset_ ? -kInfinity : steps[head] * shared_.rates[head]; });
       if (!params_.finds_transitions) return;
 #pragma unroll
-      for (int head = 0; head < Chunk::kMostHeads; ++head) steps[head] = warp_sum(steps[head]);
+      for (int head = 0; head < Chunk::kMostHeads; ++head)
+        steps[head] = warp_sum(reset_ ? kResetSteps : steps[head]);
       if (lane < Chunk::kMostHeads)
         shared_.step_sums[lane] += lane == 0 ? steps[0] : steps[Chunk::kMostHeads - 1];
     } else {
@@ -145,6 +147,7 @@ class ChunkProducer {
   const T *q_, *k_, *v_;
   /// Each head's dt, or g and beta.
   Unconverted scalars_[2];
+  uint32_t reset_ = 0;
 };
 
 }  // namespace surekern::detail::scan

@@ -132,7 +132,9 @@ class RecurrentBlock {
     const ChannelInputs<kRule, kTokens> inputs(problem_, piece_.index, first, count, head, column);
 #pragma unroll
     for (int i = 0; i < kTokens && i < count; ++i) {
-      const TokenScalars scalars = TokenScalars::of<kRule>(problem_, inputs, i);
+      TokenScalars scalars = TokenScalars::of<kRule>(problem_, inputs, i);
+      if (kRule == Rule::selective && problem_.reset_at(piece_.index, first + i))
+        scalars.decay = {}, step_sum_ = kResetSteps;
       staged[i].weights[channel] = scalars.weight;
       staged[i].steps[channel] = scalars.step;
       if constexpr (kRule != Rule::delta) {

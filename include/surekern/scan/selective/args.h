@@ -20,7 +20,10 @@ struct SelectiveInputs {
 };
 
 template <class T = void>
-struct SelectiveScanArgs : SelectiveInputs<T>, ScanSequences<T> {};
+struct SelectiveScanArgs : SelectiveInputs<T>, ScanSequences<T> {
+  /// Optional, if A is (H): (batch, L), bool. Where it is true, the token's decay is 0.
+  AnyInput resets;
+};
 
 template <class T = void>
 struct SelectiveUpdateArgs : SelectiveInputs<T>, ScanSteps<T> {};
@@ -31,6 +34,12 @@ struct SelectiveFunction : Function {};
 
 inline constexpr SelectiveFunction kSelectiveScan{{"selective_scan"}};
 inline constexpr SelectiveFunction kSelectiveStateUpdate{{"selective_state_update"}};
+
+/// An update has none.
+template <class Args, class = void>
+inline constexpr bool kTakesResets = false;
+template <class Args>
+inline constexpr bool kTakesResets<Args, std::void_t<decltype(Args::resets)>> = true;
 
 template <class Args, class Visit>
 void for_each_field(const Args& args, SelectiveFunction, Visit visit) {
@@ -45,6 +54,7 @@ void for_each_field(const Args& args, SelectiveFunction, Visit visit) {
   visit(input("dt_softplus"), args.dt_softplus);
   visit(input("dt_limit[0]").or_none(), args.dt_min);
   visit(input("dt_limit[1]").or_none(), args.dt_max);
+  if constexpr (kTakesResets<Args>) visit(input("resets"), args.resets);
   for_each_shared_field(args, args.x, visit);
 }
 
@@ -60,6 +70,13 @@ inline Status check_by_head(const char* name, const Array& array, int64_t heads,
   if (!array || array.shape == Dims{heads} || array.shape == Dims{heads, size}) return {};
   return wrong_value(name, " has shape ", array.shape, ", but must be (H,) or (H, ", axis, "), here ",
                      Dims{heads}, " or ", Dims{heads, size});
+}
+
+inline Status check_resets(const Sequences& call, const Array& resets, const Array& A) {
+  SUREKERN_TRY(check_type("resets", resets, resets.dtype == DType::boolean, "bool"));
+  SUREKERN_TRY(check_shape("resets", resets, call.for_each_token(), "one flag for each token"));
+  if (!resets || A.rank() == 1) return {};
+  return wrong_value("resets needs an A of shape (H,), but A has shape ", A.shape, "; use cu_seqlens");
 }
 
 template <class Args>
@@ -79,6 +96,7 @@ Status check_shapes(const Args& args, SelectiveFunction function) {
   SUREKERN_TRY(check_shape("dt_bias", args.dt_bias, {call.heads()}, "one number for each head"));
   if (!(args.dt_min <= args.dt_max))
     return wrong_value("dt_limit is (", args.dt_min, ", ", args.dt_max, "), but must be in order");
+  if constexpr (kTakesResets<Args>) SUREKERN_TRY(check_resets(call, args.resets, args.A));
   return check_states_and_out(call, head_size, state_size);
 }
 
@@ -106,6 +124,10 @@ ScanProblem describe_problem(const Args& args, SelectiveFunction function) {
   problem.A = by_head(args.A);
   problem.D = by_head(args.D);
   problem.dt_bias = Strided<1>(args.dt_bias);
+  if constexpr (kTakesResets<Args>) {
+    problem.resets = Strided<2>(args.resets);
+    problem.has_resets = bool(args.resets);
+  }
   problem.softplus = args.dt_softplus;
   problem.dt_min = args.dt_min;
   problem.dt_max = args.dt_max;

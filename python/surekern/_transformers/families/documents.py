@@ -95,7 +95,7 @@ def offsets_of(numbers: torch.Tensor, after_a_wait: bool = False) -> torch.Tenso
     """From each token's document number, (batch, length)."""
     if is_free_to_read(numbers, after_a_wait):
         return counted_offsets(numbers)
-    return padded_offsets(numbers, numbers.numel())  # there are at most as many documents as tokens
+    return padded_offsets(numbers)
 
 
 # The backward pass of a scan takes scratch memory for each spare document.

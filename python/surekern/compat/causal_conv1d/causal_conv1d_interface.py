@@ -52,7 +52,7 @@ def _in_documents(convolve: Any, x: Tensor, seq_idx: Tensor, states: Tensor | No
     if x.is_cpu and not torch.compiler.is_compiling():
         offsets = _documents.counted_offsets(seq_idx)
     else:
-        offsets = _documents.padded_offsets(seq_idx, seq_idx.numel())
+        offsets = _documents.padded_offsets(seq_idx)
     starts = offsets[:-1].clamp(max=batch * length - 1)
     sequences = {"cu_seqlens": offsets, "slots": seq_idx.flatten()[starts]}
     if states is not None:

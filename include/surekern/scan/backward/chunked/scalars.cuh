@@ -45,6 +45,12 @@ struct HeadInSpan : Span {
     }
   }
 
+  SUREKERN_DEVICE void load_resets(const ScanProblem& problem, uint32_t (&resets)[kEach]) const {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      resets[i] = token(i) < tokens ? problem.reset_at(index, first + token(i)) : 0;
+  }
+
   /// The selective scan's d and its derivative. Both are 0 for padding.
   SUREKERN_DEVICE void load_steps(const ScanProblem& problem, float (&steps)[kEach],
                                   float (&slopes)[kEach]) const {
@@ -89,18 +95,21 @@ SUREKERN_DEVICE void find_span_decays(const GradientParams& params) {
   const GradientProblem& problem = params.problem;
   Own own;
   if (!own.find(params)) return;
-  float sums[Own::kEach], weights[Own::kEach], rate = 1;
+  float sums[Own::kEach], weights[Own::kEach];
   if constexpr (kRule == Rule::delta) {
     own.load(problem.step, sums);
     own.load(problem.beta, weights);
   } else {
-    rate = finite_rate(problem.A.real(own.head));
+    const float rate = finite_rate(problem.A.real(own.head));
+    uint32_t resets[Own::kEach];
+    own.load_resets(problem, resets);
     own.load_steps(problem, weights, sums);
+#pragma unroll
+    for (int i = 0; i < Own::kEach; ++i) sums[i] = resets[i] ? -kInfinity : weights[i] * rate;
   }
   float total = 0;
 #pragma unroll
-  for (int i = 0; i < Own::kEach; ++i)
-    sums[i] = total += in_powers_of_two(kRule == Rule::delta ? sums[i] : weights[i] * rate);
+  for (int i = 0; i < Own::kEach; ++i) sums[i] = total += in_powers_of_two(sums[i]);
   const int lane = threadIdx.x % 32;
   const float before = __shfl_up_sync(kWholeWarp, warp_inclusive_sum(total, lane), 1);
   auto& decays = static_cast<SpanDecays<Own::kSpan>*>(params.decays)[own.number * problem.heads + own.head];
@@ -162,11 +171,14 @@ __global__ void __launch_bounds__(32 * kScalarWarps)
     own.store(problem.grad_beta, directs);
   } else {
     float steps[Own::kEach], slopes[Own::kEach], of_rate = 0, of_bias = 0;
+    uint32_t resets[Own::kEach];
+    own.load_resets(problem, resets);
     own.load_steps(problem, steps, slopes);
     const float rate = finite_rate(problem.A.real(own.head));
 #pragma unroll
     for (int i = 0; i < Own::kEach; ++i) {
       if (own.token(i) >= own.tokens) continue;
+      if (resets[i]) log_decays[i] = 0;
       of_rate = fmaf(steps[i], log_decays[i], of_rate);
       of_bias += directs[i] = fmaf(rate, log_decays[i], directs[i]) * slopes[i];
     }

@@ -228,11 +228,12 @@ class ChannelTile {
     } else {
       const Unconverted gate = start_load(with_change, problem_.gate, index, token, head, column),
                         bias = start_load(true, problem_.dt_bias, head);
+      const bool resets = kRule == Rule::selective && problem_.reset_at(index, token);
       const auto d = SlopedStep<float>::of<GpuMath>(
           problem_, step.value(problem_.step.dtype) + bias.value(problem_.dt_bias.dtype));
       return {value.value(type),
               d.size,
-              Decay<float>::of<GpuMath>(d.size * rates.of[0]),
+              resets ? Decay<float>{} : Decay<float>::of<GpuMath>(d.size * rates.of[0]),
               change.value(type) * (problem_.gate ? silu(gate.value(type)) : 1),
               d.slope,
               change.value(type) * silu_slope(gate.value(type))};

@@ -15,8 +15,6 @@ from surekern.compat import _calls
 __all__ = ["mamba_chunk_scan_combined"]
 
 _NAME = "mamba_chunk_scan_combined"
-# A captured graph has room for a fixed number of sequences, and each takes a state's memory.
-_TOKENS_A_SEQUENCE, _LEAST_ROOM = 32, 256
 
 
 @_calls.in_given_types
@@ -47,30 +45,30 @@ def mamba_chunk_scan_combined(
     scan = partial(
         surekern.selective_scan, A=A, D=D, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=limit
     )
-    if (seq_idx is None or length == 0) and not return_varlen_states:
-        found = scan(**tokens, state=state, return_state=return_final_states)
-        y, *states = found if return_final_states else [found]
-    else:
-        _check_packable(tokens, seq_idx, state)
-        offsets = _given_offsets(cu_seqlens, seq_idx, x) if return_varlen_states else _offsets_of(seq_idx)
-        wants_states = return_final_states or return_varlen_states
-        y, of_sequences = _documents.scan_documents(scan, tokens, offsets, state, wants_states)
+    if seq_idx is not None:
+        _calls.check_shape(_NAME, "seq_idx", seq_idx, batch, length)
+    if return_varlen_states:
+        _check_packable(tokens, state)
+        offsets = _given_offsets(cu_seqlens, seq_idx, x)
+        y, of_sequences = _documents.scan_documents(scan, tokens, offsets, state, wants_states=True)
         states = (
             [_documents.last_of_rows(of_sequences, offsets, batch, length)] if return_final_states else []
         )
-        if return_varlen_states:
-            states.append(of_sequences[:-1].to(C.dtype))
+        states.append(of_sequences[:-1].to(C.dtype))
+    else:
+        # For offsets, the host would have to wait for the number of sequences.
+        resets = None if seq_idx is None else _documents.changes(seq_idx, at_first=False)
+        found = scan(**tokens, resets=resets, state=state, return_state=return_final_states)
+        y, *states = found if return_final_states else [found]
     y = y.to(x.dtype).contiguous()
     return (y, *states) if states else y
 
 
-def _check_packable(tokens: dict[str, Any], seq_idx: Tensor | None, state: Tensor | None) -> None:
+def _check_packable(tokens: dict[str, Any], state: Tensor | None) -> None:
     batch, length = tokens["x"].shape[:2]
     for name, array in tokens.items():
         if array is not None:
             _calls.check_shape(_NAME, name, array, batch, length, *array.shape[2:])
-    if seq_idx is not None:
-        _calls.check_shape(_NAME, "seq_idx", seq_idx, batch, length)
     if state is not None:
         _calls.check_shape(_NAME, "initial_states", state, batch, "heads", "size", "N")
 
@@ -82,11 +80,3 @@ def _given_offsets(cu_seqlens: Tensor | None, seq_idx: Tensor | None, x: Tensor)
     if seq_idx is None and len(cu_seqlens) > 2:
         raise _calls.unserved(_NAME, "cu_seqlens without seq_idx", "its sequences would run into each other")
     return torch.nn.functional.pad(cu_seqlens, (0, 1), value=x.shape[1])
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _offsets_of(seq_idx: Tensor) -> Tensor:
-    if not _calls.is_captured(seq_idx):
-        return _documents.counted_offsets(seq_idx)
-    room = len(seq_idx) + max(seq_idx.numel() // _TOKENS_A_SEQUENCE, _LEAST_ROOM)
-    return _documents.padded_offsets(seq_idx, min(room, seq_idx.numel()))
