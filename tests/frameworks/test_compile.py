@@ -110,7 +110,8 @@ def test_opcheck_passes_for_every_operator(case, device):
     assert len(seen.calls) == 2 + (case in WITH_GRADIENTS)
     if case in WITH_GRADIENTS:
         forward, arguments = seen.calls[0]
-        for parameter, value in zip(forward._schema.arguments, arguments, strict=True):
+        # The dispatcher drops last arguments that have their defaults.
+        for parameter, value in zip(forward._schema.arguments, arguments, strict=False):
             if torch.is_tensor(value) and value.is_floating_point() and parameter.name not in CONSTANTS:
                 value.requires_grad_()
     for operator, arguments in seen.calls:

@@ -7,7 +7,7 @@ from helpers.cases import CASES, array_arguments, every_case
 from helpers.checks import assert_same_bits
 from helpers.programs import run_python
 
-NO_LISTS = {"dt_bias", "q_weight", "k_weight"}
+NO_LISTS = {"dt_bias", "q_weight", "k_weight", "resets"}
 
 
 @every_case
