@@ -231,7 +231,7 @@ def test_tokens_past_the_last_offset_are_scanned_too(device):
         *inputs, seq_idx=seq_idx, cu_seqlens=seq_idx.new_tensor([0, 4]), return_varlen_states=True
     )
     assert len(states) == 1
-    torch.testing.assert_close(y, mamba_ssm.mamba_chunk_scan_combined(*inputs, seq_idx=seq_idx))
+    assert_same_bits(y, mamba_ssm.mamba_chunk_scan_combined(*inputs, seq_idx=seq_idx))
 
 
 @pytest.mark.sanitize
