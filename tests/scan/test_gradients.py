@@ -9,7 +9,7 @@ import surekern as sk
 from helpers.arrays import is_poison, padded
 from helpers.checks import assert_same_bits
 from helpers.gradients import gradients, leaves_of, random_like
-from helpers.scan_checks import check, found_for, with_state
+from helpers.scan_checks import check, check_last_of_copies, found_for, with_state
 from helpers.scan_gradients import SUMS, assert_close_to, exact_gradients
 from helpers.scans import (
     NO_EXTRAS,
@@ -117,17 +117,11 @@ def test_a_head_takes_the_group_of_its_neighbours(kind, device, dtype):
 @in_16_bits
 @pytest.mark.parametrize("gpu", ["cuda", "smallest_gpu"])
 def test_enough_sequences_for_the_widest_blocks(kind, size, entries, dtype, gpu, cuda, request):
-    """All are the first, so that the reference is small."""
     request.getfixturevalue(gpu)
     alone = with_state(
         Scan.random(kind, (1, 140), cuda, dtype, heads=6, groups=2, size=size, entries=entries), 1
     )
-    changes, batch = random_like(alone()), 40
-    many = alone.map_tokens(lambda array: array.expand(batch, *array.shape[1:]))
-    many |= {"state": alone["state"].expand(batch, -1, -1, -1)}
-    found = found_for(many, [change.expand(batch, -1, -1, -1) for change in changes])
-    last = {name: each / batch if name in SUMS else each[-1:] for name, each in found.items()}
-    assert_close_to(last, exact_gradients(alone.name, alone.arguments, changes), dtype)
+    check_last_of_copies(alone, 40)
 
 
 @pytest.mark.sanitize

@@ -5,8 +5,7 @@ import torch
 
 from helpers.checks import assert_same_bits, reference
 from helpers.gradients import random_like
-from helpers.scan_checks import check, found_for, with_state
-from helpers.scan_gradients import SUMS, assert_close_to, exact_gradients
+from helpers.scan_checks import check, check_last_of_copies, copies_of, found_for, with_state
 from helpers.scans import Scan, assert_accurate, offsets_of, with_log_decays, with_long_memory, with_resets
 
 
@@ -41,14 +40,9 @@ def test_resets_with_any_sizes_and_a_gate(length, size, entries, device, dtype):
 
 @pytest.mark.parametrize("entries", [64, 128])
 def test_resets_in_a_batch_that_fills_a_gpu(entries, device, dtype):
-    """All rows are the first, so that the reference is small."""
     alone = mamba2((1, 140), [9, 100], device, dtype, heads=6, entries=entries)
-    many = alone.map_tokens(lambda array: array.expand(40, *array.shape[1:]))
-    assert_accurate(many()[-1:], reference(alone.name, **alone.arguments), dtype)
-    (change,) = random_like(alone())
-    found = found_for(many, [change.expand(40, -1, -1, -1)])
-    last = {name: each / 40 if name in SUMS else each[-1:] for name, each in found.items()}
-    assert_close_to(last, exact_gradients(alone.name, alone.arguments, [change]), dtype)
+    assert_accurate(copies_of(alone, 40)()[-1:], reference(alone.name, **alone.arguments), dtype)
+    check_last_of_copies(alone, 40)
 
 
 @pytest.mark.sanitize
